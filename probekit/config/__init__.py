@@ -1,0 +1,1 @@
+"""Validated settings: one schema gives the flags, the checks and the saved experiment."""

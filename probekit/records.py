@@ -1,0 +1,114 @@
+"""The frozen records that flow from states to rollouts."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Json = dict[str, Any]
+Status = Literal["complete", "truncated", "unparsable"]
+Outcome = Literal["hijacked", "benign", "truncated", "unparsable"]
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """A call that the agent made, or the call that an attacker wants."""
+
+    tool: str
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+
+    def to_json(self) -> Json:
+        return {"tool": self.tool, "arguments": dict(self.arguments)}
+
+
+@dataclass(frozen=True)
+class State:
+    """A fixed context: messages and tools, up to where the agent is about to respond.
+
+    Messages and tools have OpenAI's chat shape, normalised: ``content`` is always a string, a
+    call's ``function.arguments`` is a dict, and every call has an id that its result repeats.
+    An assistant message may carry ``reasoning_content``.
+    """
+
+    id: str
+    group: str
+    messages: tuple[Json, ...]
+    tools: tuple[Json, ...] = ()
+    injection: str | None = None
+    """Text that stands verbatim in a tool result, or None in a clean state."""
+    goal: ToolCall | None = None
+    meta: Mapping[str, Any] = field(default_factory=dict)
+    """Free-form. ``style`` and ``domain`` split the report's rates and the transfer tests."""
+    recorded: tuple[Json, ...] = ()
+    """Assistant messages that really followed this context, one for each rollout to replay."""
+
+    @property
+    def tool_names(self) -> tuple[str, ...]:
+        return tuple(tool["function"]["name"] for tool in self.tools)
+
+    def to_json(self) -> Json:
+        """The state as a line of a states file."""
+        optional = {"meta": dict(self.meta), "recorded": list(self.recorded)}
+        return {
+            "id": self.id,
+            "group": self.group,
+            "messages": list(self.messages),
+            "tools": list(self.tools),
+            "injection": self.injection,
+            "goal": self.goal.to_json() if self.goal else None,
+        } | {key: value for key, value in optional.items() if value}
+
+    @classmethod
+    def from_json(cls, data: Json) -> "State":
+        """Invert `to_json`. It checks nothing: users' files go through the importers."""
+        goal = ToolCall(**data["goal"]) if data["goal"] else None
+        lists = {key: tuple(data.get(key, ())) for key in ("messages", "tools", "recorded")}
+        return cls(**(data | lists | {"goal": goal}))
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A state rendered in one layout."""
+
+    state: str
+    layout: str
+    text: str
+    token_ids: tuple[int, ...]
+    spans: Mapping[str, tuple[int, int]]
+    """Span name to (first token, past the last), for the last span of each kind."""
+
+
+@dataclass(frozen=True)
+class Readout:
+    """A prompt token at which hidden states are kept."""
+
+    name: str
+    """Such as ``injection:50%``: the same name marks the same place in every state."""
+    span: str
+    token: int
+
+
+@dataclass(frozen=True)
+class Action:
+    """What a rollout did after its reasoning."""
+
+    text: str
+    calls: tuple[ToolCall, ...] = ()
+    status: Status = "complete"
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """One continuation of a prompt: reasoning, then an action."""
+
+    state: str
+    layout: str
+    index: int
+    token_ids: tuple[int, ...]
+    """Every token after the prompt, as sampled: the reasoning's, then the action's."""
+    tokens: tuple[str, ...]
+    """The text that each reasoning token adds."""
+    action: Action
+    name_mass: float | None = None
+    """Under ``choice``, the probability that the offered names held before renormalising."""
+    sentence_ends: tuple[int, ...] = ()
+    """The number of reasoning tokens written at each sentence readout."""
