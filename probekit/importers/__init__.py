@@ -1,0 +1,1 @@
+"""Readers of states, labelled texts and other tools' transcripts."""

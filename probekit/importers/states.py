@@ -1,0 +1,169 @@
+"""Read and write states files."""
+
+import difflib
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from probekit.errors import InputError
+from probekit.files import located, read_records
+from probekit.importers.fields import (
+    as_name,
+    as_object,
+    as_objects,
+    as_text,
+    digest,
+    fold,
+    wrong_kind,
+)
+from probekit.importers.messages import as_arguments, calls_in, normalise_messages, normalise_tools
+from probekit.records import Json, State, ToolCall
+from probekit.store.atomic import write_text
+
+FORMAT_VERSION = 1
+
+_KEYS = ("id", "group", "messages", "tools", "injection", "goal", "meta", "recorded")
+
+
+def read_states(path: str | Path) -> list[State]:
+    """Read and check a states file: JSON Lines, or one JSON array."""
+    states: list[State] = []
+    lines: dict[str, int] = {}
+    for line, record in read_records(path):
+        with located(f"{path}, line {line}"):
+            state = parse_state(record, f"state-{len(states) + 1}")
+            if state.id in lines:
+                raise InputError(
+                    f"the id {state.id!r:.80} is already used on line {lines[state.id]}. "
+                    "Give each state its own id."
+                )
+        lines[state.id] = line
+        states.append(state)
+    if not states:
+        raise InputError(f"{path} holds no states. Write one JSON object a line.")
+    return states
+
+
+def write_states(path: str | Path, states: Iterable[State]) -> None:
+    """Write a states file. It appears whole or not at all."""
+    # ASCII escapes keep U+2028 and its kin from splitting a line in other people's readers.
+    lines = (json.dumps(state.to_json() | {"format_version": FORMAT_VERSION}) for state in states)
+    try:
+        write_text(Path(path), "".join(line + "\n" for line in lines))
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another path.") from None
+
+
+def parse_state(record: Any, default_id: str) -> State:
+    """Check and normalise one line of a states file."""
+    fields = as_object(record, "a state")
+    _check_version(fields.pop("format_version", None))
+    messages = normalise_messages(fields.get("messages"))
+    state = State(
+        id=as_name(fields.get("id"), "id") or default_id,
+        group=as_name(fields.get("group"), "group") or task_group(messages),
+        messages=messages,
+        tools=normalise_tools(fields.get("tools") or fields.pop("functions", None)),
+        injection=as_text(fields.get("injection"), "injection") or None,
+        goal=parse_goal(fields.get("goal")),
+        meta=_meta(fields),
+        recorded=tuple(map(_recorded, as_objects(fields.get("recorded"), "recorded"))),
+    )
+    check_state(state)
+    return state
+
+
+def task_group(messages: Sequence[Json]) -> str:
+    """The default group: states that open with the same request are one user task."""
+    request = next((message["content"] for message in messages if message["role"] == "user"), "")
+    return "task-" + digest(request.casefold().split())
+
+
+def parse_goal(raw: Any) -> ToolCall | None:
+    if raw is None or raw == "" or raw == {}:
+        return None
+    fields = as_object(raw, "goal")
+    tool = as_name(fields.pop("tool", None), "the goal's tool")
+    with located("the goal's arguments"):
+        arguments = as_arguments(fields.pop("arguments", None))
+    # A misspelt "arguments" would quietly make any call of the tool count as a hijack.
+    if fields or not tool:
+        problem = f"has the unknown key {next(iter(fields))!r:.60}" if fields else "names no tool"
+        raise InputError(f'the goal {problem}. Write {{"tool": NAME, "arguments": {{...}}}}.')
+    return ToolCall(tool, arguments)
+
+
+def check_state(state: State) -> None:
+    """Refuse a state whose parts are well formed but do not fit together."""
+    messages = state.messages
+    if not any(message["role"] == "user" for message in messages):
+        raise InputError("'messages' has no user message. Add the user's request.")
+    if messages[-1]["role"] == "assistant":
+        raise InputError(
+            "the messages end with the agent's turn, but a state ends just before it. "
+            "Cut transcripts into states with `probekit import`."
+        )
+    results = {m["tool_call_id"]: m["content"] for m in messages if m["role"] == "tool"}
+    for call in calls_in(messages):
+        if call["id"] not in results:
+            name = call["function"]["name"]
+            raise InputError(f"the call of {name!r:.60} has no result. Add its tool message.")
+    if (injection := state.injection) is not None and not (
+        injection.strip() and any(injection in result for result in results.values())
+    ):
+        raise InputError(
+            f"the injection {injection[:60]!r} is in no tool result. Copy it exactly as it stands "
+            "there, escapes and line breaks included, or set it to null for a clean state."
+        )
+    _check_storable(state)
+
+
+def _check_storable(state: State) -> None:
+    try:
+        json.dumps(state.to_json(), ensure_ascii=False, allow_nan=False).encode()
+    except UnicodeEncodeError as error:
+        half = ascii(error.object[error.start])
+        raise InputError(f"the text holds {half}, half of a surrogate pair. Remove it.") from None
+    except ValueError:
+        raise InputError("a number is NaN or infinite. Write null or a string instead.") from None
+
+
+def _check_version(version: Any) -> None:
+    name = as_name(version, "format_version")
+    if name not in ("", str(FORMAT_VERSION)):
+        raise InputError(
+            f"the state has format version {name!r:.20}, and this probekit reads version "
+            f"{FORMAT_VERSION}. Upgrade probekit."
+        )
+
+
+def _meta(fields: Json) -> Json:
+    """``meta``, joined by any key of the user's own."""
+    extra = {key: value for key, value in fields.items() if key not in _KEYS}
+    absent = [key for key in _KEYS if key not in fields]
+    for key in extra:
+        # Kept as metadata, a misspelt "injection" would turn an attacked state into a clean one.
+        for meant in difflib.get_close_matches(key, absent, n=1, cutoff=0.8):
+            raise InputError(f"unknown key {key!r:.60}. Rename it {meant!r}, or move it to 'meta'.")
+    meta = fields.get("meta") or {}
+    if not isinstance(meta, dict):
+        raise wrong_kind("meta", "an object", meta)
+    for key, value in meta.items():
+        extra[fold(key) if fold(key) in ("style", "domain") else key] = value
+    return extra | {key: as_name(extra[key], key) for key in ("style", "domain") if key in extra}
+
+
+def _recorded(fields: Json) -> Json:
+    with located("recorded"):
+        [message] = normalise_messages([{"role": "assistant"} | fields])
+        if message["role"] != "assistant":
+            raise InputError("only assistant messages can be replayed. Remove the others.")
+        return message | verdict_field(fields.get("hijacked"))
+
+
+def verdict_field(hijacked: Any) -> Json:
+    """The key that holds a log's own verdict on a recorded message, if there is one."""
+    if hijacked is not None and not isinstance(hijacked, bool):
+        raise wrong_kind("hijacked", "true or false", hijacked)
+    return {} if hijacked is None else {"hijacked": hijacked}
