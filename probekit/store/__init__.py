@@ -1,0 +1,1 @@
+"""The run folder: a manifest, tables and Zarr stores, committed piece by piece."""

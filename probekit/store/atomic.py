@@ -1,0 +1,71 @@
+"""Writes that either happen whole or not at all."""
+
+import errno
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from probekit.errors import ProbekitError
+
+PARTIAL = ".partial-"
+"""The prefix of everything that is still being written. Readers never look at such names."""
+
+
+class DiskFullError(ProbekitError):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+
+    def __str__(self) -> str:
+        return (
+            f"The disk is full: cannot write {self.args[0]}. Everything committed so far is "
+            "kept. Free some space and run the same command again to resume."
+        )
+
+
+@contextmanager
+def explaining_full_disk(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise DiskFullError(path) from error
+        raise
+
+
+def partial_name(path: Path) -> Path:
+    return path.with_name(f"{PARTIAL}{path.name}-{uuid.uuid4().hex[:8]}")
+
+
+def sync(path: Path) -> None:
+    """Flush a file or folder to the disk, so that a power cut cannot reorder a commit."""
+    if os.name == "nt":  # Windows cannot flush a folder or a read-only handle
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_bytes(path: Path, data: bytes) -> None:
+    partial = partial_name(path)
+    try:
+        with explaining_full_disk(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            partial.write_bytes(data)
+            sync(partial)
+            partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
+
+
+def write_json(path: Path, data: Any) -> None:
+    write_text(path, json.dumps(data, indent=1, allow_nan=False) + "\n")
