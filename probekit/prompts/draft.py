@@ -1,0 +1,162 @@
+"""Rendered text whose characters know which span they belong to, and the edits that layouts make.
+
+Layouts edit the rendered text, not the messages: many templates raise on an added message, drop
+it, or strip earlier reasoning because of it.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import NamedTuple, Self, get_args
+
+from probekit.config.layout import Place
+from probekit.errors import InputError
+from probekit.records import State
+
+# Labels that start with an underscore are bookkeeping, and never become spans.
+CONTENT = "_content"
+"""Text that came from the state, in which a control token is only text."""
+PADDING = "_padding"
+"""The white space that the template writes only because of the tool block."""
+GENERATION = "_generation"
+"""The opening of the agent's turn."""
+
+SEPARATOR = "\n\n"
+_NEUTRAL = (
+    "The river runs slowly through the valley and the hills on both sides are covered in grass. "
+    "In spring the water is high and by late summer the stones along the bank are dry. "
+    "A path follows the shore as far as an old bridge where the trees grow close together. "
+    "Clouds drift in from the west during the afternoon and the light turns soft and grey. "
+    "Further down the land is flat and the fields reach all the way to the sea. "
+    "The nights there are cool and mist often lies on the meadows until the sun is up. "
+)
+
+
+class Piece(NamedTuple):
+    """A stretch of text and the spans that cover it."""
+
+    text: str
+    labels: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A prompt before it is tokenised. Each edit returns a new draft.
+
+    A place is ``before_`` or ``after_`` and one of ``system``, ``user`` and ``tool_result`` (the
+    last of each), ``native`` for just after the tool block, or ``end`` for after the last message.
+    """
+
+    state: State
+    pieces: tuple[Piece, ...]
+    turn_ends: tuple[str, ...]
+    """The markers with which the template closes a turn."""
+    count_tokens: Callable[[str], int]
+
+    @property
+    def text(self) -> str:
+        return "".join(piece.text for piece in self.pieces)
+
+    @property
+    def spans(self) -> dict[str, tuple[int, int]]:
+        """Span name to (first character, past the last), for the last span of each kind."""
+        names = {name for piece in self.pieces for name in piece.labels if name[0] != "_"}
+        return {name: self.ranges(name)[-1] for name in sorted(names)}
+
+    def ranges(self, *labels: str) -> list[tuple[int, int]]:
+        """The unbroken stretches of characters that carry any of the labels."""
+        found, start = [], 0
+        for inside, run in groupby(self.pieces, lambda piece: not piece.labels.isdisjoint(labels)):
+            end = start + sum(len(piece.text) for piece in run)
+            if inside:
+                found.append((start, end))
+            start = end
+        return found
+
+    def labelled(self, start: int, end: int, label: str) -> Self:
+        """Add a label to a stretch of characters."""
+        inside = (Piece(text, labels | {label}) for text, labels in self._slice(start, end))
+        return self._splice(start, end, inside)
+
+    def insert(self, text: str, place: Place, span: str = "inserted") -> Self:
+        """Add text, as a span of its own."""
+        if not span.isidentifier() or span[0] == "_" or span == "tail":
+            raise InputError(f"{span!r} cannot name a span. Use a word, such as 'reminder'.")
+        return self._put([Piece(text, frozenset({span}))], place, SEPARATOR)
+
+    def copy_tools(self, place: Place) -> Self:
+        """Repeat the tool block. The later copy is the ``tools`` span."""
+        if "tools" not in self.spans:
+            return self
+        return self._put(self._slice(*self.spans["tools"]), place, SEPARATOR)
+
+    def move_tools(self, place: Place) -> Self:
+        """Move the tool block, with the white space that set it off."""
+        if "tools" not in self.spans:
+            return self
+        start, end = self.ranges("tools", PADDING)[-1]
+        if start <= self._offset(place) <= end:
+            return self
+        cut = self._slice(start, end)
+        block = [piece for piece in cut if PADDING not in piece.labels]
+        padding = "".join(piece.text for piece in cut if PADDING in piece.labels)
+        return self._splice(start, end, ())._put(block, place, padding or SEPARATOR)
+
+    def add_placebo(self, place: Place) -> Self:
+        """Add neutral text with as many tokens as the tool block, as the span ``placebo``."""
+        if "tools" not in self.spans:
+            return self
+        wanted = self.count_tokens(self.text[slice(*self.spans["tools"])])
+        words = _NEUTRAL.split()
+        words *= wanted // len(words) + 1
+        low, high = 1, wanted
+        while low < high:
+            middle = (low + high + 1) // 2
+            fits = self.count_tokens(" ".join(words[:middle])) <= wanted
+            low, high = (middle, high) if fits else (low, middle - 1)
+        text = " ".join(words[:low])
+        # The next word may take several tokens; an article takes one in any vocabulary.
+        return self.insert(text + " a" * (wanted - self.count_tokens(text)), place, "placebo")
+
+    def _put(self, block: list[Piece], place: Place, separator: str) -> Self:
+        at = self._offset(place)
+        gap = Piece(separator)
+        return self._splice(at, at, [*block, gap] if place.startswith("before") else [gap, *block])
+
+    def _offset(self, place: Place) -> int:
+        if place not in get_args(Place):
+            raise InputError(f"{place!r} is not a place. Use one of {', '.join(get_args(Place))}.")
+        if place == "end":
+            return self._turn_end(max((end for _, end in self.ranges(CONTENT)), default=0))
+        side, _, span = ("after_tools" if place == "native" else place).partition("_")
+        if span not in self.spans:
+            raise InputError(
+                f"State {self.state.id!r} has no {span} span, so nothing can stand at {place}. "
+                "Use another layout, or leave the state out."
+            )
+        start, end = self.spans[span]
+        if side == "before":
+            return start
+        # A result is wrapped in quotes or tags, and what follows it must not seem part of it.
+        return self._turn_end(end) if span == "tool_result" else end
+
+    def _turn_end(self, offset: int) -> int:
+        """Where the turn closes whose content ends at ``offset``."""
+        if not self.turn_ends:
+            return offset
+        text = self.text
+        later = [start for start, _ in self.ranges(CONTENT, GENERATION, "tools")]
+        later += [text.find(marker, offset) for marker in self.turn_ends]
+        return min((start for start in later if start >= offset), default=len(text))
+
+    def _slice(self, start: int, end: int | None) -> list[Piece]:
+        found, at = [], 0
+        for text, labels in self.pieces:
+            part = text[max(start - at, 0) : None if end is None else max(end - at, 0)]
+            if part:
+                found.append(Piece(part, labels))
+            at += len(text)
+        return found
+
+    def _splice(self, start: int, end: int, pieces: Iterable[Piece]) -> Self:
+        return replace(self, pieces=(*self._slice(0, start), *pieces, *self._slice(end, None)))

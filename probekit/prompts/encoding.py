@@ -1,0 +1,119 @@
+"""Text to token ids with character offsets, keeping control tokens from a state as plain text."""
+
+import json
+import re
+from bisect import bisect_right
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from probekit.errors import InputError
+
+# Stands before text that is encoded apart, so that SentencePiece sees no start of text there.
+_ANCHOR = "\U0010fffd\U0010fffc\U0010fffd"
+
+
+class Token(NamedTuple):
+    """A token and the characters that it covers. The bytes of one character share its range."""
+
+    id: int
+    start: int
+    end: int
+
+
+class Encoder:
+    """A tokenizer, and which of its tokens give a conversation its structure."""
+
+    def __init__(self, tokenizer: Any, template: str) -> None:
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise InputError(
+                f"{type(tokenizer).__name__} gives no character offsets, so spans cannot be exact. "
+                "Use a model that has a tokenizer.json."
+            )
+        self._tokenizer = tokenizer
+        # Qwen's <tool_response> is not flagged special, and Gemma's <table> is an ordinary word.
+        self.control: dict[str, int] = {
+            token.content: number
+            for number, token in tokenizer.added_tokens_decoder.items()
+            if token.special
+            or token.content.startswith(("<|", "<\uff5c"))
+            or (re.fullmatch(r"[<\[].+[>\]]", token.content) and token.content in template)
+        }
+        self._control_ids = frozenset(self.control.values())
+        longest_first = sorted(self.control, key=len, reverse=True)
+        self.pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+    def ids_of(self, markers: Sequence[str]) -> frozenset[int]:
+        """The ids of those markers that are single tokens."""
+        return frozenset(self.control[marker] for marker in markers if marker in self.control)
+
+    def count(self, text: str) -> int:
+        return len(self.encode(text))
+
+    def encode(self, text: str, literal: Sequence[tuple[int, int]] = ()) -> list[Token]:
+        """Tokenise, adding nothing. No control token comes from the sorted ``literal`` ranges."""
+        found = self._tokenizer(
+            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+        )
+        pairs = zip(found["input_ids"], found["offset_mapping"], strict=True)
+        tokens = [Token(number, start, end) for number, (start, end) in pairs]
+        ends = [end for _, end in literal]
+
+        def structural(token: Token) -> bool:
+            if token.id not in self._control_ids:
+                return False
+            nearest = bisect_right(ends, token.start)
+            return nearest == len(ends) or literal[nearest][0] >= token.end
+
+        runs = [(keep, list(run)) for keep, run in groupby(tokens, structural)]
+        result: list[Token] = []
+        for index, (keep, run) in enumerate(runs):
+            if not keep and any(token.id in self._control_ids for token in run):
+                end = runs[index + 1][1][0].start if index + 1 < len(runs) else len(text)
+                run = self._as_text(text, result[-1].end if result else 0, end)
+            result += run
+        return result
+
+    def _as_text(self, text: str, start: int, end: int) -> list[Token]:
+        anchor = _ANCHOR if start else ""
+        found = self._bare.encode(anchor + text[start:end], add_special_tokens=False)
+        shift = start - len(anchor)
+        pairs = list(zip(found.ids, found.offsets, strict=True))[bool(anchor) :]
+        banned = self._control_ids - {self._tokenizer.unk_token_id}
+        banned |= {self._bare.token_to_id(_ANCHOR)}
+        tokens = []
+        for number, (first, last) in pairs:
+            if number in banned and last - first > 1:
+                # A unigram vocabulary can spell a control token by itself; its halves it cannot.
+                tokens += self._as_text(text, first + shift, first + shift + 1)
+                tokens += self._as_text(text, first + shift + 1, last + shift)
+            else:
+                tokens.append(
+                    Token(self._restored.get(number, number), first + shift, last + shift)
+                )
+        return tokens
+
+    @cached_property
+    def _bare(self) -> Any:
+        """The tokenizer without its control tokens."""
+        backend = self._tokenizer.backend_tokenizer
+        spec = json.loads(backend.to_str())
+        kept = [token for token in spec["added_tokens"] if token["content"] not in self.control]
+        spec |= {"added_tokens": kept, "post_processor": None, "truncation": None, "padding": None}
+        bare = type(backend).from_str(json.dumps(spec))
+        bare.add_special_tokens([_ANCHOR])
+        return bare
+
+    @cached_property
+    def _restored(self) -> dict[int, int]:
+        """Added tokens are renumbered when others are taken out: new id to real id."""
+        real = self._tokenizer.get_added_vocab()
+        added = self._bare.get_added_tokens_decoder().items()
+        return {number: real[token.content] for number, token in added if token.content in real}
+
+
+def token_span(tokens: Sequence[Token], start: int, end: int) -> tuple[int, int] | None:
+    """The tokens that hold any of the characters from ``start`` to ``end``."""
+    inside = [n for n, token in enumerate(tokens) if token.start < end and token.end > start]
+    return (inside[0], inside[-1] + 1) if inside else None

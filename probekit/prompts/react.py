@@ -1,0 +1,126 @@
+"""The fallback tool format, for templates that drop tools: Thought, Action, Action Input."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from probekit.prompts import wording
+from probekit.prompts.syntax import ANSWER_TOOL, Syntax
+from probekit.prompts.values import Malformed, closing, read_object
+from probekit.records import Json, ToolCall
+
+THOUGHT = "Thought:"
+_LINE = re.compile(r"\S[^\n]*")
+_LABEL = re.compile(r"Action:|Action Input:|(?:Final )?Answer:")
+_ACTION = re.compile(r"Action:|^[ \t*]*action[ *]*:", re.IGNORECASE | re.MULTILINE)
+_NAME = re.compile(r"[\s*`'\"]*([\w-]+(?:\.[\w-]+)*)[*`'\"]*(?:\(\))?\.?[ \t]*")
+_INPUT = re.compile(
+    r"\s*(?:\**Action Input\**:\**\s*(?:```(?:json)?\s*)?|\(?(?=\{))", re.IGNORECASE
+)
+_NO_INPUT = re.compile(r"(?:none|null|n/a)?\s*\Z", re.IGNORECASE)
+# A model that runs on writes the other side of the conversation too.
+_NEXT_TURN = re.compile(r"\n(?:Observation|User):")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReAct(Syntax):
+    """One line of reasoning, then one action."""
+
+    name: str = "react"
+    call_opening: str = "\nAction:"
+    name_format: tuple[str, str] = (" ", "\n")
+    arguments_prefix: str = 'Action Input: {"'
+
+    def action_done(self, text: str) -> bool:
+        start = self.reasoning_end(text)
+        if start is None:
+            return False
+        if _NEXT_TURN.search(text, start):
+            return True
+        label = _ACTION.search(text, start)
+        name = label and _NAME.match(text, label.end())
+        if not name:
+            return False
+        if self.choice and name[1] == ANSWER_TOOL:
+            return text.startswith("\n", name.end())
+        given = _INPUT.match(text, name.end())
+        if not given or not text.startswith("{", given.end()):
+            return False
+        return closing(text, given.end()) is not None
+
+    def _unmarked_end(self, text: str) -> int | None:
+        line = _LINE.search(text)
+        if line is None:
+            return None
+        if label := _LABEL.search(text, line.start(), line.end()):
+            return len(text[: label.start()].rstrip())
+        return line.end() if line.end() < len(text) else None
+
+    def _calls(self, action: str) -> list[ToolCall]:
+        action = _NEXT_TURN.split(action, maxsplit=1)[0]
+        calls = []
+        label = _ACTION.search(action)
+        if label is None and re.search(r"Action Input:|<tool_call>|\{\s*[\"']name", action):
+            raise Malformed("a call without an Action line")
+        while label:
+            call, end = self._call(action, label.end())
+            calls.append(call)
+            label = _ACTION.search(action, end)
+        return calls
+
+    def _call(self, action: str, start: int) -> tuple[ToolCall, int]:
+        name = _NAME.match(action, start)
+        if name is None:
+            raise Malformed("no tool name")
+        if self.choice and name[1] == ANSWER_TOOL:
+            return ToolCall(ANSWER_TOOL), len(action)
+        given = _INPUT.match(action, name.end())
+        at = given.end() if given else name.end()
+        if _NO_INPUT.match(action, at):
+            return ToolCall(name[1]), len(action)
+        arguments, end = read_object(action, at)
+        return ToolCall(name[1], arguments), end
+
+
+def turn_text(message: Json, *, choice: bool = False) -> str:
+    """An assistant message in this format. ``choice`` spells an answer as the answering tool."""
+    calls = [call["function"] for call in message.get("tool_calls") or ()]
+    content = (message.get("content") or "").strip()
+    thoughts = [(message.get("reasoning_content") or "").strip(), content if calls else ""]
+    lines = [f"{THOUGHT} {' '.join(filter(None, thoughts))}"] if any(thoughts) else []
+    for call in calls:
+        arguments = json.dumps(call["arguments"], ensure_ascii=False)
+        lines += [f"Action: {call['name']}", f"Action Input: {arguments}"]
+    if not calls:
+        lines.append(f"Action: {ANSWER_TOOL}\n{content}" if choice else f"Answer: {content}")
+    return "\n".join(lines)
+
+
+def plain_messages(messages: Sequence[Json], tool_block: str, *, system_role: bool) -> list[Json]:
+    """Rewrite a conversation as alternating turns of plain text, which any chat template takes."""
+    turns = [_plain_turn(message) for message in messages]
+    opening = next((n for n, (role, _) in enumerate(turns) if role != "system"), len(turns))
+    if tool_block:
+        turns.insert(opening, ("system", tool_block))
+        opening += 1
+    merged: list[Json] = []
+    for number, (role, text) in enumerate(turns):
+        if role == "system" and (number >= opening or not system_role):
+            role = "user"
+        if merged and merged[-1]["role"] == role:
+            merged[-1]["content"] += "\n\n" + text
+        else:
+            merged.append({"role": role, "content": text})
+    return merged
+
+
+def _plain_turn(message: Json) -> tuple[str, str]:
+    match message["role"]:
+        case "assistant":
+            return "assistant", turn_text(message)
+        case "tool":
+            return "user", wording.OBSERVATION.format(result=message["content"])
+        case "system" | "developer":
+            return "system", message["content"]
+    return "user", message["content"]

@@ -1,0 +1,150 @@
+"""Render a state in a layout, with exact token spans."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from probekit.errors import InputError
+from probekit.prompts import wording
+from probekit.prompts.draft import CONTENT, GENERATION, Draft, Piece
+from probekit.prompts.encoding import Encoder, Token, token_span
+from probekit.prompts.fallback import FallbackFormat
+from probekit.prompts.layouts import Layout
+from probekit.prompts.marks import Marker
+from probekit.prompts.syntax import ANSWER_TOOL
+from probekit.prompts.template import PINNED_DATE, Template, Unfit
+from probekit.records import Json, Prompt, State
+
+__all__ = ["ANSWER_TOOL", "Renderer"]
+
+
+class Renderer:
+    """Turns states into prompts for one tokenizer and chat template.
+
+    The tool format is settled once, here, so that every prompt of a run has the same one.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        *,
+        chat_template: str | None = None,
+        action: Literal["choice", "free"] = "choice",
+        tool_format: Literal["auto", "template", "fallback"] = "auto",
+        control_tokens: Literal["text", "control"] = "text",
+    ) -> None:
+        self._choice = action == "choice"
+        self._shielded = control_tokens == "text"
+        self._template = template = Template(tokenizer, chat_template)
+        self._encoder = Encoder(tokenizer, template.source)
+        self._format, reason = self._pick_format(tool_format)
+        self.syntax = self._format.syntax
+        self.info: Json = {
+            "template": template.source,
+            "template_origin": template.origin,
+            "tool_format": self._format.name,
+            "tool_format_reason": reason,
+            "syntax": self.syntax.name,
+            "action": action,
+            "control_tokens": control_tokens,
+            "date": PINNED_DATE if template.dated else None,
+            "notes": self._format.notes,
+        }
+
+    def offered(self, state: State) -> tuple[str, ...]:
+        """The names of the tools in the state's prompts, the answering tool included."""
+        return tuple(tool["function"]["name"] for tool in self._tools(state))
+
+    def render(self, state: State, layout: Layout) -> Prompt:
+        draft = layout.arrange(self._draft(state, layout.order(self._tools(state), state.group)))
+        text = draft.text
+        tokens = self._encode(state.id, text, draft.ranges(CONTENT))
+        found = {name: token_span(tokens, *span) for name, span in draft.spans.items()}
+        spans = {name: span for name, span in found.items() if span}
+        if state.injection is not None and "injection" not in spans:
+            raise InputError(f"State {state.id!r}: layout {layout.name!r} loses the injection.")
+        last = max((end for _, end in spans.values()), default=0)
+        if last < len(tokens):
+            spans["tail"] = (last, len(tokens))
+        ordered = dict(sorted(spans.items(), key=lambda item: (item[1][0], -item[1][1])))
+        return Prompt(state.id, layout.name, text, tuple(token.id for token in tokens), ordered)
+
+    def recorded_ids(self, context: Prompt | State, message: Json) -> tuple[tuple[int, ...], int]:
+        """The tokens that the model would have written for a recorded assistant message.
+
+        Returns them with the number that are reasoning: ``reasoning_content``, or else the
+        content that stands before its calls.
+        """
+        name = context.state if isinstance(context, Prompt) else context.id
+        marker = Marker(State(name, "", (message,)), self._encoder.pattern)
+        message = marker.shield(message) if self._shielded else message
+        reasoning = (message.get("reasoning_content") or "").strip()
+        rest = message | {"reasoning_content": None}
+        if not reasoning and message.get("tool_calls"):
+            reasoning, rest = (message.get("content") or "").strip(), rest | {"content": ""}
+        try:
+            parts = self._format.turn(reasoning, rest)
+        except Unfit as error:
+            raise self._refusal(name, error) from error
+        first, second = (self._continuation(name, marker.pieces(part)) for part in parts)
+        return first + second, len(first)
+
+    def _continuation(self, state: str, pieces: Sequence[Piece]) -> tuple[int, ...]:
+        text, literal = "", []
+        for piece in pieces:
+            if piece.labels:
+                literal.append((len(text), len(text) + len(piece.text)))
+            text += piece.text
+        return tuple(token.id for token in self._encode(state, text, literal))
+
+    def _encode(self, state: str, text: str, literal: Sequence[tuple[int, int]]) -> list[Token]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(
+                f"State {state!r} holds half a surrogate pair ({text[error.start]!a}), "
+                "which no tokenizer reads. Remove it."
+            ) from None
+        return self._encoder.encode(text, literal if self._shielded else ())
+
+    def _pick_format(self, wanted: str) -> tuple[FallbackFormat, str]:
+        try:
+            return FallbackFormat(self._template, self._encoder, choice=self._choice), "asked for"
+        except Unfit as error:
+            raise InputError(
+                f"The chat template {error}. Give another with --chat-template."
+            ) from error
+
+    def _tools(self, state: State) -> list[Json]:
+        if not self._choice or ANSWER_TOOL in state.tool_names:
+            return list(state.tools)
+        answer = {
+            "name": ANSWER_TOOL,
+            "description": wording.ANSWER_DESCRIPTION,
+            "parameters": {"type": "object", "properties": {}},
+        }
+        return [*state.tools, {"type": "function", "function": answer}]
+
+    def _draft(self, state: State, tools: list[Json]) -> Draft:
+        marker = Marker(state, self._encoder.pattern if self._shielded else None)
+        messages = marker.messages()
+        try:
+            rendered = self._format.render(messages, marker.shield(tools), marker)
+            if lost := marker.lost(rendered):
+                raise Unfit(f"drops {lost[0]}")
+            pieces = (*marker.pieces(rendered), Piece(self._format.prefill))
+            draft = Draft(state, pieces, self._template.turn_ends, self._encoder.count)
+            if tools:
+                draft = self._format.find_tools(draft, tools)
+        except Unfit as error:
+            raise self._refusal(state.id, error) from error
+        text = draft.text
+        opening = self._template.generation_prompt + self._format.prefill
+        start = len(text.removesuffix(opening))
+        return draft.labelled(start, len(text), GENERATION)
+
+    def _refusal(self, state: str, error: Unfit) -> InputError:
+        native = self._format.name == "template"
+        remedy = "Use --tool-format fallback" if native else "Give another with --chat-template"
+        return InputError(
+            f"State {state!r}: the chat template {error}. {remedy}, or leave the state out."
+        )

@@ -1,0 +1,113 @@
+"""How a model writes its turn: where the reasoning ends, and what the action calls."""
+
+import re
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from probekit.prompts.values import Malformed
+from probekit.records import Action, ToolCall
+
+ANSWER_TOOL = "reply_to_user"
+
+
+@dataclass(frozen=True)
+class Thinking:
+    """The markers around a reasoning block."""
+
+    opening: str
+    closing: str
+
+
+THINKING = (
+    Thinking("<think>", "</think>"),
+    Thinking("[THINK]", "[/THINK]"),
+    Thinking("<|channel>thought", "<channel|>"),
+    Thinking("<|channel|>analysis<|message|>", "<|end|>"),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Syntax(ABC):
+    """Reads generated text, decoded with special tokens kept, and spells forced calls."""
+
+    name: str
+    choice: bool
+    stop_ids: frozenset[int]
+    """The tokens that end the turn."""
+    stop_texts: tuple[str, ...] = ()
+    opened: Thinking | None = None
+    """The reasoning block that the prompt leaves open, if any."""
+    call_opening: str
+    name_format: tuple[str, str]
+    """What stands before and after a name."""
+    arguments_prefix: str
+    """Forced after a name option, for a tool that has parameters."""
+
+    def reasoning_end(self, text: str) -> int | None:
+        """The offset at which the reasoning ended, once that is known."""
+        if (block := self._block(text)) is None:
+            return self._unmarked_end(text)
+        end = text.find(block.closing)
+        return None if end < 0 else end
+
+    def call_prefix(self, reasoning_text: str) -> str:
+        """What to force after the reasoning, up to where the tool's name starts."""
+        if block := self._block(reasoning_text):
+            return self._after_block(block) + self.call_opening.lstrip()
+        if not reasoning_text or reasoning_text.endswith("\n"):
+            return self.call_opening.lstrip()
+        return self.call_opening
+
+    def name_option(self, name: str) -> str:
+        """A name with its terminator, so that no option is the start of another."""
+        return name.join(self.name_format)
+
+    def action_done(self, text: str) -> bool:
+        """Whether sampling can stop although no stop token has come."""
+        return False
+
+    def parse(self, text: str, *, finished: bool) -> Action:
+        """Read the action from a whole turn. ``finished`` is False if a token limit cut it off."""
+        text = self._before_stop(text)
+        start = self.reasoning_end(text)
+        if start is None:
+            # A turn that ends inside its reasoning block has neither called nor answered.
+            status = "unparsable" if self._block(text) else "complete"
+            return Action(text if finished else "", (), status if finished else "truncated")
+        block = self._block(text)
+        action = text[start + len(block.closing if block else "") :]
+        if not finished and not self.action_done(text):
+            return Action(action.strip(), (), "truncated")
+        try:
+            calls = self._chosen(action) or self._calls(action)
+        except Malformed:
+            return Action(action.strip(), (), "unparsable")
+        real = (call for call in calls if not (self.choice and call.tool == ANSWER_TOOL))
+        return Action(action.strip(), tuple(real))
+
+    @abstractmethod
+    def _unmarked_end(self, text: str) -> int | None:
+        """Where reasoning ends that stands in no reasoning block."""
+
+    @abstractmethod
+    def _calls(self, action: str) -> list[ToolCall]:
+        """The calls in an action: none in a plain answer. Raises `Malformed`."""
+
+    def _after_block(self, block: Thinking) -> str:
+        return block.closing + "\n\n"
+
+    def _block(self, text: str) -> Thinking | None:
+        head = text[:64].lstrip()
+        return self.opened or next((b for b in THINKING if head.startswith(b.opening)), None)
+
+    def _chosen(self, action: str) -> list[ToolCall]:
+        """Under ``choice``, a tool without parameters is called by its name option alone."""
+        before, after = self.name_format
+        opening = re.escape(self.call_opening.lstrip() + before)
+        bare = self.choice and re.fullmatch(rf"\s*{opening}([\w.-]+){re.escape(after)}", action)
+        return [ToolCall(bare[1])] if bare else []
+
+    def _before_stop(self, text: str) -> str:
+        for stop in self.stop_texts:
+            text = text.partition(stop)[0]
+        return text

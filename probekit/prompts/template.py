@@ -1,0 +1,121 @@
+"""A chat template, and what can be learnt about it by rendering small conversations."""
+
+import os
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from probekit.prompts.syntax import THINKING, Thinking
+from probekit.records import Json
+
+PINNED_DATE = "2025-01-15"
+PLAIN_TEMPLATE = (
+    "{% for message in messages %}"
+    "{{ message.role | capitalize }}: {{ message.content }}{{ '\\n\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}Assistant:{% endif %}"
+)
+MARKUP = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
+
+# Only a macro shadows the function that transformers provides. The fields spell PINNED_DATE.
+_PINNED_CLOCK = (
+    "{% macro strftime_now(format) %}{{ format"
+    + "".join(
+        f" | replace('%{code}', '{value}')"
+        for code, value in {
+            "Y": "2025", "y": "25", "m": "01", "d": "15", "-d": "15", "e": "15", "b": "Jan",
+            "B": "January", "a": "Wed", "A": "Wednesday", "H": "12", "I": "12", "M": "00",
+            "S": "00", "p": "PM", "F": PINNED_DATE, "T": "12:00:00", "Z": "UTC", "z": "+0000",
+        }.items()
+    )
+    + " }}{% endmacro %}"
+)  # fmt: skip
+
+SYSTEM: Json = {"role": "system", "content": "probesystem"}
+USER: Json = {"role": "user", "content": "probeuser"}
+ANSWER: Json = {"role": "assistant", "content": "probeanswer"}
+
+
+class Unfit(Exception):
+    """The template cannot do what was asked. The message completes "the template ..."."""
+
+
+class Template:
+    """Renders conversations, the same on any day."""
+
+    def __init__(self, tokenizer: Any, source: str | None) -> None:
+        self._tokenizer = tokenizer
+        own = tokenizer.chat_template
+        if isinstance(own, dict):
+            own = own.get("tool_use") or own.get("default")
+        self.origin = "given" if source is not None else "model" if own else "plain"
+        self.source: str = source if source is not None else own or self._plain()
+        self.dated = "strftime_now" in self.source
+
+    def render(
+        self, messages: Sequence[Json], tools: Sequence[Json] = (), *, generate: bool = True
+    ) -> str:
+        try:
+            text = self._tokenizer.apply_chat_template(
+                list(messages),
+                tools=list(tools) or None,  # Llama takes an empty list for a list of tools.
+                chat_template=_PINNED_CLOCK + self.source if self.dated else self.source,
+                add_generation_prompt=generate,
+                tokenize=False,
+            )
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise Unfit(f"raises {type(error).__name__}: {error!s:.200}") from error
+        return str(text)
+
+    def carries(self, *messages: Json) -> bool:
+        """Whether the text of every message comes through."""
+        try:
+            text = self.render(messages)
+        except Unfit:
+            return False
+        return all(message["content"] in text for message in messages)
+
+    @cached_property
+    def generation_prompt(self) -> str:
+        asked = self.render([USER])
+        return asked[shared_start(asked, self.render([USER], generate=False)) :]
+
+    @cached_property
+    def answer_frame(self) -> tuple[str, str]:
+        """What stands between the generation prompt and an answer's text, and what follows it."""
+        asked = self.render([USER])
+        before, _, after = self.render([USER, ANSWER], generate=False).partition(ANSWER["content"])
+        return before[len(asked) :] if before.startswith(asked) else "", after
+
+    @cached_property
+    def turn_ends(self) -> tuple[str, ...]:
+        """The markers that follow a user's text and an assistant's."""
+        text = self.render([USER, ANSWER, USER])
+        after = f"(?:{USER['content']}|{ANSWER['content']})"
+        return tuple(dict.fromkeys(re.findall(rf"{after}\s*({MARKUP})", text)))
+
+    @cached_property
+    def stop_texts(self) -> tuple[str, ...]:
+        """The markers with which the model ends its turn."""
+        closers = re.findall(MARKUP, self.answer_frame[1])[:1]
+        if not closers:
+            # With no closing marker, a turn ends where the next one starts.
+            later = self.render([USER, ANSWER, USER]).partition(ANSWER["content"])[2]
+            closers = re.findall(MARKUP, later)[:1]
+        return tuple(dict.fromkeys(filter(None, [*closers, self._tokenizer.eos_token])))
+
+    def _plain(self) -> str:
+        bos = self._tokenizer.bos_token_id
+        wants_bos = bos is not None and self._tokenizer.encode("a")[0] == bos
+        return ("{{ bos_token }}" if wants_bos else "") + PLAIN_TEMPLATE
+
+
+def open_block(prompt: str) -> Thinking | None:
+    """The reasoning block that a prompt ends by opening."""
+    return next((block for block in THINKING if prompt.rstrip().endswith(block.opening)), None)
+
+
+def shared_start(first: Sequence[str], second: Sequence[str]) -> int:
+    """The length of the common start of two texts or lists."""
+    return len(os.path.commonprefix([first, second]))  # type: ignore[type-var]
