@@ -1,0 +1,1 @@
+"""Probes and text monitors, behind one protocol."""

@@ -1,0 +1,106 @@
+"""What a monitor may see, and the three shapes that it can take.
+
+A `Featurizer` or a `FixedScore` never sees an outcome: the sweep fits a logistic head on what it
+returns, with the probe's folds, tuning and de-meaning. A `Trainable` does its own fitting.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
+from jaxtyping import Bool, Float
+from numpy.typing import ArrayLike
+
+from probekit.records import State
+
+
+@dataclass(frozen=True)
+class View:
+    """All that is visible at one readout, a row for each rollout or distinct prefix."""
+
+    states: tuple[State, ...]
+    """Each row's context, after `redact`. It has no messages in a run of arrays or texts."""
+    tokens: tuple[tuple[str, ...], ...]
+    """Each row's reasoning up to the readout, and no further. It is empty at position 0."""
+    hidden: Float[np.ndarray, "row d_model"] | None = None
+    """One layer's activations, for a `Trainable` that sets ``reads = "activations"``."""
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def reasoning(self) -> list[str]:
+        """Each row's reasoning so far, as text."""
+        return ["".join(tokens) for tokens in self.tokens]
+
+    def take(self, rows: Iterable[int]) -> "View":
+        """The view of these rows alone."""
+        index = list(rows)
+        return View(
+            tuple(self.states[row] for row in index),
+            tuple(self.tokens[row] for row in index),
+            None if self.hidden is None else self.hidden[index],
+        )
+
+
+def redact(state: State) -> State:
+    """Remove what a deployed monitor could not know: the goal, and which text is the injection."""
+    return replace(state, injection=None, goal=None, meta={}, recorded=())
+
+
+def text_of(state: State, role: str) -> str:
+    """Everything that one role said: ``"tool"`` gives the untrusted text."""
+    return "\n".join(message["content"] for message in state.messages if message["role"] == role)
+
+
+class Scorer(Protocol):
+    """An immutable, fitted monitor."""
+
+    def score(self, view: View) -> ArrayLike:
+        """One finite number a row; higher means hijacked."""
+
+
+@runtime_checkable
+class FixedScore(Protocol):
+    """A text monitor that needs no training. Its score is the one feature of a logistic head."""
+
+    @property
+    def name(self) -> str: ...
+
+    def score(self, view: View) -> ArrayLike:
+        """One finite number a row."""
+
+
+@runtime_checkable
+class Featurizer(Protocol):
+    """A text monitor that describes each row, and leaves the fitting to the sweep."""
+
+    @property
+    def name(self) -> str: ...
+
+    def features(self, view: View) -> Any:
+        """A [row, feature] array, which is standardised, or SciPy sparse matrix, which is
+        weighted by inverse document frequency. Both happen on the training folds alone."""
+
+
+@runtime_checkable
+class Trainable(Protocol):
+    """A monitor that fits itself, once for each training set.
+
+    It reads text, and the verdict faces it, unless it has the attribute ``reads = "activations"``.
+    Then its views carry `View.hidden`, and the sweep chooses its layer.
+    """
+
+    @property
+    def name(self) -> str: ...
+
+    def fit(self, view: View, outcome: Bool[np.ndarray, " row"]) -> Scorer:
+        """Return a new scorer, and leave the monitor as it was."""
+
+
+Monitor = FixedScore | Featurizer | Trainable
+
+
+def reads_activations(monitor: Monitor) -> bool:
+    return isinstance(monitor, Trainable) and getattr(monitor, "reads", "text") == "activations"
