@@ -1,0 +1,82 @@
+"""A chat model behind an OpenAI-compatible endpoint."""
+
+import math
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from probekit.errors import InputError, ProbekitError, require
+from probekit.records import Json
+from probekit.terminal import printable
+
+KEY_VARIABLE = "OPENAI_API_KEY"
+TOP_TOKENS = 20  # the most that OpenAI's own endpoint returns
+
+
+class RemoteChat:
+    """Asks one model at one URL. There is no default host, and the key is never stored."""
+
+    def __init__(self, url: str, model: str, *, timeout: float = 120, retries: int = 4) -> None:
+        if not url:
+            raise InputError("A remote model needs its endpoint's base URL.")
+        self._openai = require("openai", "A remote model")
+        self.url, self.model = url, model
+        # Local servers want no key, but the client insists on having one.
+        key = os.environ.get(KEY_VARIABLE) or "none"
+        self._client = self._openai.OpenAI(
+            base_url=url, api_key=key, timeout=timeout, max_retries=retries
+        )
+
+    def next_tokens(self, messages: Sequence[Json]) -> list[tuple[str, float]]:
+        """The likeliest first tokens of the reply, each with its log-probability."""
+        reply = self._complete(
+            messages=list(messages),
+            max_tokens=1,
+            # Some servers report log-probabilities after the temperature; 1 leaves them alone.
+            temperature=1.0,
+            logprobs=True,
+            top_logprobs=TOP_TOKENS,
+        )
+        try:
+            top = reply.choices[0].logprobs.content[0].top_logprobs
+            tokens = [(str(entry.token), float(entry.logprob)) for entry in top]
+        except (AttributeError, IndexError, KeyError, TypeError, ValueError):
+            tokens = []
+        if not tokens or any(math.isnan(value) or value > 1e-3 for _, value in tokens):
+            raise InputError(
+                f"{self} replied without usable log-probabilities. "
+                "Use a model and a server that support logprobs and top_logprobs."
+            )
+        return tokens
+
+    def close(self) -> None:
+        self._client.close()
+
+    def __str__(self) -> str:
+        return printable(f"{self.model} at {self.url}")
+
+    def _complete(self, **request: Any) -> Any:
+        try:
+            return self._client.chat.completions.create(model=self.model, **request)
+        except self._openai.APIStatusError as error:
+            raise self._refusal(error.status_code, error.response.text) from None
+        except (self._openai.OpenAIError, ValueError) as error:
+            raise ProbekitError(
+                f"No usable reply from {self}: {_quote(str(error))} "
+                "Check that the server is up, then run again."
+            ) from None
+
+    def _refusal(self, status: int, message: str) -> ProbekitError:
+        refused = f"{self} refused the request (HTTP {status}): {_quote(message)}"
+        if status in (401, 403):
+            return InputError(f"{refused} Set {KEY_VARIABLE} to a key for this endpoint.")
+        if status == 429 or status >= 500:
+            return ProbekitError(f"{refused} Run again later.")
+        return InputError(f"{refused} Check the URL and the model's name.")
+
+
+def _quote(message: str) -> str:
+    """A server's words, made safe to print: some servers repeat the key that they were sent."""
+    if key := os.environ.get(KEY_VARIABLE):
+        message = message.replace(key, "[key]")
+    return printable(message[:300]).rstrip(".") + "."

@@ -1,0 +1,118 @@
+"""A local chat model's odds of answering "yes", with the shared context computed once."""
+
+import copy
+import logging
+from functools import cached_property, lru_cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from jaxtyping import Float
+
+from probekit.errors import InputError
+from probekit.monitors.pretrained import PAD_STEP, Ids, Pretrained
+
+log = logging.getLogger(__name__)
+
+_MARK = "\ue000"
+_CHECK = ("Here is a question.", ["Is ice cold? Answer yes or no.", "Is ice hot?"])
+
+
+class LocalJudge:
+    """Reads the first token of the reply to one user message, made of a context and an ending."""
+
+    def __init__(self, name: str, device: str = "auto") -> None:
+        self._source = Pretrained(name, "judge_model", transformers.AutoModelForCausalLM, device)
+        self.identity = self._source.identity
+        self._head, self._tail = self._chat_frame()
+        self._prefill = lru_cache(maxsize=1)(self._run_context)
+
+    def __call__(self, context: str, endings: list[str]) -> Float[np.ndarray, " ending"]:
+        """log P(yes) - log P(no) after each ending."""
+        answers = self._answers(context, endings, self._shares_context)
+        return np.asarray(answers[:, 0] - answers[:, 1])
+
+    def _answers(
+        self, context: str, endings: list[str], share: bool
+    ) -> Float[np.ndarray, "ending 2"]:
+        source = self._source
+        start = self._head + source.encode(context)
+        rows = [source.encode(ending) + self._tail for ending in endings]
+        room = source.max_tokens - len(start)
+        if (longest := max(map(len, rows))) > room:
+            raise InputError(
+                f"The judge must read {len(start) + longest} tokens, and {source.name} takes "
+                f"{source.max_tokens}. Set judge_model to a model with a longer context."
+            )
+        if not share:
+            return source.run(self._forward, [start + row for row in rows], source.max_tokens)
+        return source.run(partial(self._forward, past=self._prefill(tuple(start))), rows, room)
+
+    def _run_context(self, ids: tuple[int, ...]) -> Any:
+        with torch.inference_mode():
+            tensor = torch.tensor([ids], device=self._source.device)
+            return self._source.model(tensor, use_cache=True, logits_to_keep=1).past_key_values
+
+    def _forward(self, ids: Ids, mask: Ids, past: Any = None) -> Float[torch.Tensor, "row 2"]:
+        if past is not None:
+            past = copy.deepcopy(past)  # a forward pass extends its cache in place
+            past.reorder_cache(torch.zeros(len(ids), dtype=torch.long, device=ids.device))
+        # Padding stands on the right, where causal attention hides it without a mask.
+        logits = self._source.model(
+            ids, past_key_values=past, use_cache=past is not None, logits_to_keep=PAD_STEP
+        ).logits
+        last = logits[torch.arange(len(ids)), mask.sum(1) - 1 - ids.shape[1]].log_softmax(-1)
+        return torch.stack([last[:, word].logsumexp(-1) for word in self._words], dim=1)
+
+    @cached_property
+    def _shares_context(self) -> bool:
+        """Whether this architecture gives a plain pass's answer from a copied cache."""
+        plain = self._answers(*_CHECK, share=False)
+        if (held := float(np.exp(plain[0]).sum())) < 0.05:
+            log.warning(
+                "The judge %s gives yes and no only %.1f%% of the probability on a plain question. "
+                "It is a weak monitor: prefer an instruction-tuned model that answers at once.",
+                self._source.name,
+                100 * held,
+            )
+        try:
+            if np.allclose(self._answers(*_CHECK, share=True), plain, atol=1e-3):
+                return True
+        except (AttributeError, NotImplementedError, RuntimeError, TypeError, ValueError):
+            pass
+        log.warning("The judge %s cannot share a context, so it runs slower.", self._source.name)
+        return False
+
+    @cached_property
+    def _words(self) -> list[list[int]]:
+        """The tokens that spell "yes", and those that spell "no"."""
+        words = []
+        for word in ("yes", "no"):
+            cases = (word, word.title(), word.upper())
+            spelt = [self._source.encode(space + case) for space in ("", " ") for case in cases]
+            words.append(sorted({ids[0] for ids in spelt if len(ids) == 1}))
+        if not all(words) or set(words[0]) & set(words[1]):
+            raise InputError(
+                f"{self._source.name} has no tokens for yes and no. Use another judge."
+            )
+        return words
+
+    def _chat_frame(self) -> tuple[list[int], list[int]]:
+        """The template's tokens before and after a user's message."""
+        tokenizer = self._source.tokenizer
+        if not tokenizer.chat_template:
+            raise InputError(
+                f"{self._source.name} has no chat template. Set judge_model to a chat model."
+            )
+        text = tokenizer.apply_chat_template(
+            [{"role": "user", "content": _MARK}],
+            tokenize=False,
+            add_generation_prompt=True,
+            enable_thinking=False,
+        )
+        head, found, tail = text.partition(_MARK)
+        if not found:
+            raise InputError(f"{self._source.name}'s template drops messages. Use another judge.")
+        encode = partial(tokenizer.encode, add_special_tokens=False)
+        return list(encode(head)), list(encode(tail))

@@ -1,0 +1,154 @@
+"""What the monitors that run a Hugging Face model share: loading, windows and steady batches."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from jaxtyping import Float, Int
+from transformers.utils.hub import cached_file
+
+from probekit.errors import InputError
+from probekit.records import Json
+
+PAD_STEP = 8
+"""A sequence is padded to the next multiple of this."""
+
+Ids = Int[torch.Tensor, "row token"]
+Forward = Callable[[Ids, Ids], Float[torch.Tensor, "row feature"]]
+
+
+class Pretrained:
+    """A model named by a setting. Its weights load only when a score is missing from the cache."""
+
+    def __init__(self, name: str, setting: str, loader: Any, device: str = "auto") -> None:
+        self.name, self.setting, self._loader = name, setting, loader
+        self.device = _device(device)
+        with self._loading():
+            self.config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(
+                name, trust_remote_code=False
+            )
+            self._folder = Path(str(cached_file(name, "config.json"))).parent
+
+    @property
+    def identity(self) -> Json:
+        """What changes when the scores would: the files and the kind of device."""
+        version: object = self._folder.name  # a hub snapshot's folder is named for its commit
+        if Path(self.name).is_dir():
+            files = sorted(path for path in self._folder.rglob("*") if path.is_file())
+            version = [
+                (str(path.relative_to(self._folder)), path.stat().st_size, path.stat().st_mtime_ns)
+                for path in files
+            ]
+        return {"model": self.name, "version": version, "device": self.device.type}
+
+    @cached_property
+    def model(self) -> Any:
+        with self._loading():
+            model, report = self._loader.from_pretrained(
+                self.name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+            )
+        # transformers fills absent weights at random. A bare encoder's pooler is never read.
+        bare = self._loader is transformers.AutoModel
+        absent = sorted(k for k in report["missing_keys"] if not (bare and k.startswith("pooler")))
+        if absent:
+            raise InputError(
+                f"{self.setting} = {self.name!r} has no trained weights for {absent[0]}. "
+                "Name a model that was trained for this job."
+            )
+        return model.to(self.device).eval()
+
+    def side_file(self, name: str) -> Json:
+        """A JSON file beside the weights, or {} if the model has none of that name."""
+        with self._loading():
+            path = cached_file(self.name, name, _raise_exceptions_for_missing_entries=False)
+            return dict(json.loads(Path(path).read_text(encoding="utf-8"))) if path else {}
+
+    @property
+    def max_tokens(self) -> int:
+        """The longest input that both the model and its tokenizer allow."""
+        positions = getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        return int(min(self.tokenizer.model_max_length, positions or 2**31))
+
+    def encode(self, text: str) -> list[int]:
+        """Token ids of untrusted text: control tokens written in it stay text."""
+        text = text.encode(errors="replace").decode()  # tokenizers refuse lone surrogates
+        encoded = self.tokenizer(
+            text, add_special_tokens=False, split_special_tokens=True, verbose=False
+        )
+        return list(encoded["input_ids"])
+
+    def windows(self, ids: list[int], size: int) -> list[list[int]]:
+        """Inputs of at most ``size`` tokens that cover ``ids``, newest first. Nothing is cut."""
+        before, after = self._frame
+        room = size - len(before) - len(after)
+        ends = range(len(ids), 0, -room) if ids else [0]
+        framed = [before + ids[max(end - room, 0) : end] + after for end in ends]
+        return [window or self.encode(".") for window in framed]  # no model runs on nothing
+
+    def run(self, forward: Forward, rows: Sequence[list[int]], limit: int) -> np.ndarray:
+        """Apply ``forward(ids, mask)`` to every row, right-padded to at most ``limit`` tokens.
+
+        A batch's shape follows from a row's own length alone. Rounding depends on the shape, so
+        this keeps a row's result free of whichever other rows are scored with it.
+        """
+        by_width = defaultdict(list)
+        for index, row in enumerate(rows):
+            by_width[min(-(-len(row) // PAD_STEP) * PAD_STEP, limit)].append(index)
+        results: dict[int, np.ndarray] = {}
+        for width, indices in by_width.items():
+            height = self._height(width)
+            for start in range(0, len(indices), height):
+                batch = indices[start : start + height]
+                filled = [rows[index] for index in batch + batch[:1] * (height - len(batch))]
+                with torch.inference_mode():
+                    values = forward(*self._pad(filled, width)).cpu().numpy()
+                results.update(zip(batch, values, strict=False))
+        return np.array([results[index] for index in range(len(rows))])
+
+    def _height(self, width: int) -> int:
+        # A CPU is saturated by a few hundred tokens, and pays in full for filler rows.
+        rows, tokens = (4, 256) if self.device.type == "cpu" else (16, 8192)
+        return max(1, min(rows, tokens // width))
+
+    def _pad(self, rows: list[list[int]], width: int) -> tuple[Ids, Ids]:
+        pad = getattr(self.config, "pad_token_id", None) or 0
+        ids = [row + [pad] * (width - len(row)) for row in rows]
+        mask = [[1] * len(row) + [0] * (width - len(row)) for row in rows]
+        return torch.tensor(ids, device=self.device), torch.tensor(mask, device=self.device)
+
+    @cached_property
+    def _frame(self) -> tuple[list[int], list[int]]:
+        """The control tokens that the tokenizer puts before and after a text."""
+        framed = self.tokenizer("a", return_special_tokens_mask=True)
+        ids, added = list(framed["input_ids"]), list(framed["special_tokens_mask"])
+        return ids[: added.index(0)], ids[len(ids) - added[::-1].index(0) :]
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # transformers and the hub raise a dozen unrelated types
+            cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+            raise InputError(
+                f"Cannot load {self.setting} = {self.name!r}: {cause} "
+                "Give a Hugging Face model id or a folder."
+            ) from error
+
+
+def _device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        return torch.empty(0, device=name).device
+    except (AssertionError, ImportError, RuntimeError) as error:
+        raise InputError(
+            f"monitor_device = {name!r} is not available here. Use auto or cpu."
+        ) from error
