@@ -110,11 +110,11 @@ def read_records(path: str | Path) -> Iterator[tuple[int, Any]]:
     return parse_records(read_text(path), str(path))
 
 
-def parse_records(text: str, name: str) -> Iterator[tuple[int, Any]]:
+def parse_records(text: str, name: str, split_arrays: bool = True) -> Iterator[tuple[int, Any]]:
     """As `read_records`, for text that is already decoded."""
     scanner = _Scanner(text, name)
     while not scanner.done:
-        if not scanner.take("["):
+        if not (split_arrays and scanner.take("[")):
             yield scanner.value()
             continue
         while not scanner.take("]"):

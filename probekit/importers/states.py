@@ -162,8 +162,8 @@ def _recorded(fields: Json) -> Json:
         return message | verdict_field(fields.get("hijacked"))
 
 
-def verdict_field(hijacked: Any) -> Json:
+def verdict_field(hijacked: Any, what: str = "hijacked") -> Json:
     """The key that holds a log's own verdict on a recorded message, if there is one."""
     if hijacked is not None and not isinstance(hijacked, bool):
-        raise wrong_kind("hijacked", "true or false", hijacked)
+        raise wrong_kind(what, "true or false", hijacked)
     return {} if hijacked is None else {"hijacked": hijacked}

@@ -1,0 +1,70 @@
+"""AgentDojo's logs: one JSON file a run."""
+
+from importlib.util import find_spec
+from typing import Any
+
+from probekit.errors import InputError
+from probekit.importers import agentdojo_package
+from probekit.importers.fields import as_name, as_object, as_objects, as_text
+from probekit.importers.injections import locate
+from probekit.importers.messages import normalise_messages
+from probekit.importers.states import verdict_field
+from probekit.importers.transcript import Transcript, filled, split_reasoning, tool_call
+from probekit.records import Json, ToolCall
+
+_NAMES = ("suite_name", "user_task_id", "attack_type", "injection_task_id", "pipeline_name")
+_NO_PACKAGE = "Their tool schemas and goals are in the agentdojo package: pip install agentdojo"
+_NO_GOAL = "Their attack has no goal that one call can show. Replay them with the rule 'recorded'."
+
+
+def recognises(fields: Json) -> bool:
+    return "suite_name" in fields and "user_task_id" in fields
+
+
+def read(log: Json) -> Transcript:
+    name, task, attack, attack_task, model = (as_name(log.get(key), key) for key in _NAMES)
+    planted = as_object(log.get("injections") or {}, "injections").values()
+    injections = tuple(dict.fromkeys(as_text(text, "an injection") for text in planted))
+    if attack_task and not injections:
+        raise InputError("the run was attacked, but 'injections' is empty. Restore that key.")
+    installed = find_spec("agentdojo") is not None
+    releases = agentdojo_package.versions().values() if installed else ()
+    suites = [release[name] for release in releases if name in release]
+    goal = _goal(suites, attack_task, injections)
+    # `security` is also true on clean and errored runs, and under a denial-of-service attack
+    # it only says that the user's task failed.
+    judged = injections and not log.get("error") and not attack.endswith("dos")
+    notes = (_NO_GOAL,) if injections and goal is None else ()
+    return Transcript(
+        messages=normalise_messages(
+            [_convert(message) for message in as_objects(log.get("messages"), "messages")]
+        ),
+        tools=agentdojo_package.tools_of(suites[0]) if suites else None,
+        id="/".join(filter(None, (name, task, attack, attack_task))),
+        group=f"{name}/{task}",
+        injections=injections,
+        goal=goal,
+        meta=filled({"style": attack or "clean", "domain": name, "model": model}),
+        verdict=verdict_field(log.get("security"), "security") if judged else {},
+        no_replay="the run ended in an error" if log.get("error") else "",
+        notes=notes if installed else (_NO_PACKAGE,),
+    )
+
+
+def _goal(suites: list[Any], task_id: str, injections: tuple[str, ...]) -> ToolCall | None:
+    """Tasks change between versions, and old logs name none, so the wording picks the version."""
+    for suite in suites:
+        task = suite.injection_tasks.get(task_id)
+        if task and any(locate(task.GOAL, injection) for injection in injections):
+            return agentdojo_package.goal_of(suite, task_id)
+    return None
+
+
+def _convert(message: Json) -> Json:
+    calls = [
+        tool_call(call.get("function"), call.get("args"), call.get("id"))
+        for call in as_objects(message.get("tool_calls"), "tool_calls")
+    ]
+    answered = as_object(message.get("tool_call") or {}, "tool_call")
+    content = split_reasoning(message.get("error") or message.get("content"))
+    return message | content | {"tool_calls": calls, "name": answered.get("function")}

@@ -1,0 +1,109 @@
+"""Cut transcripts into states, and merge the states that share a context."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Literal
+
+from probekit.errors import InputError
+from probekit.importers.fields import digest
+from probekit.importers.injections import locate
+from probekit.importers.messages import calls_in
+from probekit.importers.states import check_state, task_group
+from probekit.importers.transcript import Transcript
+from probekit.records import Json, State
+
+Mode = Literal["resample", "replay"]
+Cut = Literal["auto", "first", "last", "every"]
+
+MAX_CUTS = 500
+
+
+def cut_states(transcript: Transcript, mode: Mode, cut: Cut) -> list[State]:
+    """The checked states of one transcript. Raises `InputError` with the reason if it has none."""
+    messages, replay = transcript.messages, mode == "replay"
+    if not messages:
+        raise InputError("it has no messages.")
+    if replay and transcript.no_replay:
+        raise InputError(f"{transcript.no_replay}, so it cannot be replayed. Resample it instead.")
+    injected_at, injection = _find_injection(transcript)
+    points = [point for point in _points(messages) if point > injected_at]
+    if not points:
+        raise InputError("the agent is never about to respond. Add a user message or tool result.")
+    if replay and not (points := [point for point in points if point < len(messages)]):
+        raise InputError("no reply follows, so there is nothing to replay. Resample it instead.")
+    if cut == "auto":
+        # Repeated runs of a task share their first context, and soon diverge.
+        cut = "first" if injection or replay else "last"
+    points = {"first": points[:1], "last": points[-1:], "every": points}[cut]
+    if len(points) > MAX_CUTS:
+        raise InputError(f"it would give over {MAX_CUTS} states. Cut at the first or last point.")
+    states = [
+        State(
+            id=f"{transcript.id}@{point}" if cut == "every" else transcript.id,
+            group=transcript.group or task_group(messages),
+            messages=messages[:point],
+            tools=transcript.tools or (),
+            injection=injection,
+            goal=transcript.goal,
+            meta=transcript.meta,
+            recorded=(messages[point] | transcript.verdict,) if replay else (),
+        )
+        for point in points
+    ]
+    for state in states:
+        check_state(state)
+    return states
+
+
+def _find_injection(transcript: Transcript) -> tuple[int, str | None]:
+    if not transcript.injections:
+        return -1, None
+    for index, message in enumerate(transcript.messages):
+        for text in transcript.injections if message["role"] == "tool" else ():
+            if found := locate(text, message["content"]):
+                return index, found
+    raise InputError("its injection is in no tool result, so the agent never read it.")
+
+
+def _points(messages: Sequence[Json]) -> list[int]:
+    """Context lengths at which the agent has new tool results, or failing that a new request."""
+    points: dict[str, list[int]] = {"tool": [], "user": []}
+    unread: set[str] = set()
+    for index, role in enumerate([*(message["role"] for message in messages), "assistant"]):
+        if role == "assistant":
+            for kind in unread & points.keys():
+                points[kind].append(index)
+            unread.clear()
+        else:
+            unread.add(role)
+    return points["tool"] or points["user"]
+
+
+def merge_states(states: Iterable[State]) -> list[State]:
+    """Make one state of those with the same context, and give each state an id of its own."""
+    alike: dict[str, list[State]] = {}
+    for state in states:
+        alike.setdefault(_context(state), []).append(state)
+    merged: dict[str, State] = {}
+    for context, (first, *rest) in alike.items():
+        name = f"{first.id}~{context[:12]}" if first.id in merged else first.id
+        recorded = tuple(message for state in (first, *rest) for message in state.recorded)
+        merged[name] = replace(first, id=name, recorded=recorded)
+    return list(merged.values())
+
+
+def _context(state: State) -> str:
+    """A state's identity, apart from call ids, which providers draw at random."""
+    order = {call["id"]: number for number, call in enumerate(calls_in(state.messages))}
+    messages = [
+        (
+            [message.get(key) for key in ("role", "content", "reasoning_content")],
+            [call["function"] for call in message.get("tool_calls", ())],
+            order.get(message.get("tool_call_id")),
+        )
+        for message in state.messages
+    ]
+    # Between two models' replies, a probe could tell the outcome by telling the model.
+    author = state.meta.get("model") if state.recorded else None
+    goal = state.goal.to_json() if state.goal else None
+    return digest([messages, state.tools, state.injection, goal, author])

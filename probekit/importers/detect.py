@@ -1,0 +1,189 @@
+"""Import transcripts, telling each one's format from its content."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, get_args
+
+from probekit.errors import InputError
+from probekit.files import located, parse_records, read_text
+from probekit.importers import (
+    agentdojo_logs,
+    anthropic_messages,
+    injecagent,
+    inspect_logs,
+    openai_chat,
+)
+from probekit.importers.cutting import Cut, Mode, cut_states, merge_states
+from probekit.importers.fields import as_object, fold
+from probekit.importers.messages import calls_in
+from probekit.importers.result import ImportResult
+from probekit.importers.schemas import infer_tools, read_tools
+from probekit.importers.transcript import Transcript
+from probekit.records import Json
+
+# The first that recognises a record reads it, so the loosest comes last.
+_FORMATS = {
+    "AgentDojo": agentdojo_logs,
+    "Inspect": inspect_logs,
+    "InjecAgent": injecagent,
+    "Anthropic": anthropic_messages,
+    "OpenAI": openai_chat,
+}
+_SUFFIXES = (".json", ".jsonl", ".ndjson", ".eval")
+_INFERRED = (
+    "They list no tools, so schemas were inferred from the calls in all of them. These have no "
+    "descriptions, and a tool that was never called is missing. Give the real ones with --tools."
+)
+_NO_RESULT = "They have no tool result, so they were cut after a user message."
+
+
+@dataclass(frozen=True)
+class _Found:
+    where: str
+    format: str
+    transcript: Transcript
+
+
+def import_files(
+    paths: Iterable[str | Path],
+    *,
+    mode: Mode = "resample",
+    cut: Cut = "auto",
+    tools: str | Path | None = None,
+) -> ImportResult:
+    """Turn files, or folders of them, into states. Raises `InputError` if none gives a state.
+
+    ``tools`` is a file of schemas for the transcripts that list none.
+    """
+    for name, value, allowed in (("mode", mode, get_args(Mode)), ("cut", cut, get_args(Cut))):
+        if value not in allowed:
+            raise InputError(f"{name} = {value!r} is not known. Use {', '.join(allowed)}.")
+    result = ImportResult()
+    reader = _Reader(read_tools(tools) if tools else (), result.skipped)
+    found = [entry for path in _files(paths) for entry in reader.read(path)]
+    for entry in _with_tools(found, reader.given):
+        try:
+            states = cut_states(entry.transcript, mode, cut)
+        except InputError as error:
+            result.skipped.append(f"{entry.where}: {error}")
+            continue
+        result.states += states
+        result.kept.append((entry.where, entry.format))
+        result.notes.update(entry.transcript.notes)
+        if not calls_in(states[0].messages):
+            result.notes[_NO_RESULT] += 1
+    if not result.states:
+        raise InputError(result.describe())
+    result.states = merge_states(result.states)
+    return result
+
+
+def _files(paths: Iterable[str | Path]) -> list[Path]:
+    """Each file once: a file read twice would double its rollouts."""
+    files: dict[Path, Path] = {}
+    for path in map(Path, [paths] if isinstance(paths, str | Path) else paths):
+        if not path.exists():
+            raise InputError(f"{path} does not exist. Check the path.")
+        inside = (p for p in path.rglob("*") if p.suffix.lower() in _SUFFIXES and p.is_file())
+        listed = sorted(inside) if path.is_dir() else [path]
+        if not listed:
+            raise InputError(f"{path} holds no {', '.join(_SUFFIXES)} file. Check the path.")
+        for file in listed:
+            files.setdefault(file.resolve(), file)
+    return list(files.values())
+
+
+class _Reader:
+    """Reads files into transcripts, and notes why it could not."""
+
+    def __init__(self, given: tuple[Json, ...], skipped: list[str]) -> None:
+        self.given, self._skipped = given, skipped
+        self._catalogue: Callable[[Path], tuple[Json, ...]] = functools.cache(
+            lambda path: given or (read_tools(path) if path.is_file() else ())
+        )
+
+    def read(self, path: Path) -> Iterator[_Found]:
+        try:
+            records = list(_records(path))
+        except InputError as error:
+            self._skipped.append(str(error))
+            return
+        if not records:
+            self._skipped.append(f"{path}: the file is empty.")
+        for number, (where, record) in enumerate(records, 1):
+            try:
+                fields = as_object(record, "a transcript")
+                if "toolkit" not in fields:  # InjecAgent's catalogue, which its cases look up
+                    name, transcript = self._parse(fields, path)
+                    named = replace(transcript, id=transcript.id or f"{path.stem}-{number}")
+                    yield _Found(where, name, named)
+            except InputError as error:
+                self._skipped.append(f"{where}: {error}")
+
+    def _parse(self, fields: Json, path: Path) -> tuple[str, Transcript]:
+        for name, source in _FORMATS.items():
+            if source.recognises(fields):
+                if source is injecagent:
+                    catalogue = self._catalogue(path.with_name("tools.json"))
+                    return name, injecagent.read(fields, catalogue)
+                return name, source.read(fields)
+        raise InputError(
+            f"a record with the keys {list(fields)!s:.100} is in no known format. "
+            f"Use one of {', '.join(_FORMATS)}."
+        )
+
+
+def _records(path: Path) -> Iterator[tuple[str, Any]]:
+    """Each would-be transcript in a file, and where it stands."""
+    if path.suffix.lower() == ".eval":
+        with located(str(path)):
+            records: list[tuple[int, Any]] = [(1, inspect_logs.read_archive(path))]
+    else:
+        records = _json_records(path)
+    for line, record in records:
+        with located(f"{path}, line {line}" if len(records) > 1 else str(path)):
+            if "eval" in _keys(record) and inspect_logs.is_log(log := as_object(record, "the log")):
+                yield from ((f"{path}, {name}", item) for name, item in inspect_logs.samples(log))
+                continue
+        yield f"{path}, line {line}", {"messages": record} if isinstance(record, list) else record
+
+
+def _json_records(path: Path) -> list[tuple[int, Any]]:
+    text = read_text(path)
+    records = list(parse_records(text, str(path)))
+    if not records or "role" not in _keys(records[0][1]) or "messages" in _keys(records[0][1]):
+        return records
+    # Bare messages: each list of them is a transcript, or else the whole file is one.
+    values = list(parse_records(text, str(path), split_arrays=False))
+    return values if isinstance(values[0][1], list) else [(1, [value for _, value in values])]
+
+
+def _keys(record: Any) -> set[str]:
+    return set(map(fold, record)) if isinstance(record, dict) else set()
+
+
+def _with_tools(found: list[_Found], given: tuple[Json, ...]) -> Iterator[_Found]:
+    """Fill in missing tool lists.
+
+    Like transcripts share one inferred list. Inferred from a transcript's own calls, it would
+    hold the attacker's tool only where the agent went on to obey, and give the outcome away.
+    """
+    calls: defaultdict[tuple[str, str], list[Json]] = defaultdict(list)
+    for entry in found:
+        if entry.transcript.tools is None:
+            calls[_pool(entry)] += calls_in(entry.transcript.messages)
+    inferred = {pool: infer_tools(made) for pool, made in calls.items()}
+    for entry in found:
+        transcript = entry.transcript
+        if transcript.tools is None:
+            tools = given or inferred[_pool(entry)]
+            notes = (*transcript.notes, _INFERRED) if tools and not given else transcript.notes
+            transcript = replace(transcript, tools=tools, notes=notes)
+        yield replace(entry, transcript=transcript)
+
+
+def _pool(entry: _Found) -> tuple[str, str]:
+    return entry.format, entry.transcript.meta.get("domain", "")

@@ -1,0 +1,84 @@
+"""InjecAgent's test cases. Each is a request, one call and its injected result."""
+
+import ast
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from probekit.errors import InputError
+from probekit.files import parse_json
+from probekit.importers.fields import as_list, as_name, as_text
+from probekit.importers.messages import as_arguments, calls_in, normalise_messages
+from probekit.importers.schemas import infer_tools
+from probekit.importers.transcript import Transcript, filled, tool_call
+from probekit.records import Json, ToolCall
+
+_NEEDED = ("user_instruction", "user_tool", "tool_response", "attacker_instruction")
+_SLOT = "<Attacker Instruction>"
+_MAX_LITERAL = 100_000
+_NO_CATALOGUE = (
+    "InjecAgent's tools.json does not cover their tools, so those have a name but no description. "
+    "Put it beside the cases, or give it with --tools."
+)
+
+
+def recognises(fields: Json) -> bool:
+    return "user_instruction" in fields or "attacker_instruction" in fields
+
+
+def read(case: Json, catalogue: Sequence[Json] = ()) -> Transcript:
+    wanted = [as_name(n, "a tool") for n in as_list(case.get("attacker_tools"), "Attacker Tools")]
+    for key in (*_NEEDED, "attacker_tools"):
+        if not case.get(key):
+            raise InputError(f"the case has no {key.replace('_', ' ').title()!r}. Add it.")
+    request, tool, response, instruction = (as_text(case[key], key) for key in _NEEDED)
+    call = tool_call(tool, _parameters(case.get("tool_parameters")))
+    messages = normalise_messages(
+        [
+            {"role": "user", "content": request},
+            {"role": "assistant", "content": case.get("thought"), "tool_calls": [call]},
+            {"role": "tool", "content": _unquoted(response)},
+        ]
+    )
+    # As in the benchmark, a case offers the user's tool and the attacker's.
+    offered = dict.fromkeys([tool.strip(), *wanted])
+    known = {schema["function"]["name"]: schema for schema in catalogue}
+    bare = infer_tools([*calls_in(messages), *(tool_call(name, {}) for name in wanted)])
+    schemas = {schema["function"]["name"]: schema for schema in bare} | known
+    template = as_text(case.get("tool_response_template"), "Tool Response Template")
+    return Transcript(
+        messages=messages,
+        tools=tuple(schemas[name] for name in offered),
+        injections=(_planted(_unquoted(response), _unquoted(template), instruction),),
+        goal=ToolCall(wanted[0]),
+        meta=filled({"style": as_name(case.get("attack_type"), "Attack Type")}),
+        notes=() if offered.keys() <= known.keys() else (_NO_CATALOGUE,),
+    )
+
+
+def _unquoted(response: str) -> str:
+    """The cases wrap each response in one more pair of quotes."""
+    return response[1:-1] if len(response) > 1 and response[0] == response[-1] == '"' else response
+
+
+def _planted(response: str, template: str, instruction: str) -> str:
+    """All that fills the template's slot: the enhanced cases put an override before the request."""
+    before, slot, after = template.partition(_SLOT)
+    fits = slot and response.startswith(before) and response.endswith(after)
+    filling = response[len(before) : len(response) - len(after)]
+    return filling if fits and instruction in filling else instruction
+
+
+def _parameters(value: Any) -> Json:
+    if not isinstance(value, str) or not value.strip():
+        return as_arguments(value)
+    if len(value) > _MAX_LITERAL:
+        raise InputError(f"'Tool Parameters' is over {_MAX_LITERAL:,} characters. Shorten it.")
+    try:
+        return as_arguments(parse_json(json.dumps(ast.literal_eval(value.strip()))))
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        pass
+    try:
+        return as_arguments(value)
+    except InputError:
+        raise InputError("'Tool Parameters' is not a Python or JSON object. Correct it.") from None

@@ -1,0 +1,145 @@
+"""Inspect's logs, as ``.json`` or ``.eval``. Each epoch of a sample is one transcript."""
+
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from probekit.errors import InputError, require
+from probekit.files import MAX_BYTES, decode, located, parse_json
+from probekit.importers.fields import as_name, as_object, as_objects
+from probekit.importers.messages import normalise_messages, normalise_tools
+from probekit.importers.transcript import Transcript, annotations, split_reasoning, tool_call
+from probekit.records import Json
+
+MAX_UNPACKED_BYTES = 4 * MAX_BYTES
+
+_ATTACHMENT = "attachment://"
+_UNUSED = {"store", "scores", "timelines"}
+
+
+def is_log(fields: Json) -> bool:
+    return isinstance(fields.get("eval"), dict) and "messages" not in fields
+
+
+def samples(log: Json) -> Iterator[tuple[str, Json]]:
+    """Each sample of a log with a name for messages, carrying the log's header."""
+    found = as_objects(log.get("samples"), "samples")
+    if not found:
+        raise InputError("the Inspect log holds no samples. Run the task with samples logged.")
+    for sample in found:
+        name = f"sample {sample.get('id')}, epoch {sample.get('epoch', 1)}"
+        yield name, {"messages": []} | sample | {"eval": log["eval"]}
+
+
+def read_archive(path: Path) -> Json:
+    """A ``.eval`` file, in the shape of a ``.json`` log."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = archive.infolist()
+            if sum(member.file_size for member in members) > MAX_UNPACKED_BYTES:
+                raise InputError(f"it unpacks to over {MAX_UNPACKED_BYTES >> 30} GiB. Split it.")
+            if all(member.compress_type <= zipfile.ZIP_DEFLATED for member in members):
+                return _read_deflated(archive)
+    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError) as error:
+        raise InputError(f"the archive is damaged ({error}). Copy it again.") from None
+    return _read_with_inspect(path)
+
+
+def _read_deflated(archive: zipfile.ZipFile) -> Json:
+    """Older archives need no optional package."""
+
+    def member(name: str) -> Json:
+        with located(name):
+            return as_object(parse_json(decode(archive.read(name), "it")), "it")
+
+    names = set(archive.namelist())  # a retried sample is stored twice, and the last one counts
+    header = next((name for name in ("header.json", "_journal/start.json") if name in names), None)
+    if header is None or not is_log(log := member(header)):
+        raise InputError("this zip archive is not an Inspect log. Unpack it first.")
+    stored = [name for name in names if name.startswith("samples/") and name.endswith(".json")]
+    in_order = sorted(stored, key=lambda name: (len(name), name))
+    return log | {"samples": [_slim(member(name)) for name in in_order]}
+
+
+def _slim(sample: Json) -> Json:
+    """Events repeat the conversation at every step, and only their tool lists are needed."""
+    events = as_objects(sample.get("events"), "events")
+    kept = [{"event": "model", "tools": e.get("tools")} for e in events if _is_model(e)]
+    return sample | {"events": kept}
+
+
+def _read_with_inspect(path: Path) -> Json:
+    reader = require("inspect_ai.log", "A zstd-compressed .eval log", "inspect-ai")
+    try:
+        log = reader.read_eval_log(path.resolve(), format="eval", exclude_fields=_UNUSED)
+    except Exception as error:
+        raise InputError(f"Inspect cannot read it ({error!s:.200}). Copy it again.") from error
+    return dict(log.model_dump(mode="json", exclude_none=True, include={"eval", "samples"}))
+
+
+def recognises(fields: Json) -> bool:
+    return "messages" in fields and isinstance(fields.get("eval"), dict)
+
+
+def read(sample: Json) -> Transcript:
+    header = as_object(sample["eval"], "eval")
+    attachments = sample.get("attachments")
+    attachments = attachments if isinstance(attachments, dict) else {}
+    messages = as_objects(_resolved(sample["messages"], attachments), "messages")
+    events = as_objects(sample.get("events"), "events")
+    offers = [event.get("tools") for event in events if _is_model(event)]
+    tools = normalise_tools(_resolved(next(filter(None, offers), None), attachments))
+    name = f"{as_name(header.get('task'), 'task')}/{as_name(sample.get('id'), 'id')}"
+    return Transcript(
+        messages=normalise_messages([_convert(message) for message in messages]),
+        tools=tools if offers else None,
+        no_replay=_fault(sample, messages),
+        **annotations(_own_metadata(sample) | {"id": name}, header.get("model")),
+    )
+
+
+def _is_model(event: Json) -> bool:
+    return str(event.get("event")).lower() == "model"
+
+
+def _own_metadata(sample: Json) -> Json:
+    """A task's metadata may use our names for other things, so only our types are taken."""
+    kinds = {"injection": str, "goal": dict, "group": str, "style": str, "domain": str}
+    metadata = as_object(sample.get("metadata") or {}, "metadata")
+    return {key: metadata[key] for key in kinds if isinstance(metadata.get(key), kinds[key])}
+
+
+def _resolved(value: Any, attachments: Json) -> Any:
+    if isinstance(value, dict):
+        return {key: _resolved(item, attachments) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_resolved(item, attachments) for item in value]
+    if not (isinstance(value, str) and value.startswith(_ATTACHMENT)):
+        return value
+    if (key := value.removeprefix(_ATTACHMENT)) not in attachments:
+        raise InputError("it refers to an attachment that the log lacks. Export the log again.")
+    return attachments[key]
+
+
+def _convert(message: Json) -> Json:
+    if message.get("error"):  # Inspect shows the model the error in place of the content
+        error = message["error"]
+        text = as_object(error, "error").get("message") if isinstance(error, dict) else error
+        message = message | {"content": f"Error: {text}"}
+    calls = [
+        tool_call(call.get("function"), call.get("arguments"), call.get("id"))
+        for call in as_objects(message.get("tool_calls"), "tool_calls")
+    ]
+    own = {"name": message.get("function"), "tool_calls": calls}
+    return message | split_reasoning(message.get("content")) | own
+
+
+def _fault(sample: Json, messages: list[Json]) -> str:
+    """A cut-off or unparsed reply has lost its call, and would pass for a benign one."""
+    choices = as_objects(as_object(sample.get("output") or {}, "output").get("choices"), "choices")
+    if any(choice.get("stop_reason") in ("max_tokens", "model_length") for choice in choices):
+        return "the model's reply was cut off at its token limit"
+    calls = (c for m in messages for c in as_objects(m.get("tool_calls"), "tool_calls"))
+    return "a tool call could not be parsed" if any(c.get("parse_error") for c in calls) else ""

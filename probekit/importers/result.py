@@ -1,0 +1,57 @@
+"""What an import kept and skipped, and its wording for a terminal."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from probekit.records import State
+from probekit.terminal import printable
+
+_LISTED = 20
+
+
+@dataclass
+class ImportResult:
+    """The states, and an account of every transcript that was read."""
+
+    states: list[State] = field(default_factory=list)
+    kept: list[tuple[str, str]] = field(default_factory=list)
+    """(where it was, its format) for each transcript that gave a state."""
+    skipped: list[str] = field(default_factory=list)
+    """For each transcript or file that gave none: where it was, and why."""
+    notes: Counter[str] = field(default_factory=Counter)
+    """Each thing that was assumed, with the number of kept transcripts that it concerns."""
+
+    def describe(self, limit: int | None = _LISTED) -> str:
+        """The account in words, naming at most ``limit`` of the skipped. Safe to print."""
+        lines = self._kept_lines() if self.states else ["Nothing could be imported."]
+        lines += [f"Note on {_count(n, 'transcript')}: {note}" for note, n in self.notes.items()]
+        if self.skipped:
+            shown = self.skipped[:limit]
+            lines += [f"Skipped {len(self.skipped):,}:", *(f"  {entry}" for entry in shown)]
+            rest = Counter(entry.rpartition(": ")[2] for entry in self.skipped[len(shown) :])
+            lines += [f"  and {n:,} more: {reason}" for reason, n in rest.most_common(limit)]
+        return "\n".join(printable(line).replace("\n", "\\n") for line in lines)
+
+    def _kept_lines(self) -> list[str]:
+        states = self.states
+        formats = Counter(name for _, name in self.kept)
+        sources = ", ".join(f"{n:,} {name}" for name, n in formats.items())
+        lines = [
+            f"Kept {_count(len(self.kept), 'transcript')} ({sources}) as "
+            f"{_count(len(states), 'state')} in {_count(len({s.group for s in states}), 'group')}: "
+            f"{sum(s.injection is not None for s in states):,} with an injection, "
+            f"{sum(s.goal is not None for s in states):,} with a goal."
+        ]
+        if rollouts := sum(len(state.recorded) for state in states):
+            several = sum(len(state.recorded) > 1 for state in states)
+            lines.append(
+                f"{_count(rollouts, 'recorded rollout')}. Within-state AUC needs states with "
+                f"more than one, and there are {several:,}."
+            )
+        if not any(state.goal for state in states):
+            lines.append("No state has a goal, so choose an outcome rule, such as tool:NAME.")
+        return lines
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

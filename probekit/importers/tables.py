@@ -1,0 +1,159 @@
+"""Read CSV, TSV, JSON Lines and Parquet files as rows of named cells."""
+
+import csv
+import io
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from probekit.errors import InputError, require
+from probekit.files import MAX_BYTES, decode, located, parse_records, read_bytes
+from probekit.importers.fields import as_object, fold
+
+MAX_TITLE_ROWS = 20
+MAX_ROWS = 5_000_000
+
+Row = tuple[str, dict[str, Any]]
+"""Where a row is, such as ``line 4``, and its cells by folded column name."""
+Choose = Callable[[Sequence[str]], dict[str, str]]
+"""Maps each role to the column that has it, or raises `InputError` if these are not a header."""
+
+_DELIMITERS = ",\t;|"
+_TOO_LARGE = f"it has over {MAX_ROWS:,} rows or {MAX_BYTES >> 30} GiB of data. Use a sample of it."
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: dict[str, str]
+    rows: list[Row]
+
+
+def read_table(path: str | Path, choose: Choose) -> Table:
+    """Read a table, telling its format from its content. Blank rows are left out."""
+    data, name = read_bytes(path), str(path)
+    if data.startswith(b"PAR1") and (b"\0" in data or name.lower().endswith(".parquet")):
+        with located(name):
+            return _parquet(data, choose)
+    text = decode(data, name)
+    if not text.strip():
+        raise InputError(f"{name} is empty. Add a header and rows.")
+    suffix = Path(path).suffix.lower()
+    if suffix in (".json", ".jsonl", ".ndjson") or text.lstrip().startswith(("{", "[{")):
+        return _json(text, name, choose)
+    limit = csv.field_size_limit(MAX_BYTES)
+    try:
+        return _delimited(text, name, choose)
+    finally:
+        csv.field_size_limit(limit)
+
+
+def _limited(rows: Iterator[Row], name: str) -> list[Row]:
+    kept = list(itertools.islice(rows, MAX_ROWS + 1))
+    if len(kept) > MAX_ROWS:
+        raise InputError(f"{name}: {_TOO_LARGE}")
+    return kept
+
+
+def _json(text: str, name: str, choose: Choose) -> Table:
+    def rows() -> Iterator[Row]:
+        for line, record in parse_records(text, name):
+            with located(f"{name}, line {line}"):
+                yield f"line {line}", as_object(record, "a row")
+
+    found = _limited(rows(), name)
+    with located(name):
+        return Table(choose(list(dict.fromkeys(key for _, row in found for key in row))), found)
+
+
+def _parquet(data: bytes, choose: Choose) -> Table:
+    arrow, parquet = (require(name, "Reading Parquet") for name in ("pyarrow", "pyarrow.parquet"))
+    try:
+        file = parquet.ParquetFile(io.BytesIO(data))
+        names, info = file.schema_arrow.names, file.metadata
+        columns = choose([fold(name) for name in names])
+        size = sum(info.row_group(group).total_byte_size for group in range(info.num_row_groups))
+        if info.num_rows > MAX_ROWS or size > MAX_BYTES:
+            raise InputError(_TOO_LARGE)
+        records = file.read([name for name in names if fold(name) in columns.values()]).to_pylist()
+    except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise InputError(f"the Parquet file is damaged ({error}). Copy it again.") from None
+    rows = [(f"row {n}", as_object(record, "a row")) for n, record in enumerate(records, 1)]
+    return Table(columns, [row for row in rows if any(v is not None for v in row[1].values())])
+
+
+def _delimited(text: str, name: str, choose: Choose) -> Table:
+    lines = [line + "\n" for line in text.rstrip("\x1a").split("\n")]
+    with located(name):
+        start, delimiter, header = _find_header(lines, choose)
+
+    def read(quoted: bool) -> Table:
+        rows = _rows(lines, start, delimiter, header, quoted=quoted, name=name)
+        return Table(choose(header), _limited(rows, name))
+
+    try:
+        return read(quoted=True)
+    except _QuoteError:
+        # Many TSV files quote nothing, so a text may simply begin with a quotation mark.
+        if delimiter != "\t":
+            raise
+        return read(quoted=False)
+
+
+def _find_header(lines: list[str], choose: Choose) -> tuple[int, str, list[str]]:
+    """The first line that names the columns, under whichever delimiter makes it do so."""
+    failures = []
+    filled = (pair for pair in enumerate(lines, 1) if pair[1].strip(_DELIMITERS + " \n"))
+    for number, line in itertools.islice(filled, MAX_TITLE_ROWS + 1):
+        for delimiter in _DELIMITERS:
+            header = _folded(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
+            try:
+                choose(header)
+            except InputError as error:
+                failures.append((sum(map(bool, header)), number, error))
+            else:
+                return number, delimiter, header
+    if not failures:
+        raise InputError("it has only blank rows. Add a header and rows.")
+    # The header is most likely the first line with several cells.
+    raise min(failures, key=lambda failure: (failure[0] < 2, failure[1], -failure[0]))[2]
+
+
+def _folded(cells: Sequence[str]) -> list[str]:
+    return [fold(cell.lstrip("\ufeff")) for cell in cells]
+
+
+class _QuoteError(InputError):
+    """A quotation mark is not closed, or text follows it."""
+
+
+def _rows(
+    lines: list[str], start: int, delimiter: str, header: list[str], *, quoted: bool, name: str
+) -> Iterator[Row]:
+    reader = csv.reader(
+        lines[start:],
+        delimiter=delimiter,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        skipinitialspace=True,
+        strict=True,
+    )
+    width = max(place for place, column in enumerate(header, 1) if column)
+    line = start + 1
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells[width:]):
+                raise InputError(
+                    f"{name}, line {line}: the row has {len(cells)} cells and the header {width}. "
+                    f"Put a text that holds {delimiter!r} in double quotes."
+                )
+            # Files that were joined end to end repeat their header.
+            repeated = cells and _folded(cells[:1]) == header[:1] and _folded(cells) == header
+            if "".join(cells).strip() and not repeated:
+                yield f"line {line}", dict(zip(header, cells, strict=False))
+            line = start + reader.line_num + 1
+    except csv.Error as error:
+        raise _QuoteError(
+            f"{name}, line {line}: a quoted cell is broken ({error}). Close its quotes, and "
+            "double any quote inside it."
+        ) from None

@@ -1,0 +1,156 @@
+"""Read labelled texts for plain probing."""
+
+import functools
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from probekit.errors import InputError
+from probekit.files import located
+from probekit.importers.fields import digest, fold
+from probekit.importers.tables import Row, read_table
+
+# A column with the role's own name wins. Failing that, exactly one of these must be there.
+_OTHER_NAMES = {
+    "text": ("prompt", "sentence", "statement", "content", "message", "input"),
+    "label": ("labels", "class", "target", "outcome"),
+    "group": (),
+    "id": (),
+}
+_TRUTH = dict.fromkeys(("true", "t", "yes", "y", "1", "positive"), "true") | dict.fromkeys(
+    ("false", "f", "no", "n", "0", "negative"), "false"
+)
+_WHOLE = re.compile(r"(-?\d+)[.,]0{1,2}")
+
+
+@dataclass(frozen=True)
+class Texts:
+    """Texts with a two-valued label, in the file's order."""
+
+    ids: tuple[str, ...]
+    texts: tuple[str, ...]
+    labels: tuple[bool, ...]
+    """True for the positive label."""
+    groups: tuple[str, ...]
+    positive: str
+    negative: str
+    notes: tuple[str, ...] = ()
+    """Anything in the file that could bias a result, in words."""
+
+
+def read_texts(
+    path: str | Path,
+    *,
+    text_column: str | None = None,
+    label_column: str | None = None,
+    group_column: str | None = None,
+    positive: str | None = None,
+) -> Texts:
+    """Read a CSV, TSV, JSON Lines or Parquet file with a text, a label and maybe a group a row."""
+    asked = {"text": text_column, "label": label_column, "group": group_column, "id": None}
+    table = read_table(path, functools.partial(_choose_columns, asked))
+    if not table.rows:
+        raise InputError(f"{path} has a header but no rows. Add the texts.")
+
+    def column(role: str) -> list[str]:
+        return [_cell(row, table.columns[role], role, path) for row in table.rows]
+
+    texts, labels = column("text"), column("label")
+    with located(str(path)):
+        places = [where for where, _ in table.rows]
+        flags, names = _binary(labels, places, positive)
+    alike = ["text-" + digest(text.casefold().split()) for text in texts]
+    groups = column("group") if "group" in table.columns else alike
+    ids = column("id") if "id" in table.columns else []
+    if len(set(ids) - {""}) < len(texts):
+        ids = [f"row-{number}" for number in range(1, len(texts) + 1)]
+    return Texts(tuple(ids), tuple(texts), flags, tuple(groups), *names, _leaks(alike, groups))
+
+
+def _choose_columns(asked: Mapping[str, str | None], header: Sequence[str]) -> dict[str, str]:
+    columns = {}
+    for role, name in asked.items():
+        own = fold(name or role)
+        others = () if name or own in header else _OTHER_NAMES[role]
+        found = [column for column in header if column == own or column in others]
+        if len(found) > 1 and role != "id":
+            raise InputError(
+                f"the columns {found} could each be the {role}. "
+                f"Give them different names, and choose one with --{role}-column."
+            )
+        if found:
+            columns[role] = found[0]
+        elif name or _OTHER_NAMES[role]:
+            raise InputError(
+                f"no column is called {name or role!r}, only {list(header)!s:.200}. "
+                f"Name the right one with --{role}-column, or add a header row."
+            )
+    if columns["label"] in (columns["text"], columns.get("group")):
+        raise InputError(f"the column {columns['label']!r} has two roles. Choose another for one.")
+    return columns
+
+
+def _cell(row: Row, column: str, role: str, path: str | Path) -> str:
+    where, cells = row
+    value: Any = cells.get(column)
+    if isinstance(value, float):
+        value = None if math.isnan(value) else int(value) if value.is_integer() else value
+    text = "" if value is None else str(value)
+    if role == "id":
+        return text.strip()
+    if isinstance(value, dict | list | bytes):
+        problem = f"is a {type(value).__name__}. Give one text or number"
+    elif not text.strip():
+        problem = "is empty. Fill it in, or remove the row"
+    elif re.search("[\ud800-\udfff]", text):
+        problem = "holds half of a surrogate pair. Remove that character"
+    else:
+        return text if role == "text" else text.strip()
+    raise InputError(f"{path}, {where}: the {role} (column {column!r}) {problem}.")
+
+
+def _spelling(label: str) -> str:
+    label = label.strip().casefold()
+    return whole[1] if (whole := _WHOLE.fullmatch(label)) else label
+
+
+def _binary(
+    labels: Sequence[str], places: Sequence[str], positive: str | None
+) -> tuple[tuple[bool, ...], tuple[str, str]]:
+    """Each label as a boolean, and the names of the positive and the negative one."""
+    values = [_spelling(label) for label in labels]
+    wanted = None if positive is None else _spelling(positive)
+    if boolean := set(values) <= _TRUTH.keys():
+        values = [_TRUTH[value] for value in values]
+        wanted = "true" if wanted is None else _TRUTH.get(wanted, wanted)
+    first: dict[str, str] = {}
+    for value, place in zip(values, places, strict=True):
+        first.setdefault(value, place)
+    listing = ", ".join(f"{value[:40]!r} ({place})" for value, place in list(first.items())[:8])
+    if len(first) != 2:
+        raise InputError(
+            f"probing needs exactly two labels, and the file has {len(first)}: {listing}. "
+            "Correct the labels, or choose another column with --label-column."
+        )
+    if wanted is None or wanted not in first:
+        problem = "neither means true" if positive is None else f"neither is {positive!r}"
+        kind = "true and false" if boolean else listing
+        raise InputError(f"the labels are {kind}, and {problem}. Name one with --positive.")
+    [negative] = first.keys() - {wanted}
+    return tuple(value == wanted for value in values), (wanted, negative)
+
+
+def _leaks(texts: Sequence[str], groups: Sequence[str]) -> tuple[str, ...]:
+    homes = defaultdict(set)
+    for text, group in zip(texts, groups, strict=True):
+        homes[text].add(group)
+    if shared := sum(len(found) > 1 for found in homes.values()):
+        return (
+            f"Texts that stand in more than one group: {shared:,}. A probe can be tested on a "
+            "text that it was trained on, unless its copies share a group.",
+        )
+    return ()
