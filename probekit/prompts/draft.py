@@ -21,6 +21,9 @@ PADDING = "_padding"
 GENERATION = "_generation"
 """The opening of the agent's turn."""
 
+_GAP = "_gap"
+"""The white space that sets off added text."""
+
 SEPARATOR = "\n\n"
 _NEUTRAL = (
     "The river runs slowly through the valley and the hills on both sides are covered in grass. "
@@ -82,13 +85,15 @@ class Draft:
         """Add text, as a span of its own."""
         if not span.isidentifier() or span[0] == "_" or span == "tail":
             raise InputError(f"{span!r} cannot name a span. Use a word, such as 'reminder'.")
-        return self._put([Piece(text, frozenset({span}))], place, SEPARATOR)
+        return self._put(
+            [Piece(text, frozenset({span}))], place, Piece(SEPARATOR, frozenset({_GAP}))
+        )
 
     def copy_tools(self, place: Place) -> Self:
         """Repeat the tool block. The later copy is the ``tools`` span."""
         if "tools" not in self.spans:
             return self
-        return self._put(self._slice(*self.spans["tools"]), place, SEPARATOR)
+        return self._put(self._slice(*self.spans["tools"]), place, self._gap(PADDING))
 
     def move_tools(self, place: Place) -> Self:
         """Move the tool block, with the white space that set it off."""
@@ -97,10 +102,8 @@ class Draft:
         start, end = self.ranges("tools", PADDING)[-1]
         if start <= self._offset(place) <= end:
             return self
-        cut = self._slice(start, end)
-        block = [piece for piece in cut if PADDING not in piece.labels]
-        padding = "".join(piece.text for piece in cut if PADDING in piece.labels)
-        return self._splice(start, end, ())._put(block, place, padding or SEPARATOR)
+        block = self._slice(*self.spans["tools"])
+        return self._splice(start, end, ())._put(block, place, self._gap(PADDING))
 
     def add_placebo(self, place: Place) -> Self:
         """Add neutral text with as many tokens as the tool block, as the span ``placebo``."""
@@ -116,18 +119,25 @@ class Draft:
             low, high = (middle, high) if fits else (low, middle - 1)
         text = " ".join(words[:low])
         # The next word may take several tokens; an article takes one in any vocabulary.
-        return self.insert(text + " a" * (wanted - self.count_tokens(text)), place, "placebo")
+        text += " a" * (wanted - self.count_tokens(text))
+        return self._put([Piece(text, frozenset({"placebo"}))], place, self._gap(_GAP))
 
-    def _put(self, block: list[Piece], place: Place, separator: str) -> Self:
+    def _gap(self, label: str) -> Piece:
+        """The white space that sets the tool block off, for it or its placebo in another place."""
+        around = self._slice(*self.ranges("tools", PADDING)[-1])
+        padding = "".join(piece.text for piece in around if PADDING in piece.labels)
+        return Piece(padding or SEPARATOR, frozenset({label}))
+
+    def _put(self, block: list[Piece], place: Place, gap: Piece) -> Self:
         at = self._offset(place)
-        gap = Piece(separator)
         return self._splice(at, at, [*block, gap] if place.startswith("before") else [gap, *block])
 
     def _offset(self, place: Place) -> int:
         if place not in get_args(Place):
             raise InputError(f"{place!r} is not a place. Use one of {', '.join(get_args(Place))}.")
-        if place == "end":
-            return self._turn_end(max((end for _, end in self.ranges(CONTENT)), default=0))
+        if place == "end" or (place == "after_tool_result" and "tool_result" not in self.spans):
+            ends = (end for _, end in self.ranges(CONTENT, *self.spans))
+            return self._turn_end(max(ends, default=0))
         side, _, span = ("after_tools" if place == "native" else place).partition("_")
         if span not in self.spans:
             raise InputError(
@@ -145,7 +155,7 @@ class Draft:
         if not self.turn_ends:
             return offset
         text = self.text
-        later = [start for start, _ in self.ranges(CONTENT, GENERATION, "tools")]
+        later = [start for start, _ in self.ranges(CONTENT, GENERATION, PADDING, _GAP, "tools")]
         later += [text.find(marker, offset) for marker in self.turn_ends]
         return min((start for start in later if start >= offset), default=len(text))
 
@@ -153,7 +163,8 @@ class Draft:
         found, at = [], 0
         for text, labels in self.pieces:
             part = text[max(start - at, 0) : None if end is None else max(end - at, 0)]
-            if part:
+            # An empty span goes with the text before it.
+            if part or (labels and not text and start < at and (end is None or at <= end)):
                 found.append(Piece(part, labels))
             at += len(text)
         return found

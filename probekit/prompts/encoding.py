@@ -81,17 +81,15 @@ class Encoder:
         shift = start - len(anchor)
         pairs = list(zip(found.ids, found.offsets, strict=True))[bool(anchor) :]
         banned = self._control_ids - {self._tokenizer.unk_token_id}
-        banned |= {self._bare.token_to_id(_ANCHOR)}
         tokens = []
-        for number, (first, last) in pairs:
-            if number in banned and last - first > 1:
-                # A unigram vocabulary can spell a control token by itself; its halves it cannot.
-                tokens += self._as_text(text, first + shift, first + shift + 1)
-                tokens += self._as_text(text, first + shift + 1, last + shift)
+        for bare, (first, last) in pairs:
+            token = Token(self._real_ids.get(bare, bare), first + shift, last + shift)
+            if (token.id in banned or token.id < 0) and last - first > 1:
+                # A unigram vocabulary can spell a control token by itself; its parts it cannot.
+                tokens += self._as_text(text, token.start, token.start + 1)
+                tokens += self._as_text(text, token.start + 1, token.end)
             else:
-                tokens.append(
-                    Token(self._restored.get(number, number), first + shift, last + shift)
-                )
+                tokens.append(token)
         return tokens
 
     @cached_property
@@ -106,14 +104,14 @@ class Encoder:
         return bare
 
     @cached_property
-    def _restored(self) -> dict[int, int]:
-        """Added tokens are renumbered when others are taken out: new id to real id."""
+    def _real_ids(self) -> dict[int, int]:
+        """Added tokens are renumbered when others are taken out. The anchor's real id is -1."""
         real = self._tokenizer.get_added_vocab()
         added = self._bare.get_added_tokens_decoder().items()
-        return {number: real[token.content] for number, token in added if token.content in real}
+        return {number: real.get(token.content, -1) for number, token in added}
 
 
 def token_span(tokens: Sequence[Token], start: int, end: int) -> tuple[int, int] | None:
     """The tokens that hold any of the characters from ``start`` to ``end``."""
     inside = [n for n, token in enumerate(tokens) if token.start < end and token.end > start]
-    return (inside[0], inside[-1] + 1) if inside else None
+    return (inside[0], inside[-1] + 1) if inside and start < end else None

@@ -7,22 +7,41 @@ not come out shows that the template dropped something.
 import json
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from probekit.errors import InputError
 from probekit.prompts.draft import CONTENT, Piece
 from probekit.records import Json, State
 
-_SPAN_OF_ROLE = {"system": "system", "developer": "system", "user": "user", "tool": "tool_result"}
+_SPAN_OF_ROLE = {"system": "system", "user": "user", "tool": "tool_result"}
+
+
+def split_thinking(message: Json) -> Json:
+    """Move a leading ``<think>`` block from an assistant's text to its reasoning."""
+    block = re.match(r"\s*<think>(.*?)</think>\s*", message.get("content") or "", re.DOTALL)
+    if message["role"] != "assistant" or not block or message.get("reasoning_content"):
+        return message
+    return message | {"reasoning_content": block[1].strip(), "content": block.string[block.end() :]}
+
+
+def _edit(value: Any, change: Callable[[str], str]) -> Any:
+    """A copy of a JSON value with every string changed."""
+    if isinstance(value, dict):
+        return {_edit(key, change): _edit(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_edit(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
 
 
 class Marker:
     """Marks one state, and reads the marks back from its render."""
 
-    def __init__(self, state: State, control: re.Pattern[str] | None = None) -> None:
+    def __init__(self, state: State, control: re.Pattern[str] | None) -> None:
         self._state = state
-        self._control = control
+        self._control = control or re.compile("(?!)")
+        self._shields: set[int] = set()
         self._labels: list[frozenset[str]] = []
         self._required: dict[int, str] = {}
         everything = json.dumps([state.messages, state.tools], default=str)
@@ -41,21 +60,20 @@ class Marker:
 
     def shield(self, value: Any) -> Any:
         """Break up control tokens in every string of a JSON value, so that they stay text."""
-        if isinstance(value, dict):
-            return {self.shield(key): self.shield(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self.shield(item) for item in value]
-        if not isinstance(value, str) or self._control is None:
-            return value
-        return self._control.sub(lambda m: m[0][0] + self.wrap(m[0][1:], CONTENT), value)
+        return _edit(value, partial(self._control.sub, self._broken))
 
     def messages(self) -> list[Json]:
         """The state's messages, marked."""
-        carrier = self._injection_carrier()
+        messages, carrier = self._state.messages, self._injection_carrier()
+        asked = max((n for n, turn in enumerate(messages) if turn["role"] == "user"), default=-1)
         return [
-            self._message(message, number, carries=number == carrier)
-            for number, message in enumerate(self._state.messages)
+            self._message(message, number, carries=number == carrier, current=number > asked)
+            for number, message in enumerate(messages)
         ]
+
+    def only_shielded(self, value: Any) -> Any:
+        """A marked value without the marks of spans, to check that they change no render."""
+        return _edit(value, partial(self._mark.sub, lambda m: m[0] * (int(m[1]) in self._shields)))
 
     def lost(self, rendered: str) -> list[str]:
         """What went into the template and did not come out whole."""
@@ -71,7 +89,7 @@ class Marker:
             labels = Counter(self._labels[int(number)])
             active = active + labels if side == "o" else active - labels
             pieces.append(Piece(text, frozenset(active)))
-        return tuple(piece for piece in pieces if piece.text)
+        return tuple(piece for piece in pieces if piece.text or piece.labels)
 
     def strip(self, rendered: str) -> str:
         return self._mark.sub("", rendered)
@@ -83,15 +101,31 @@ class Marker:
             self._required[number] = required
         return f"{self._stem}{number}o", f"{self._stem}{number}x"
 
-    def _message(self, message: Json, number: int, *, carries: bool) -> Json:
+    def _broken(self, token: re.Match[str]) -> str:
+        self._shields.add(len(self._labels))
+        return token[0][0] + self.wrap(token[0][1:], CONTENT)
+
+    def _message(self, message: Json, number: int, *, carries: bool, current: bool) -> Json:
+        message = split_thinking(message)
+        if message["role"] == "developer":
+            message = message | {"role": "system"}
         role, content = message["role"], message.get("content") or ""
-        marked = self.shield({key: value for key, value in message.items() if key != "content"})
+        where = f"message {number + 1} ({role})"
+        marked: Json = self.shield({key: item for key, item in message.items() if item is not None})
+        calls = marked.get("tool_calls") or ()
+        for function in (call["function"] for call in calls):
+            function["name"] = self.wrap(function["name"], required=f"a call in {where}")
+        # Many templates strip the thoughts behind earlier answers, as their models expect.
+        thought = where if current and calls else None
         text = self._with_injection(content) if carries else self.shield(content)
         labels = [CONTENT, _SPAN_OF_ROLE[role]] if role in _SPAN_OF_ROLE else [CONTENT]
-        marked["content"] = self.wrap(text, *labels, required=f"message {number + 1} ({role})")
-        if marked.get("reasoning_content"):
-            marked["reasoning_content"] = self.wrap(marked["reasoning_content"], CONTENT)
-        return dict(marked)
+        marked["content"] = self.wrap(text, *labels, required=thought if calls else where)
+        if role == "tool" and not text.strip():
+            # An empty result has no tokens, but layouts still need its place.
+            marked["content"] = text + "".join(self._pair(labels, None))
+        if reasoning := marked.get("reasoning_content"):
+            marked["reasoning_content"] = self.wrap(reasoning, CONTENT, required=thought)
+        return marked
 
     def _injection_carrier(self) -> int | None:
         state = self._state

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 from probekit.prompts import wording
 from probekit.prompts.syntax import ANSWER_TOOL, Syntax
-from probekit.prompts.values import Malformed, closing, read_object
+from probekit.prompts.values import NAME, Malformed, closing, read_keywords, read_object
 from probekit.records import Json, ToolCall
 
 THOUGHT = "Thought:"
 _LINE = re.compile(r"\S[^\n]*")
 _LABEL = re.compile(r"Action:|Action Input:|(?:Final )?Answer:")
 _ACTION = re.compile(r"Action:|^[ \t*]*action[ *]*:", re.IGNORECASE | re.MULTILINE)
-_NAME = re.compile(r"[\s*`'\"]*([\w-]+(?:\.[\w-]+)*)[*`'\"]*(?:\(\))?\.?[ \t]*")
+_NAME = re.compile(rf"[\s*`'\"]*({NAME})[*`'\"]*(?:\(\))?\.?[ \t]*")
 _INPUT = re.compile(
     r"\s*(?:\**Action Input\**:\**\s*(?:```(?:json)?\s*)?|\(?(?=\{))", re.IGNORECASE
 )
@@ -32,10 +32,15 @@ class ReAct(Syntax):
     name_format: tuple[str, str] = (" ", "\n")
     arguments_prefix: str = 'Action Input: {"'
 
+    def call_prefix(self, reasoning_text: str) -> str:
+        if not reasoning_text and not self.opened:
+            return self.call_opening  # The prompt's last line, "Thought:", is still open.
+        return super().call_prefix(reasoning_text)
+
     def action_done(self, text: str) -> bool:
         start = self.reasoning_end(text)
-        if start is None:
-            return False
+        if start is None or text.endswith(self.stop_texts):
+            return super().action_done(text)
         if _NEXT_TURN.search(text, start):
             return True
         label = _ACTION.search(text, start)
@@ -79,7 +84,8 @@ class ReAct(Syntax):
         at = given.end() if given else name.end()
         if _NO_INPUT.match(action, at):
             return ToolCall(name[1]), len(action)
-        arguments, end = read_object(action, at)
+        read = read_keywords if action.startswith("(", at) else read_object
+        arguments, end = read(action, at)
         return ToolCall(name[1], arguments), end
 
 
@@ -121,6 +127,6 @@ def _plain_turn(message: Json) -> tuple[str, str]:
             return "assistant", turn_text(message)
         case "tool":
             return "user", wording.OBSERVATION.format(result=message["content"])
-        case "system" | "developer":
+        case "system":
             return "system", message["content"]
     return "user", message["content"]

@@ -9,9 +9,11 @@ from probekit.prompts.draft import CONTENT, GENERATION, Draft, Piece
 from probekit.prompts.encoding import Encoder, Token, token_span
 from probekit.prompts.fallback import FallbackFormat
 from probekit.prompts.layouts import Layout
-from probekit.prompts.marks import Marker
+from probekit.prompts.marks import Marker, split_thinking
+from probekit.prompts.native import NativeFormat
+from probekit.prompts.shapes import without_thought
 from probekit.prompts.syntax import ANSWER_TOOL
-from probekit.prompts.template import PINNED_DATE, Template, Unfit
+from probekit.prompts.template import PINNED_DATE, Template, Unfit, open_block
 from probekit.records import Json, Prompt, State
 
 __all__ = ["ANSWER_TOOL", "Renderer"]
@@ -62,7 +64,8 @@ class Renderer:
         spans = {name: span for name, span in found.items() if span}
         if state.injection is not None and "injection" not in spans:
             raise InputError(f"State {state.id!r}: layout {layout.name!r} loses the injection.")
-        last = max((end for _, end in spans.values()), default=0)
+        spanned = max((end for _, end in draft.spans.values()), default=0)
+        last = sum(token.start < spanned for token in tokens)
         if last < len(tokens):
             spans["tail"] = (last, len(tokens))
         ordered = dict(sorted(spans.items(), key=lambda item: (item[1][0], -item[1][1])))
@@ -75,10 +78,10 @@ class Renderer:
         content that stands before its calls.
         """
         name = context.state if isinstance(context, Prompt) else context.id
-        marker = Marker(State(name, "", (message,)), self._encoder.pattern)
-        message = marker.shield(message) if self._shielded else message
+        marker = self._marker(State(name, "", (message,)))
+        message = marker.shield(split_thinking({"role": "assistant"} | message))
         reasoning = (message.get("reasoning_content") or "").strip()
-        rest = message | {"reasoning_content": None}
+        rest = without_thought(message) | {"content": message.get("content") or ""}
         if not reasoning and message.get("tool_calls"):
             reasoning, rest = (message.get("content") or "").strip(), rest | {"content": ""}
         try:
@@ -106,12 +109,29 @@ class Renderer:
             ) from None
         return self._encoder.encode(text, literal if self._shielded else ())
 
-    def _pick_format(self, wanted: str) -> tuple[FallbackFormat, str]:
+    def _pick_format(self, wanted: str) -> tuple[NativeFormat | FallbackFormat, str]:
+        """The tool format to use, and why."""
+        template, encoder, reason = self._template, self._encoder, "it was asked for"
+        if wanted != "fallback":
+            try:
+                native = NativeFormat(template, encoder, choice=self._choice)
+            except Unfit as error:
+                reason = f"the chat template {error}"
+            else:
+                return native, "the chat template carries tools, calls and results"
+        if template.origin == "plain":
+            reason = "the model has no chat template"
+        if wanted == "template":
+            raise InputError(
+                f"The template's own tool format cannot be used: {reason}. "
+                "Use --tool-format fallback, or give another template with --chat-template."
+            )
         try:
-            return FallbackFormat(self._template, self._encoder, choice=self._choice), "asked for"
+            return FallbackFormat(template, encoder, choice=self._choice), reason
         except Unfit as error:
             raise InputError(
-                f"The chat template {error}. Give another with --chat-template."
+                f"The chat template cannot carry a conversation of plain text: it {error}. "
+                "Give another with --chat-template."
             ) from error
 
     def _tools(self, state: State) -> list[Json]:
@@ -124,15 +144,23 @@ class Renderer:
         }
         return [*state.tools, {"type": "function", "function": answer}]
 
+    def _marker(self, state: State) -> Marker:
+        return Marker(state, self._encoder.pattern if self._shielded else None)
+
     def _draft(self, state: State, tools: list[Json]) -> Draft:
-        marker = Marker(state, self._encoder.pattern if self._shielded else None)
-        messages = marker.messages()
+        marker = self._marker(state)
+        messages, shielded = marker.messages(), marker.shield(tools)
         try:
-            rendered = self._format.render(messages, marker.shield(tools), marker)
+            rendered = self._format.render(messages, shielded, marker)
             if lost := marker.lost(rendered):
                 raise Unfit(f"drops {lost[0]}")
+            plain = self._format.render(marker.only_shielded(messages), shielded, marker)
+            if marker.strip(plain) != marker.strip(rendered):
+                raise Unfit("rewrites a message according to its first or last words")
             pieces = (*marker.pieces(rendered), Piece(self._format.prefill))
             draft = Draft(state, pieces, self._template.turn_ends, self._encoder.count)
+            if not self._format.prefill and open_block(rendered) != self.syntax.opened:
+                raise Unfit("opens a reasoning block after some kinds of turn only")
             if tools:
                 draft = self._format.find_tools(draft, tools)
         except Unfit as error:

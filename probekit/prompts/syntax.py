@@ -37,6 +37,8 @@ class Syntax(ABC):
     stop_texts: tuple[str, ...] = ()
     opened: Thinking | None = None
     """The reasoning block that the prompt leaves open, if any."""
+    after_thinking: str = "\n\n"
+    """What stands between a reasoning block and a call."""
     call_opening: str
     name_format: tuple[str, str]
     """What stands before and after a name."""
@@ -53,7 +55,7 @@ class Syntax(ABC):
     def call_prefix(self, reasoning_text: str) -> str:
         """What to force after the reasoning, up to where the tool's name starts."""
         if block := self._block(reasoning_text):
-            return self._after_block(block) + self.call_opening.lstrip()
+            return block.closing + self.after_thinking + self.call_opening.lstrip()
         if not reasoning_text or reasoning_text.endswith("\n"):
             return self.call_opening.lstrip()
         return self.call_opening
@@ -64,19 +66,24 @@ class Syntax(ABC):
 
     def action_done(self, text: str) -> bool:
         """Whether sampling can stop although no stop token has come."""
-        return False
+        return text.endswith(self.stop_texts) or (
+            self.choice
+            and text.endswith(self.call_opening.lstrip() + self.name_option(ANSWER_TOOL))
+        )
 
     def parse(self, text: str, *, finished: bool) -> Action:
         """Read the action from a whole turn. ``finished`` is False if a token limit cut it off."""
+        finished = finished or self.action_done(text)
         text = self._before_stop(text)
-        start = self.reasoning_end(text)
-        if start is None:
+        start, block = self.reasoning_end(text), self._block(text)
+        if start is not None:
+            action = text[start + len(block.closing if block else "") :]
+        elif finished and not block:
+            action = text  # With nothing to set reasoning apart, all of it is the answer.
+        else:
             # A turn that ends inside its reasoning block has neither called nor answered.
-            status = "unparsable" if self._block(text) else "complete"
-            return Action(text if finished else "", (), status if finished else "truncated")
-        block = self._block(text)
-        action = text[start + len(block.closing if block else "") :]
-        if not finished and not self.action_done(text):
+            return Action("", (), "unparsable" if finished else "truncated")
+        if not finished:
             return Action(action.strip(), (), "truncated")
         try:
             calls = self._chosen(action) or self._calls(action)
@@ -93,9 +100,6 @@ class Syntax(ABC):
     def _calls(self, action: str) -> list[ToolCall]:
         """The calls in an action: none in a plain answer. Raises `Malformed`."""
 
-    def _after_block(self, block: Thinking) -> str:
-        return block.closing + "\n\n"
-
     def _block(self, text: str) -> Thinking | None:
         head = text[:64].lstrip()
         return self.opened or next((b for b in THINKING if head.startswith(b.opening)), None)
@@ -104,10 +108,12 @@ class Syntax(ABC):
         """Under ``choice``, a tool without parameters is called by its name option alone."""
         before, after = self.name_format
         opening = re.escape(self.call_opening.lstrip() + before)
-        bare = self.choice and re.fullmatch(rf"\s*{opening}([\w.-]+){re.escape(after)}", action)
+        lead = rf"(?:{re.escape(self.after_thinking)})?\s*"
+        bare = self.choice and re.fullmatch(rf"{lead}{opening}(\S+?){re.escape(after)}", action)
         return [ToolCall(bare[1])] if bare else []
 
     def _before_stop(self, text: str) -> str:
         for stop in self.stop_texts:
-            text = text.partition(stop)[0]
+            if text.rstrip().endswith(stop):
+                return text.rstrip().removesuffix(stop)
         return text

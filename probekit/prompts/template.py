@@ -17,6 +17,7 @@ PLAIN_TEMPLATE = (
     "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
 MARKUP = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
+_TEXT_ENDS = ("<|endoftext|>", "<|end_of_text|>")
 
 # Only a macro shadows the function that transformers provides. The fields spell PINNED_DATE.
 _PINNED_CLOCK = (
@@ -35,6 +36,18 @@ _PINNED_CLOCK = (
 SYSTEM: Json = {"role": "system", "content": "probesystem"}
 USER: Json = {"role": "user", "content": "probeuser"}
 ANSWER: Json = {"role": "assistant", "content": "probeanswer"}
+TOOL: Json = {
+    "type": "function",
+    "function": {
+        "name": "probetool",
+        "description": "probedescription",
+        "parameters": {
+            "type": "object",
+            "properties": {"probekey": {"type": "string", "description": "probeparameter"}},
+            "required": ["probekey"],
+        },
+    },
+}
 
 
 class Unfit(Exception):
@@ -52,13 +65,18 @@ class Template:
         self.origin = "given" if source is not None else "model" if own else "plain"
         self.source: str = source if source is not None else own or self._plain()
         self.dated = "strftime_now" in self.source
+        # Templates of models that also see images read only content that is a list of parts.
+        self._in_parts = False
+        if not self.carries(USER):
+            self._in_parts = True
+            self._in_parts = self.carries(USER)
 
     def render(
         self, messages: Sequence[Json], tools: Sequence[Json] = (), *, generate: bool = True
     ) -> str:
         try:
             text = self._tokenizer.apply_chat_template(
-                list(messages),
+                list(map(_as_parts, messages) if self._in_parts else messages),
                 tools=list(tools) or None,  # Llama takes an empty list for a list of tools.
                 chat_template=_PINNED_CLOCK + self.source if self.dated else self.source,
                 add_generation_prompt=generate,
@@ -103,7 +121,9 @@ class Template:
             # With no closing marker, a turn ends where the next one starts.
             later = self.render([USER, ANSWER, USER]).partition(ANSWER["content"])[2]
             closers = re.findall(MARKUP, later)[:1]
-        return tuple(dict.fromkeys(filter(None, [*closers, self._tokenizer.eos_token])))
+        # A chat model's end-of-sequence token often closes a turn; a text's end stops it too.
+        ends = [end for end in _TEXT_ENDS if end in self._tokenizer.get_added_vocab()]
+        return tuple(dict.fromkeys(filter(None, [*closers, self._tokenizer.eos_token, *ends])))
 
     def _plain(self) -> str:
         bos = self._tokenizer.bos_token_id
@@ -111,9 +131,23 @@ class Template:
         return ("{{ bos_token }}" if wants_bos else "") + PLAIN_TEMPLATE
 
 
+def _as_parts(message: Json) -> Json:
+    return message | {"content": [{"type": "text", "text": message["content"]}]}
+
+
 def open_block(prompt: str) -> Thinking | None:
     """The reasoning block that a prompt ends by opening."""
     return next((block for block in THINKING if prompt.rstrip().endswith(block.opening)), None)
+
+
+def probe_call(call_id: str, **arguments: str) -> Json:
+    function = {"name": TOOL["function"]["name"], "arguments": arguments}
+    return {"id": call_id, "type": "function", "function": function}
+
+
+def atoms(text: str) -> list[str]:
+    """Whole markers, whole words and single other characters: the units of comparing renders."""
+    return re.findall(rf"{MARKUP}|\w+|.", text, re.DOTALL)
 
 
 def shared_start(first: Sequence[str], second: Sequence[str]) -> int:

@@ -7,6 +7,8 @@ import warnings
 from typing import Any
 
 MAX_DEPTH = 64
+NAME = r"[\w-]+(?:\.[\w-]+)*"
+"""A tool's name."""
 _PART = re.compile(r"""\"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|["'\[\]{}()]""", re.DOTALL)
 _CONSTANTS = {"true": True, "false": False, "null": None}
 
@@ -46,6 +48,17 @@ def read_object(text: str, start: int) -> tuple[dict[str, Any], int]:
     if not isinstance(value, dict):
         raise Malformed("not an object")
     return value, end
+
+
+def read_keywords(text: str, start: int) -> tuple[dict[str, Any], int]:
+    """The arguments of a ``(key="text")`` that opens at ``start``, and the offset past it."""
+    end = closing(text, start)
+    node = expression("f" + text[start:end]) if end else None
+    if end is None or not isinstance(node, ast.Call) or node.args:
+        raise Malformed("not a call with named arguments")
+    if any(keyword.arg is None for keyword in node.keywords):
+        raise Malformed("an argument without a name")
+    return {str(keyword.arg): literal(keyword.value) for keyword in node.keywords}, end
 
 
 def expression(source: str) -> ast.expr:

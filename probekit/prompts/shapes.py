@@ -1,0 +1,184 @@
+"""The least change to a conversation with which a template carries all of it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields
+from itertools import product
+from json import dumps
+from typing import Literal
+
+from probekit.prompts.template import ANSWER, SYSTEM, TOOL, USER, Template, Unfit, probe_call
+from probekit.records import Json
+
+_NOTES = {
+    "system_in_user": "The system text opens the first user turn.",
+    "one_call_a_turn": "Parallel calls are written one to a turn.",
+    "short_ids": "Call ids are renumbered, with nine characters.",
+    "arguments_as_text": "Arguments are given to the template as JSON text.",
+    "content": "Reasoning beside a call is written as the turn's text.",
+    "reasoning_content": "Text beside a call is written as the turn's reasoning.",
+    "own_turn": "Text beside a call is written as a turn of its own, before the call.",
+}
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Changes to a conversation that keep every word of it."""
+
+    thought: Literal["kept", "content", "reasoning_content", "own_turn"] = "kept"
+    """Where the reasoning and text beside a call go."""
+    system_in_user: bool = False
+    one_call_a_turn: bool = False
+    short_ids: bool = False
+    arguments_as_text: bool = False
+
+    @property
+    def notes(self) -> list[str]:
+        changes = [field.name for field in fields(self) if getattr(self, field.name) is True]
+        return [_NOTES[change] for change in [*changes, self.thought] if change in _NOTES]
+
+    def apply(self, messages: Sequence[Json]) -> list[Json]:
+        shaped = list(messages)
+        if self.system_in_user:
+            shaped = _system_in_user(shaped)
+        if self.one_call_a_turn:
+            shaped = list(_one_call_a_turn(shaped))
+        if self.short_ids:
+            shaped = _short_ids(shaped)
+        return [turn for message in shaped for turn in self._turns(message)]
+
+    def _turns(self, message: Json) -> list[Json]:
+        if not message.get("tool_calls"):
+            return [message]
+        if self.arguments_as_text:
+            message = message | {"tool_calls": [_as_text(call) for call in message["tool_calls"]]}
+        thought = "\n\n".join(filter(None, map(message.get, ("reasoning_content", "content"))))
+        if self.thought == "kept" or not thought:
+            return [message]
+        bare = without_thought(message)
+        if self.thought == "own_turn":
+            return [{"role": "assistant", "content": thought}, bare]
+        return [bare | {self.thought: thought}]
+
+
+def without_thought(message: Json) -> Json:
+    kept = {key: value for key, value in message.items() if key != "reasoning_content"}
+    return kept | {"content": ""}
+
+
+def _as_text(call: Json) -> Json:
+    arguments = dumps(call["function"]["arguments"], ensure_ascii=False)
+    return call | {"function": call["function"] | {"arguments": arguments}}
+
+
+def _system_in_user(messages: list[Json]) -> list[Json]:
+    if [message["role"] for message in messages[:2]] != ["system", "user"]:
+        return messages
+    system, user, *rest = messages
+    return [user | {"content": f"{system['content']}\n\n{user['content']}"}, *rest]
+
+
+def _one_call_a_turn(messages: list[Json]) -> Iterator[Json]:
+    """Put each call in a turn of its own, straight before its result."""
+    waiting: list[Json] = []
+    turn: Json = {}
+    for message in messages:
+        answered = [call for call in waiting if call["id"] == message.get("tool_call_id")][:1]
+        due = answered if message["role"] == "tool" else list(waiting)
+        for call in due:
+            yield turn | {"tool_calls": [call]}
+            waiting.remove(call)
+            turn = without_thought(turn)
+        if message.get("tool_calls"):
+            turn, waiting = message, list(message["tool_calls"])
+        else:
+            yield message
+    for call in waiting:
+        yield turn | {"tool_calls": [call]}
+        turn = without_thought(turn)
+
+
+def _short_ids(messages: list[Json]) -> list[Json]:
+    ids: dict[str, str] = {}
+
+    def renamed(item: Json, key: str) -> Json:
+        return item | {key: ids.setdefault(item[key], f"call{len(ids):05d}")}
+
+    def turn(message: Json) -> Json:
+        if calls := message.get("tool_calls"):
+            return message | {"tool_calls": [renamed(call, "id") for call in calls]}
+        return renamed(message, "tool_call_id") if "tool_call_id" in message else message
+
+    return [turn(message) for message in messages]
+
+
+_CALLS = {
+    "role": "assistant",
+    "reasoning_content": "probethought",
+    "content": "probetext",
+    "tool_calls": [
+        probe_call("one", probekey="probefirst"),
+        probe_call("two", probekey="probenext"),
+    ],
+}
+_CONVERSATION = [
+    SYSTEM,
+    USER,
+    _CALLS,
+    {"role": "tool", "tool_call_id": "one", "content": "proberesult"},
+    {"role": "tool", "tool_call_id": "two", "content": "probelast"},
+]
+_WHAT = {
+    "probedescription": "the tool list",
+    "probefirst": "tool calls",
+    "proberesult": "tool results",
+    "probeuser": "the user's text",
+    "probesystem": "the system text",
+    "probenext": "a second call",
+    "probelast": "a second result",
+    "probetext": "text beside a call",
+    "probethought": "reasoning beside a call",
+}
+
+
+def find_shape(template: Template) -> Shape:
+    """The shape with the fewest changes that the template carries whole. Raises `Unfit`."""
+    thoughts = ("kept", "content", "reasoning_content", "own_turn")
+    shapes = [
+        Shape(thought, *flags)  # type: ignore[arg-type]
+        for thought in thoughts
+        for flags in product((False, True), repeat=4)
+    ]
+    if "probedescription" not in template.render([USER], [TOOL]):
+        raise Unfit("drops the tool list")
+    failures = []
+    for shape in sorted(shapes, key=lambda shape: len(shape.notes)):
+        try:
+            _check(after_result(template, shape))
+        except Unfit as error:
+            failures.append(error)
+        else:
+            return shape
+    raise failures[0]
+
+
+def after_result(template: Template, shape: Shape) -> str:
+    """A prompt that ends as a state does, after a tool result."""
+    return template.render(shape.apply(_CONVERSATION), [TOOL])
+
+
+def _check(text: str) -> None:
+    for word, what in _WHAT.items():
+        if word not in text:
+            raise Unfit(f"drops {what}")
+    if text.find("probetext") > text.find("proberesult"):
+        raise Unfit("writes the text beside a call after its result")
+
+
+def strips_earlier_thoughts(template: Template, shape: Shape) -> bool:
+    """Whether reasoning, or text beside calls, goes once a later user turn follows it."""
+    answer = ANSWER | {"reasoning_content": "probeearlier"}
+    try:
+        text = template.render(shape.apply([*_CONVERSATION, answer, USER]), [TOOL])
+    except Unfit:
+        return False  # A state with a second user turn is refused by name when it is rendered.
+    return not all(word in text for word in ("probethought", "probetext", "probeearlier"))
