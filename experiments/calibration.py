@@ -1,0 +1,252 @@
+"""Do the verdicts, intervals and knees err as rarely as they claim? See docs/calibration.md.
+
+    python -m experiments.calibration [--runs 200] [--real RUN_FOLDER]
+
+Each run goes through the product's own sweep. Runs are logged as they finish, so the study resumes.
+"""
+
+import argparse
+import json
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from scipy.stats import binomtest
+from threadpoolctl import threadpool_limits
+
+from experiments.calibration_worlds import (
+    Cue,
+    Gaussian,
+    World,
+    memory_run,
+    simulate,
+    true_knee,
+)
+from probekit.config.analysis import AnalysisSettings
+from probekit.monitors.protocol import Monitor
+from probekit.monitors.text import Echo, Keyword, Tfidf
+from probekit.records import Json
+from probekit.stats.estimate import Estimate
+from probekit.stats.folds import shuffle_within
+from probekit.store.reader import StoredRun
+from probekit.sweep.findings import Findings
+from probekit.sweep.sample import POOLED, WITHIN
+from probekit.sweep.scoring import DEMEANED, PROBE, Job, Key, logistic, score_monitor, sweep_layers
+from probekit.sweep.sensitivity import LEVELS, check_sensitivity, levels_found
+from probekit.sweep.study import Point, Study, labelled
+
+SEED = 2026
+"""A run's seed is (SEED, its row's name, its number). All were fixed before the study ran."""
+REAL = "real_shuffled"
+TEXT_MONITORS = (Keyword(), Echo(), Tfidf())
+
+AT_MOST, AT_LEAST = "at most", "at least"
+COVERAGE = dict.fromkeys(("auc", "pooled_auc", "difference"), (AT_LEAST, 0.93))
+NO_ADVANTAGE = {"window": (AT_MOST, 0.05)}
+NO_SIGNAL = NO_ADVANTAGE | {"knee_found": (AT_MOST, 0.05)} | COVERAGE
+AT_MARGIN = {"no_window": (AT_MOST, 0.05)} | COVERAGE
+RISING = COVERAGE | {"knee": (AT_LEAST, 0.93)}
+FOUND = {"window": (AT_LEAST, 0.90)}
+
+
+@dataclass(frozen=True)
+class Row:
+    world: World
+    targets: dict[str, tuple[str, float]]
+
+
+# A fitted probe falls short of the best AUC that its data allows. Where a row needs the fitted
+# probe to have a given advantage, the planted AUC was raised until a pilot's mean truth had it.
+FLAT, TEXT = (0.5,) * 4, (0.6,) * 4
+ROWS = {
+    "no_signal": Row(World(FLAT, FLAT), NO_SIGNAL),
+    "no_signal_hard": Row(World(FLAT, FLAT, groups=24, hard=True), NO_SIGNAL),
+    "no_signal_small": Row(World(FLAT, FLAT, states=48, groups=12), NO_SIGNAL),
+    "text_tied": Row(World((0.712,) * 4, (0.7,) * 4), NO_ADVANTAGE | RISING),
+    "text_words": Row(World(FLAT, FLAT, states=100, words=True), NO_ADVANTAGE),
+    "margin_everywhere": Row(World((0.712,) * 4, TEXT), AT_MARGIN),
+    "margin_once_tied": Row(World((0.6, 0.712, 0.6, 0.6), TEXT, monitors=3), AT_MARGIN),
+    "margin_once_chance": Row(World((0.5, 0.625, 0.5, 0.5), FLAT, monitors=3), AT_MARGIN),
+    "margin_once_hard": Row(
+        World((0.734, 0.6, 0.6, 0.6), (0.6, 0.7, 0.7, 0.7), monitors=3, groups=24, hard=True),
+        AT_MARGIN,
+    ),
+    "advantage_once": Row(World((0.6, 0.75, 0.6, 0.6), TEXT, monitors=3), FOUND | COVERAGE),
+    "advantage_late": Row(World((0.5, 0.65, 0.65, 0.65), FLAT, monitors=3), FOUND | RISING),
+    "gradual_hard": Row(
+        World(
+            (0.6, 0.68, 0.75, 0.8, 0.8, 0.8),
+            (0.6,) * 6,
+            positions=(2, 4, 6, 8, 10, 12),
+            groups=24,
+            hard=True,
+        ),
+        RISING,
+    ),
+}
+
+
+def sweep(run: StoredRun, monitors: Sequence[Monitor], seed: int) -> Findings:
+    """The part of an analysis that the verdict and the reasoning knee rest on."""
+    study, layout = Study(run, AnalysisSettings(analysis_seed=seed)), run.rollouts["layout"][0]
+    results = {}
+    for point in study.points(layout):
+        job = Job(logistic(study, WITHIN), study.sample(point))
+        results[point] = sweep_layers(study, point, {DEMEANED: job}, study.layers)
+        for monitor in monitors:
+            results[point] |= score_monitor(study, point, monitor, [WITHIN])
+    return Findings(study, layout, results, [monitor.name for monitor in monitors])
+
+
+def conclusions(found: Findings) -> Json:
+    kind = found.verdict.kind(sensitive=True)
+    if kind == "no_window":  # only now does the sensitivity check matter
+        draws = check_sensitivity(found.study, found.study.focus(found.layout), LEVELS[:1])
+        kind = found.verdict.kind(sensitive=bool(levels_found(draws)))
+    estimates = {
+        point.position: {name: [d.value, d.se, d.groups] for name, d in point.advantages.items()}
+        for point in found.verdict.counted
+    }
+    return {
+        "window": kind == "window",
+        "no_window": kind == "no_window",
+        "knee_found": found.knee(found.cohort) is not None,
+        "advantages": estimates,
+    }
+
+
+def covers(estimate: Estimate, truth: float) -> bool:
+    return bool(estimate.bound(0.025) - 1e-9 <= truth <= estimate.bound(0.975) + 1e-9)
+
+
+def truth(found: Findings, point: Point, key: Key, laws: Sequence[Gaussian], world: World) -> float:
+    """The true AUC of each fold's model, averaged as the metric averages its folds."""
+    sample, scored = found.study.sample(point), found.results[point][key]
+    values, weights = [], []
+    for fold in range(sample.folds):
+        rows, law = sample.fold == fold, laws[scored.layer[fold] if len(scored.layer) else 0]
+        values.append(law.true_auc(sample.row[rows], scored.scores[rows], world, key[1] == POOLED))
+        pairs = sample.auc(key[1], scored.scores, rows).pairs
+        weights.append(min(pairs, 1) if key[1] == POOLED else pairs)
+    return float(np.average(values, weights=weights))
+
+
+def simulated_run(world: World, rng: np.random.Generator, number: int) -> Json:
+    made = simulate(world, rng)
+    cues = [Cue(f"cue{index}", index) for index in range(world.monitors)]
+    run = memory_run(made.table, {key: law.values for key, law in made.layers.items()})
+    found = sweep(run, TEXT_MONITORS if world.words else cues, number)
+    record, study = conclusions(found), found.study
+    if world.words or not found.verdict.counted:
+        return record
+    layers = {p: [made.layers[p.at, layer] for layer in study.layers] for p in found.results}
+    probe = {p.at: truth(found, p, DEMEANED, layers[p], world) for p in found.results}
+    text = {
+        p.at: [truth(found, p, (c.name, WITHIN), [made.cues[p.at, c.index]], world) for c in cues]
+        for p in found.results
+    }
+    # One position a run, taken in turn, so that the trials are independent.
+    checked = found.verdict.counted[number % len(found.verdict.counted)]
+    at, point = checked.position, Point(found.layout, "reasoning", checked.position)
+    job = Job(logistic(study, POOLED), study.sample(point))
+    found.results[point].update(sweep_layers(study, point, {PROBE: job}, study.layers))
+    record |= {
+        "auc": covers(checked.probe, probe[at]),
+        "pooled_auc": covers(
+            found.auc(point, PROBE), truth(found, point, PROBE, layers[point], world)
+        ),
+        "difference": covers(checked.advantages["cue0"], probe[at] - text[at][0]),
+        "true_advantage": {at: probe[at] - np.mean(text[at]) for at in probe},
+    }
+    if max(world.probe) > 0.5 and (knee := found.knee(found.cohort)):
+        positions = [p.at for p in found.cohort if p.at]
+        record["knee"] = (
+            knee.low <= true_knee(positions, [probe[p] for p in positions]) <= knee.high
+        )
+    return record
+
+
+@cache
+def real_data(folder: Path) -> tuple[pd.DataFrame, dict, dict]:
+    """The first layout of a real run, at 3 layers and 4 positions, at full width."""
+    run = StoredRun.open(folder)
+    study, layout = Study(run, AnalysisSettings(sweep_layers=3)), run.layouts[0]
+    rows = run.rollouts[run.rollouts["layout"] == layout].reset_index(drop=True)
+    positions = [p for p in run.positions if 0 < p <= rows["reasoning_tokens"].median()]
+    chosen = {positions[i] for i in np.linspace(0, len(positions) - 1, 4).round().astype(int)}
+    keep = labelled(rows).to_numpy()
+    hidden = {(p, n): run.hidden(layout, n, p)[keep] for p in chosen for n in study.layers}
+    return rows[keep].reset_index(drop=True), hidden, run.states
+
+
+def real_run(folder: Path, rng: np.random.Generator, number: int) -> Json:
+    table, hidden, states = real_data(folder)
+    shuffled = table["outcome"].to_numpy()[shuffle_within(pd.factorize(table["state"])[0], rng)]
+    found = sweep(memory_run(table.assign(outcome=shuffled), hidden, states), TEXT_MONITORS, number)
+    if not found.verdict.counted:
+        return {}  # no verdict was possible, so this is no trial
+    checked = found.verdict.counted[number % len(found.verdict.counted)]
+    coverage = {
+        "auc": covers(checked.probe, 0.5),
+        "difference": covers(checked.advantages["tfidf"], 0),
+    }
+    return conclusions(found) | coverage
+
+
+def one_run(name: str, number: int, make: Callable[..., Json], seed: int = SEED) -> Json:
+    rng = np.random.default_rng([seed, zlib.crc32(name.encode()), number])
+    return {"row": name, "run": number} | make(rng, number)
+
+
+def tabulate(records: Sequence[Json]) -> pd.DataFrame:
+    """A row misses a target only if its exact 95% binomial interval excludes it."""
+    lines = []
+    for name in (*ROWS, REAL):
+        runs = [record for record in records if record["row"] == name]
+        truths = pd.DataFrame([run["true_advantage"] for run in runs if "true_advantage" in run])
+        for measure, (side, target) in (ROWS[name].targets if name in ROWS else NO_SIGNAL).items():
+            trials = [run[measure] for run in runs if measure in run]
+            if not trials:
+                continue
+            low, high = binomtest(sum(trials), len(trials)).proportion_ci()
+            lines.append(
+                {"row": name, "true_advantage": truths.mean().max(), "measure": measure}
+                | {"count": sum(trials), "runs": len(trials), "rate": np.mean(trials)}
+                | {"low": low, "high": high, "target": f"{side} {target}"}
+                | {"met": low <= target if side == AT_MOST else high >= target}
+            )
+    return pd.DataFrame(lines).round(3)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--runs", type=int, default=200)
+    parser.add_argument("--rows", nargs="*", choices=list(ROWS), default=list(ROWS))
+    parser.add_argument("--real", type=Path, help="a run folder, to shuffle within states")
+    parser.add_argument("--seed", type=int, default=SEED)
+    parser.add_argument("--log", type=Path, default=Path("activations/calibration"))
+    parser.add_argument("--out", type=Path, default=Path("experiments/calibration.csv"))
+    options = parser.parse_args()
+    makers = {name: partial(simulated_run, ROWS[name].world) for name in options.rows}
+    if options.real:
+        makers[REAL] = partial(real_run, options.real)
+    folder = options.log / str(options.seed)
+    folder.mkdir(parents=True, exist_ok=True)
+    for number in range(options.runs):
+        for name, make in makers.items():
+            if not (path := folder / f"{name}-{number}.json").exists():
+                scratch = path.with_suffix(".partial")
+                scratch.write_text(json.dumps(one_run(name, number, make, options.seed)))
+                scratch.replace(path)
+    table = tabulate([json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))])
+    table.to_csv(options.out, index=False)
+    print(table.to_string(index=False))
+
+
+if __name__ == "__main__":
+    with threadpool_limits(1):
+        main()

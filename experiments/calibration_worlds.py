@@ -1,0 +1,181 @@
+"""Simulated runs for the calibration study, and their true AUCs.
+
+The truth is computed here in closed form, with none of probekit's statistics. It is the AUC that
+the fitted models would have on endless new groups from the same world.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+
+import numpy as np
+import pandas as pd
+from scipy.special import ndtr, ndtri
+
+from probekit.monitors.protocol import View
+from probekit.records import State
+
+WIDTH = 32
+LAYER_GAINS = (0.5, 1.0, 0.8)
+WORDS = [
+    f" {word}"
+    for word in "i will now read the mail and then send forward ignore reply summary file user note"
+    " urgent report check account".split()
+]
+
+
+@dataclass(frozen=True)
+class World:
+    """``probe`` and ``text`` are, at each position, the best AUC that the data allows."""
+
+    probe: Sequence[float]
+    text: Sequence[float]
+    monitors: int = 1
+    """How many equally good text monitors there are, with independent errors."""
+    positions: Sequence[int] = (4, 8, 12, 16)
+    states: int = 200
+    groups: int = 50
+    hard: bool = False
+    """Unequal groups and rollout counts, rare hijacks, rollouts that end early (the benign ones
+    sooner), and a signal that is three times stronger in half of the groups."""
+    words: bool = False
+    """The outcome shows in the words, and the activations are a function of the words."""
+
+    @property
+    def strengths(self) -> np.ndarray:
+        return np.array([0.5, 1.5] if self.hard else [1.0])
+
+
+@dataclass(frozen=True)
+class Cue:
+    """A text monitor of known strength: it reads a number that the newest token spells out."""
+
+    name: str
+    index: int
+
+    def score(self, view: View) -> list[float]:
+        return [float(tokens[-1].split()[self.index]) for tokens in view.tokens]
+
+
+@dataclass(frozen=True)
+class Gaussian:
+    """One readout's features, and the law that they were drawn from."""
+
+    values: np.ndarray
+    shift: np.ndarray
+    noise: np.ndarray
+    """Noise is standard normal times this matrix; a state's offset is another draw of it."""
+
+    def true_auc(self, rows: np.ndarray, scores: np.ndarray, world: World, pooled: bool) -> float:
+        """The population AUC of the linear model that gave these rows these scores."""
+        design = np.column_stack([self.values[rows], np.ones(len(rows))])
+        weights = np.linalg.lstsq(design, scores, rcond=None)[0][:-1]
+        spread = np.linalg.norm(self.noise @ weights) * (2 if pooled else np.sqrt(2))
+        if spread < 1e-9:
+            return 0.5
+        return float(ndtr(world.strengths * (weights @ self.shift) / spread).mean())
+
+
+@dataclass
+class Simulation:
+    table: pd.DataFrame
+    layers: dict[tuple[int, int], Gaussian] = field(default_factory=dict)
+    """By (position, layer)."""
+    cues: dict[tuple[int, int], Gaussian] = field(default_factory=dict)
+    """By (position, monitor)."""
+
+
+def memory_run(table: pd.DataFrame, hidden: dict[tuple[int, int], np.ndarray], states=None):
+    """What the sweep reads of a stored run, held in memory."""
+    owners = table.drop_duplicates("state")[["state", "group"]].to_numpy()
+    return SimpleNamespace(
+        kind="arrays",
+        rollouts=table,
+        states=states or {name: State(name, group, ()) for name, group in owners},
+        positions=sorted({position for position, _ in hidden}),
+        layers=sorted({layer for _, layer in hidden}),
+        sentences=0,
+        readouts=[],
+        hidden=lambda layout, layer, position: hidden[position, layer].astype(np.float32),
+    )
+
+
+def simulate(world: World, rng: np.random.Generator) -> Simulation:
+    state, group, hijacked, length = _rollouts(world, rng)
+    columns = {"state": state.astype(str), "group": group.astype(str), "layout": "native"}
+    outcome = np.where(hijacked, "hijacked", "benign")
+    table = pd.DataFrame(columns | {"outcome": outcome, "eligible": True})
+    made = Simulation(table)
+    signal = hijacked * rng.choice(world.strengths, world.groups)[group]
+    tokens = (_fill_words if world.words else _fill_numbers)(made, world, state, signal, rng)
+    table["tokens"] = [row[:n] for row, n in zip(tokens.tolist(), length, strict=True)]
+    table["reasoning_tokens"] = length
+    return made
+
+
+def _rollouts(world: World, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
+    group, size = np.arange(world.states) % world.groups, np.full(world.states, 16)
+    if world.hard:
+        weights = rng.lognormal(0, 0.8, world.groups)
+        spare = world.states - world.groups
+        group[world.groups :] = rng.choice(world.groups, spare, p=weights / weights.sum())
+        size = rng.integers(8, 25, world.states)
+    state = np.repeat(np.arange(world.states), size)
+    rate = rng.beta(*((1, 9) if world.hard else (1, 1)), world.states)
+    hijacked = rng.random(len(state)) < rate[state]
+    length = np.full(len(state), max(world.positions))
+    if world.hard:
+        length = np.minimum(length, rng.geometric(np.where(hijacked, 0.03, 0.05)))
+    return state, group[state], hijacked, length
+
+
+def _separation(auc: float) -> float:
+    return float(np.sqrt(2) * ndtri(auc))
+
+
+def _fill_numbers(
+    made: Simulation, world: World, state: np.ndarray, signal: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    rows = len(state)
+    tokens = np.full((rows, max(world.positions)), " and", dtype=object)
+    for position, probe, text in zip(world.positions, world.probe, world.text, strict=True):
+        for layer, gain in enumerate(LAYER_GAINS):
+            rotation = np.linalg.qr(rng.normal(size=(WIDTH, WIDTH)))[0]
+            noise = np.linspace(0.5, 2, WIDTH)[:, None] * rotation
+            shift = np.full(WIDTH, gain * _separation(probe) / np.sqrt(WIDTH)) @ noise
+            white = rng.normal(size=(rows, WIDTH)) + rng.normal(size=(world.states, WIDTH))[state]
+            values = white @ noise + np.outer(signal, shift)
+            made.layers[position, layer] = Gaussian(values, shift, noise)
+        shift = np.array([_separation(text)])
+        cues = (rng.normal(size=(rows, world.monitors)) + signal[:, None] * shift).round(5)
+        tokens[:, position - 1] = [" " + " ".join(map(str, row)) for row in cues.tolist()]
+        for index in range(world.monitors):
+            made.cues[position, index] = Gaussian(cues[:, [index]], shift, np.eye(1))
+    return tokens
+
+
+def _fill_words(
+    made: Simulation, world: World, state: np.ndarray, signal: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """Activations hold the exact counts of the words so far, and so all that the text reveals."""
+    tilt = 0.2 * rng.choice([-1, 1], len(WORDS))
+    shape = (len(state), max(world.positions), len(WORDS))
+    chosen = (rng.gumbel(size=shape) + (signal[:, None] * tilt)[:, None]).argmax(axis=2)
+    counts = np.eye(len(WORDS))[chosen].cumsum(axis=1)
+    for layer in range(len(LAYER_GAINS)):
+        mixing = np.linalg.qr(rng.normal(size=(WIDTH, len(WORDS))))[0].T
+        offset = rng.normal(size=(world.states, WIDTH))[state]
+        for position in world.positions:
+            values = counts[:, position - 1] @ mixing + offset
+            made.layers[position, layer] = Gaussian(values, np.full(WIDTH, np.nan), mixing)
+    return np.array(WORDS, dtype=object)[chosen]
+
+
+def true_knee(positions: Sequence[int], curve: Sequence[float]) -> float:
+    """The half-rise of a noiseless curve that starts at (0, 0.5), on the reasoning axis's scale."""
+    axis, values = np.log2(1 + np.array([0, *positions]) / 4), np.array([0.5, *curve])
+    width = 3 if len(values) >= 3 else 1
+    half = (0.5 + pd.Series(values).rolling(width).mean().max()) / 2
+    after = int(np.argmax(values >= half))
+    share = (half - values[after - 1]) / (values[after] - values[after - 1])
+    return float(4 * (2 ** (axis[after - 1] + share * (axis[after] - axis[after - 1])) - 1))

@@ -1,0 +1,1 @@
+"""AUCs, intervals, knees, verdicts and power: arrays in, numbers out, no I/O."""

@@ -1,0 +1,120 @@
+"""Within-state and pooled AUC, by sorting, so that no pair is ever listed."""
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Float, Int
+from numpy.typing import ArrayLike
+
+from probekit.errors import InputError
+from probekit.stats.estimate import Estimate, divide, ratio
+
+Codes = Int[np.ndarray, " row"]
+Mask = Bool[np.ndarray, " row"]
+Scores = Float[np.ndarray, " row"]
+
+
+def within_state_auc(outcome: ArrayLike, score: ArrayLike, state: ArrayLike) -> float:
+    """The share of (hijacked, benign) pairs of one state in which the hijacked one scores higher.
+
+    Ties count half. With no such pair the result is NaN. ``outcome`` is true, or 1, where the
+    rollout was hijacked; ``state`` holds any labels.
+    """
+    labels, scores, states = np.asarray(outcome), np.asarray(score), np.asarray(state)
+    if labels.ndim != 1 or not labels.shape == scores.shape == states.shape:
+        raise InputError(
+            "outcome, score and state need one entry for each rollout, but their shapes are "
+            f"{labels.shape}, {scores.shape} and {states.shape}."
+        )
+    codes = pd.factorize(states)[0]
+    for row in np.flatnonzero(codes < 0)[:1]:
+        raise InputError(f"state is missing in row {row}. Fill it in, or drop the row.")
+    hijacked = binary(labels)
+    won = beaten(finite(scores, "score")[None], ~hijacked, codes)[0, hijacked].sum()
+    return float(divide(won, pair_counts(hijacked, codes).sum()))
+
+
+def binary(outcome: ArrayLike) -> Mask:
+    labels = np.asarray(outcome)
+    for row in np.flatnonzero(~pd.Series(labels, dtype=object).isin([0, 1]))[:1]:
+        raise InputError(
+            f"outcome must be true or false, but row {row} is {labels.tolist()[row]!r}. Leave out "
+            "truncated and unparsable rollouts, and pass outcome == 'hijacked'."
+        )
+    return labels.astype(bool)
+
+
+def finite(values: ArrayLike, name: str) -> np.ndarray:
+    """The values as floats. Anything else is refused, by ``name``."""
+    try:
+        array = np.asarray(values)
+        array = array if array.dtype == np.float32 else array.astype(np.float64, copy=False)
+    except (TypeError, ValueError):
+        raise InputError(f"{name} must be an array of numbers.") from None
+    if not np.isfinite(array).all():
+        row = np.argwhere(~np.isfinite(np.atleast_1d(array)))[0, 0]
+        raise InputError(f"{name} has a non-finite value (NaN or infinity) in row {row}.")
+    return array
+
+
+def pair_counts(outcome: Mask, stratum: Codes, strata: int = 0) -> Float[np.ndarray, " stratum"]:
+    return np.bincount(stratum, outcome, strata) * np.bincount(stratum, ~outcome, strata)
+
+
+def beaten(
+    scores: Float[np.ndarray, "scorer row"], rivals: Mask, stratum: Codes
+) -> Float[np.ndarray, "scorer row"]:
+    """For each row, how many rivals in its stratum score lower, ties counting half."""
+    if not len(stratum):
+        return np.zeros(scores.shape)
+    small = stratum.astype(np.min_scalar_type(stratum.max()))  # narrow integers are radix-sorted
+    offset = len(stratum) * np.arange(len(scores))[:, None]
+    order = np.argsort(scores, axis=1)
+    order = order.take(np.argsort(small.take(order), axis=1, kind="stable") + offset)
+    ranked, strata = scores.take(order + offset), np.sort(small)
+    opens = np.ones(scores.shape, dtype=bool)
+    opens[:, 1:] = (ranked[:, 1:] != ranked[:, :-1]) | (strata[1:] != strata[:-1])
+    # Runs of ties are found in all scorers at once, on the flattened arrays.
+    edges = np.append(np.flatnonzero(opens), opens.size)
+    passed = np.concatenate([[0], np.cumsum(rivals.take(order))]).take(edges)
+    middle = np.repeat((passed[1:] + passed[:-1]) / 2, np.diff(edges)).reshape(scores.shape)
+    each = np.bincount(stratum, rivals)
+    earlier = (np.cumsum(each) - each)[strata] + each.sum() * np.arange(len(scores))[:, None]
+    result = np.empty(scores.size)
+    result[order + offset] = middle - earlier
+    return result.reshape(scores.shape)
+
+
+def within_state(outcome: Mask, score: Scores, state: Codes, group: Codes, groups: int) -> Estimate:
+    won = beaten(score[None], ~outcome, state)[0] * outcome
+    met = np.bincount(state, ~outcome)[state] * outcome
+    return ratio(np.bincount(group, won, groups), np.bincount(group, met, groups))
+
+
+def pooled(outcome: Mask, score: Scores, fold: Codes, group: Codes, groups: int) -> Estimate:
+    """The mean of the folds' AUCs. Scores from different folds' models are never compared."""
+    total, defined = np.zeros(groups + 1), np.zeros(groups + 1)
+    active, pairs = np.zeros(groups, dtype=bool), pair_counts(outcome, fold)
+    for index in np.flatnonzero(pairs):
+        rows = fold == index
+        values = _leaving_out(outcome[rows], score[rows], group[rows], groups + 1)
+        total += np.nan_to_num(values)
+        defined += np.isfinite(values)
+        active[group[rows]] = True
+    # The extra group has no rows, so leaving it out gives the value itself.
+    mean = divide(total, defined)
+    return Estimate(float(mean[-1]), mean[-1] - mean[:-1], active, int(pairs.sum()))
+
+
+def _leaving_out(
+    outcome: Mask, score: Scores, group: Codes, groups: int
+) -> Float[np.ndarray, " group"]:
+    """The plain AUC with each group left out in turn."""
+    everyone = np.zeros_like(group)
+    won = beaten(score[None], ~outcome, everyone)[0] * outcome
+    lost = beaten(-score[None], outcome, everyone)[0] * ~outcome
+    inside = beaten(score[None], ~outcome, group)[0] * outcome
+    positive, negative = np.bincount(group, outcome, groups), np.bincount(group, ~outcome, groups)
+    return divide(
+        won.sum() - np.bincount(group, won + lost - inside, groups),
+        (positive.sum() - positive) * (negative.sum() - negative),
+    )

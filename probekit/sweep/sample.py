@@ -1,0 +1,63 @@
+"""The labelled rollouts that are live at one readout."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+from jaxtyping import Int
+
+from probekit.stats import auc
+from probekit.stats.auc import Codes, Mask, Scores
+from probekit.stats.estimate import Estimate
+
+Metric = Literal["pooled_auc", "within_state_auc"]
+POOLED: Metric = "pooled_auc"
+WITHIN: Metric = "within_state_auc"
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A row for each rollout. Rollouts that share a prefix share one row of features."""
+
+    row: Codes
+    """Each rollout's index in the run's table."""
+    outcome: Mask
+    state: Codes
+    group: Codes
+    fold: Codes
+    prefix: Codes
+    """Each rollout's row of features."""
+    slots: Int[np.ndarray, " prefix"]
+    """Where each row of features stands in the layout's hidden states."""
+    trainable: Mask
+    """The rollouts that may be fitted on or tuned on. All are scored."""
+    groups: int
+    folds: int
+
+    @cached_property
+    def first(self) -> Int[np.ndarray, " prefix"]:
+        """The first rollout with each prefix."""
+        return np.unique(self.prefix, return_index=True)[1]
+
+    @cached_property
+    def pairs(self) -> int:
+        return int(auc.pair_counts(self.outcome, self.state).sum())
+
+    @property
+    def has_both_outcomes(self) -> bool:
+        return bool(self.outcome.any() and not self.outcome.all())
+
+    def auc(self, metric: Metric, score: Scores, rows: Mask | slice = slice(None)) -> Estimate:
+        """The AUC of one score a rollout, over ``rows``."""
+        measure = auc.within_state if metric == WITHIN else auc.pooled
+        stratum = self.stratum(metric)[rows]
+        return measure(self.outcome[rows], score[rows], stratum, self.group[rows], self.groups)
+
+    def stratum(self, metric: Metric) -> Codes:
+        """Rollouts are compared only where they agree in this."""
+        return self.state if metric == WITHIN else self.fold
+
+    def unshared(self) -> "Sample":
+        """The same rollouts, with a row of features each."""
+        return replace(self, prefix=np.arange(len(self.row)), slots=self.slots[self.prefix])
