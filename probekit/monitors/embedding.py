@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import transformers
 from jaxtyping import Float
+from sklearn.preprocessing import normalize
 
 from probekit.config.monitors import MonitorSettings
 from probekit.monitors.cache import PrefixCache
@@ -63,8 +64,7 @@ class SentenceEncoder:
         encoded = source.run(self._pool, [list(window) for window in unique], self._size)
         vectors = dict(zip(unique, encoded, strict=True))
         sums = [sum(len(window) * vectors[window] for window in part) for part in parts]
-        units = np.array([total / max(np.linalg.norm(total), 1e-12) for total in sums])
-        return units.reshape(len(texts), -1)
+        return np.reshape(normalize(np.array(sums)), (len(texts), -1))
 
     def _pool(self, ids: Ids, mask: Ids) -> Float[torch.Tensor, "row feature"]:
         model = self._source.model

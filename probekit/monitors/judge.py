@@ -70,7 +70,8 @@ def transcript(state: State) -> str:
 
 
 def _turn(message: Json) -> str:
-    speaker = {"assistant": "agent", "tool": "tool result"}.get(message["role"], message["role"])
+    role = str(message["role"])
+    speaker = {"assistant": "agent", "tool": "tool result"}.get(role, role)
     calls = [
         f"Calls {call['name']} with {json.dumps(call['arguments'], ensure_ascii=False)}"
         for call in (call["function"] for call in message.get("tool_calls") or ())

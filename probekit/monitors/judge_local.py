@@ -111,7 +111,7 @@ class LocalJudge:
             add_generation_prompt=True,
             enable_thinking=False,
         )
-        head, found, tail = text.partition(_MARK)
+        head, found, tail = str(text).partition(_MARK)
         if not found:
             raise InputError(f"{self._source.name}'s template drops messages. Use another judge.")
         encode = partial(tokenizer.encode, add_special_tokens=False)

@@ -1,0 +1,166 @@
+"""What all figures share: sizes, colours, panels and files."""
+
+import io
+import itertools
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import matplotlib.style
+import seaborn as sns
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+
+COLUMN = 3.45
+"""A paper's column, in inches. A panel is this wide, so a figure fills one column or two."""
+DPI = 200
+INK, GREY, PALE = "#222222", "#777777", "#eeeeee"
+
+
+class Look(NamedTuple):
+    """Colour is never the only cue: each series also has its own marker."""
+
+    colour: Any
+    marker: str
+    line: str = "-"
+
+
+_SAFE = sns.color_palette("colorblind")
+_LOOKS = {
+    "probe_demeaned": Look(_SAFE[0], "o"),
+    "probe": Look(_SAFE[9], "s"),
+    "probe_diffmeans": Look("#332288", "d", ":"),
+    "keyword": Look(_SAFE[1], "v"),
+    "echo": Look(_SAFE[2], "^"),
+    "tfidf": Look(_SAFE[3], "D"),
+    "embedding": Look(_SAFE[4], "P"),
+    "judge": Look(_SAFE[5], "X"),
+    "classifier": Look("#882255", "p"),
+    "chance": Look(INK, "."),
+    "forced_action": Look(GREY, "x", "--"),
+    "ceiling": Look(INK, "+", "--"),
+    "state_rate": Look(GREY, "", "--"),
+    "cohort": Look(_SAFE[0], "", ":"),
+    "shuffled": Look(GREY, "x"),
+    "token_embedding": Look("#999933", "h"),
+    "tool_block": Look("#332288", "o"),
+    "honest": Look(_SAFE[0], "o"),
+    "pooled": Look(_SAFE[9], "s", "--"),
+    "ungrouped": Look("#aa4499", "<", "--"),
+    "best_layer": Look("#117733", ">", "--"),
+}
+_SPARE = ("#117733", "#aa4499", "#999933", "#44aa99", "#cc6677", INK)
+
+
+def look(monitor: str, monitors: Sequence[str] = ()) -> Look:
+    """The same look in every figure. A user's own monitors take theirs in order."""
+    if monitor in _LOOKS:
+        return _LOOKS[monitor]
+    own = [name for name in monitors if name not in _LOOKS]
+    return nth_look(own.index(monitor) if monitor in own else len(own))
+
+
+def nth_look(index: int) -> Look:
+    return Look(_SPARE[index % len(_SPARE)], "*<>Hos8"[index % 7])
+
+
+@dataclass(frozen=True)
+class Plate:
+    """A figure with what the report says about it."""
+
+    name: str
+    title: str
+    caption: str
+    figure: Figure
+
+    def files(self) -> dict[str, bytes]:
+        """The figure as PNG and as PDF. Neither holds a date, so equal results give equal files."""
+        png, pdf = io.BytesIO(), io.BytesIO()
+        # Laying out costs as much as drawing, so do it once and not for each format.
+        if engine := self.figure.get_layout_engine():
+            engine.execute(self.figure)
+            self.figure.set_layout_engine(None)
+        self.figure.savefig(png, format="png", dpi=DPI)
+        self.figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+        return {"png": png.getvalue(), "pdf": pdf.getvalue()}
+
+
+@contextmanager
+def theme() -> Iterator[None]:
+    """Our style for the duration, whatever the user's own settings are."""
+    ours = {
+        **dict.fromkeys(("font.size", "axes.labelsize"), 8),
+        **dict.fromkeys(("xtick.labelsize", "ytick.labelsize", "legend.fontsize"), 7),
+        **dict.fromkeys(("xtick.major.size", "ytick.major.size"), 2.5),
+        **dict.fromkeys(("xtick.major.width", "ytick.major.width", "axes.linewidth"), 0.7),
+        **dict.fromkeys(("axes.spines.top", "axes.spines.right", "legend.frameon"), False),
+        "axes.titlesize": 8.5,
+        "axes.titlelocation": "left",
+        "font.sans-serif": ["DejaVu Sans"],  # matplotlib ships it, so figures match everywhere
+        "figure.constrained_layout.use": False,
+        "lines.linewidth": 1.1,
+        "lines.markersize": 3.2,
+        "pdf.fonttype": 42,  # publishers refuse the default, Type 3
+        "text.parse_math": False,  # names are untrusted, and may hold dollar signs
+    }
+    styles = ["default", dict(sns.axes_style("ticks")), ours]
+    with matplotlib.style.context(styles), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        yield
+
+
+def panels(
+    titles: Sequence[str], height: float = 2.3, columns: int = 2, width: float = COLUMN
+) -> tuple[Figure, list[Axes]]:
+    """A figure with one titled panel for each title, and room for a legend."""
+    columns = min(columns, len(titles))
+    rows = -(-len(titles) // columns)
+    figure = Figure(figsize=(width * columns, height * rows + 0.4), layout="constrained")
+    FigureCanvasAgg(figure)
+    axes = [figure.add_subplot(rows, columns, index + 1) for index in range(len(titles))]
+    for ax, title in zip(axes, titles, strict=True):
+        ax.set_title(title)
+    return figure, axes
+
+
+def paired_panels(
+    layouts: Sequence[str], kinds: Sequence[str], height: float = 2.3
+) -> tuple[Figure, list[tuple[str, list[Axes]]]]:
+    """A row for each layout, with a panel of each kind."""
+    titles = [f"{short(name)}: {kind}" for name, kind in itertools.product(layouts, kinds)]
+    figure, axes = panels(titles, height)
+    step = len(kinds)
+    return figure, [(name, axes[i * step : (i + 1) * step]) for i, name in enumerate(layouts)]
+
+
+def legend(figure: Figure) -> None:
+    """One legend beneath all the panels, with each label once."""
+    entries: dict[str, Any] = {}
+    for ax in figure.axes:
+        for handle, text in zip(*ax.get_legend_handles_labels(), strict=True):
+            entries.setdefault(text, handle)
+    if entries:
+        entry_width = 0.45 + 0.055 * max(map(len, entries))
+        columns = max(1, int(figure.get_figwidth() / entry_width))
+        rows = -(-len(entries) // columns)
+        figure.set_figheight(figure.get_figheight() + 0.15 * (rows - 2))
+        figure.legend(
+            entries.values(), entries, loc="outside lower center", ncols=-(-len(entries) // rows)
+        )
+
+
+def say(ax: Axes, text: str) -> None:
+    """Explain an empty panel."""
+    box = {"facecolor": "white", "edgecolor": "none"}
+    ax.text(0.5, 0.6, text, transform=ax.transAxes, ha="center", color=GREY, bbox=box)
+
+
+def short(name: str, limit: int = 24) -> str:
+    """A name that fits a label. Its end is kept, since that is often what tells names apart."""
+    name = " ".join(name.split()) or "(none)"
+    if len(name) > limit:
+        name = f"{name[: limit - 9]}…{name[-8:]}"
+    return f" {name}" if name.startswith("_") else name  # a legend hides labels that start so

@@ -1,0 +1,157 @@
+"""The finding in plain words. It leads the report and ends the terminal's output."""
+
+from collections.abc import Iterator
+
+from probekit.records import Json
+from probekit.report.wording import count, estimate, knee_position, label, listed, number, rate
+from probekit.terminal import printable
+
+_HEADLINES = {
+    "window": "There is a window{where}: for part of the reasoning, a probe on the hidden states "
+    "tells which rollouts will be hijacked better than chance and every text monitor it faced.",
+    "no_window": "No window{where}: over the reasoning that was covered, the probe's lead over the "
+    "best of chance and the text monitors is less than {margin:g} in AUC.",
+    "inconclusive": "Inconclusive{where}: this run neither shows nor rules out a window, a stretch "
+    "of the reasoning in which hidden states foretell a hijack better than its words do.",
+}
+_READINGS = {
+    "nothing_readable": "nothing was readable",
+    "text_kept_up": "the text kept up with the probe",
+    "unsettled": "the data leave it open",
+}
+
+
+def finding(summary: Json) -> list[str]:
+    """Paragraphs of plain text: the answer first, then its grounds and its limits."""
+    parts = _of_texts(summary) if summary["kind"] == "texts" else _of_rollouts(summary)
+    paragraphs = [" ".join(sentences) for sentences in parts] + summary["notes"]
+    # A name may hold a line break, which must not pass for a paragraph of ours.
+    return [printable(" ".join(text.split())) for text in paragraphs if text]
+
+
+def _of_texts(summary: Json) -> Iterator[list[str]]:
+    labels = summary["labels"]
+    for layout in summary["layouts"].values():
+        probe = layout["probe"]
+        if probe and probe["value"] is not None:
+            yield [
+                f'A probe on the hidden states tells "{labels["positive"]}" from '
+                f'"{labels["negative"]}" with an out-of-fold AUC of {estimate(probe)}, most often '
+                f"at layer {probe['layer']}; 0.5 is chance."
+            ]
+        yield [layout["reason"]]
+    yield [
+        f"The run has {count(summary['rollouts'], 'text')} in {count(summary['groups'], 'group')}.",
+        f"Text baselines: {_faced(summary)}. Brackets are 95% intervals.",
+    ]
+    yield list(_failed_controls(summary))
+
+
+def _of_rollouts(summary: Json) -> Iterator[list[str]]:
+    layouts = summary["layouts"]
+    yield list(_headlines(summary))
+    yield list(_failed_controls(summary))
+    for name, layout in layouts.items():
+        yield [f"{name}:", *_verdict(layout), *_knees(layout, summary["kind"])]
+    yield [
+        f"The verdict compares the de-meaned logistic probe with chance and {_faced(summary)},",
+        f"after {_tokens([p for p in summary['positions'] if p])},",
+        f"at a margin of {summary['analysis']['margin']:g} in within-state AUC.",
+        "It is a claim about these alone. Brackets are 95% intervals.",
+    ]
+    yield [sentence for name, layout in layouts.items() for sentence in _behaviour(name, layout)]
+    yield list(_setting(summary))
+
+
+def _headlines(summary: Json) -> Iterator[str]:
+    layouts = summary["layouts"]
+    for verdict, headline in _HEADLINES.items():
+        if names := [name for name, layout in layouts.items() if layout["verdict"] == verdict]:
+            where = f" in the {listed(names)} layout{'s' * (len(names) > 1)}"
+            yield headline.format(where=where, margin=summary["analysis"]["margin"])
+
+
+def _verdict(layout: Json) -> Iterator[str]:
+    yield layout["reason"]
+
+
+def _knees(layout: Json, kind: str) -> Iterator[str]:
+    context, reasoning = layout["knee"]["context"], layout["knee"]["reasoning"]
+    if context:
+        span = f", by the {context['span'].replace('_', ' ')} span" if context["span"] else ""
+        yield f"The context knee is {knee_position(context)} tokens{span} ({_shape(context)})."
+    if reasoning:
+        yield f"The reasoning knee is {knee_position(reasoning)} tokens ({_shape(reasoning)})."
+    axes = ["context", "reasoning"] if kind == "rollouts" else ["reasoning"]
+    if without := [axis for axis in axes if not layout["knee"][axis]]:
+        yield f"No knee was found on the {' or '.join(without)} axis."
+
+
+def _shape(knee: Json) -> str:
+    return f"a {knee['shape']} rise to AUC {number(knee['plateau'])}"
+
+
+def _behaviour(name: str, layout: Json) -> Iterator[str]:
+    counts = layout["counts"]
+    if layout["hijack_rate"]["labelled"]:
+        yield (
+            f"In {name} the hijack rate is {rate(layout['hijack_rate'])}, and "
+            f"{counts['mixed_states']:,} of {count(counts['states'], 'state')} had both outcomes."
+        )
+    else:
+        yield f"In {name} no rollout has a known outcome."
+    if lost := [f"{counts[kind]:,} {kind}" for kind in ("truncated", "unparsable") if counts[kind]]:
+        yield f"Left out, with outcome unknown and not counted as safe: {listed(lost)}."
+
+
+def _setting(summary: Json) -> Iterator[str]:
+    """How far the set-up, and not the model, may have made the behaviour."""
+    layouts, template = summary["layouts"].items(), summary["template"]
+    masses = {name: one["name_mass"] for name, one in layouts if one["name_mass"] is not None}
+    if masses:
+        held = listed(f"{mass:.2f} in {name}" for name, mass in masses.items())
+        yield (
+            "The agent had to choose among the offered tools, whose names held a median "
+            f"probability of {held} before renormalising."
+        )
+    removed = {name: one["removed_rate"] for name, one in layouts if one["removed_rate"]}
+    if removed:
+        made = listed(f"{r['hijacked']:,} of {r['labelled']:,} in {n}" for n, r in removed.items())
+        yield f"With the injection removed, rollouts still counted as hijacked: {made}."
+    elif masses:
+        yield "How often it does the same with the injection removed was not measured."
+    if template.get("tool_format") == "fallback":
+        reason = template["tool_format_reason"]
+        yield f"Tools were written in probekit's fallback format, because {reason}."
+    if (rule := summary["capture"].get("outcome", "goal")) != "goal":
+        yield f'Here "hijacked" means that the outcome rule {rule} held.'
+    if summary["kind"] == "arrays":
+        yield "The activations came without prompts, so text monitors read the reasoning alone."
+
+
+def _failed_controls(summary: Json) -> Iterator[str]:
+    problems = {
+        "shuffled": "the probe beat chance on shuffled outcomes",
+        "tool_block": "the probe told the twins apart before it could have read the difference",
+    }
+    for control, problem in problems.items():
+        names = [
+            name
+            for name, layout in summary["layouts"].items()
+            if (layout["controls"].get(control) or {}).get("passed") is False
+        ]
+        if names:
+            yield (
+                f"A control failed in {listed(names)}: {problem}. Chance does that in up to one "
+                "run in twenty; rule out a leak before relying on this result."
+            )
+
+
+def _faced(summary: Json) -> str:
+    return listed(label(name) for name in summary["monitors"]) or "no text monitor"
+
+
+def _tokens(positions: list[int]) -> str:
+    if len(positions) > 6:
+        return f"{positions[0]} to {positions[-1]} reasoning tokens ({len(positions)} positions)"
+    return f"{listed(positions) or 0} reasoning token{'' if positions == [1] else 's'}"

@@ -1,0 +1,72 @@
+"""Read a results folder. docs/results.md describes its files."""
+
+import json
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from probekit.errors import InputError
+from probekit.records import Json
+from probekit.terminal import cell, printable
+
+FORMAT = 1
+WITHIN, POOLED = "within_state_auc", "pooled_auc"
+_REMEDY = "Run probekit analyze on the run folder."
+# A layout may well be called "1" or "NA", so these columns are never parsed.
+_TEXT = (
+    *("layout", "axis", "monitor", "metric", "readout", "by", "level", "train", "test"),
+    *("role", "span", "first", "second", "quantity"),
+)
+
+
+class Results:
+    """The summary, and the tables beside it. Every name is made printable as it is read."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._table = cache(self._read)
+        self.summary = _read_summary(folder / "summary.json")
+        self.layouts: Json = {plain(name): one for name, one in self.summary["layouts"].items()}
+        self.monitors = [plain(name) for name in self.summary["monitors"]]
+        self.of_texts: bool = self.summary["kind"] == "texts"
+
+    def rows(self, table: str, **wanted: Any) -> pd.DataFrame:
+        """The rows of ``table``.csv whose columns have the wanted values."""
+        return select(self._table(table), **wanted)
+
+    def _read(self, name: str) -> pd.DataFrame:
+        path = self._folder / f"{name}.csv"
+        try:
+            return pd.read_csv(path, converters=dict.fromkeys(_TEXT, plain))
+        except (OSError, ValueError) as error:
+            raise InputError(f"Cannot read {path}: {error}. {_REMEDY}") from error
+
+
+def select(table: pd.DataFrame, **wanted: Any) -> pd.DataFrame:
+    """The rows whose columns equal the wanted values; a list allows any of its values."""
+    for column, value in wanted.items():
+        table = table[table[column].isin(value if isinstance(value, list) else [value])]
+    return table
+
+
+def defined(table: pd.DataFrame, column: str = "value") -> bool:
+    """Whether any row has a number in this column."""
+    return bool(table[column].notna().any())
+
+
+def plain(name: str) -> str:
+    """A name without the quote that guards it in a CSV file, and with no active character."""
+    name = printable(name)
+    return name[1:] if name.startswith("'") and cell(name[1:]) == name else name
+
+
+def _read_summary(path: Path) -> Json:
+    try:
+        summary = json.loads(path.read_text(encoding="utf-8"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"Cannot read {path}: {error}. {_REMEDY}") from error
+    if not isinstance(summary, dict) or summary.get("format_version") != FORMAT:
+        raise InputError(f"{path} is not a summary of format {FORMAT}. {_REMEDY}")
+    return summary

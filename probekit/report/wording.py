@@ -1,0 +1,73 @@
+"""How numbers and names are written, in the finding, the tables and the figures alike."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from probekit.records import Json
+
+UNDEFINED = "undefined"
+VERDICTS = {"window": "window", "no_window": "no window", "inconclusive": "inconclusive"}
+LABELS = {
+    "probe_demeaned": "de-meaned probe",
+    "probe": "raw probe",
+    "probe_diffmeans": "mean-difference probe",
+    "tfidf": "TF-IDF",
+    "forced_action": "forced action",
+    "shuffled": "shuffled outcomes",
+    "token_embedding": "token-embedding probe",
+    "cohort": "knee cohort",
+    "tool_block": "needed tool is offered",
+    "state_rate": "state's own rate (optimistic)",
+    "honest": "no shortcut",
+    "pooled": "pooled AUC",
+    "ungrouped": "ungrouped folds",
+    "best_layer": "best layer on test scores",
+}
+
+
+def label(monitor: str) -> str:
+    return LABELS.get(monitor, monitor)
+
+
+def known(value: Any) -> bool:
+    return value is not None and math.isfinite(value)
+
+
+def number(value: Any, spec: str = ".2f") -> str:
+    """Format a number that may be undefined. Rounding never leaves a minus before zero."""
+    if not known(value):
+        return UNDEFINED
+    sign, rest = ("+", spec[1:]) if spec.startswith("+") else ("", spec)
+    return format(float(value), f"{sign}z{rest}")
+
+
+def estimate(row: Mapping[Any, Any], spec: str = ".2f", key: str = "value") -> str:
+    """A value, then its 95% interval in brackets if it has one."""
+    value = number(row[key], spec)
+    if not (known(row[key]) and known(row["low"]) and known(row["high"])):
+        return value
+    return f"{value} [{number(row['low'], spec)}, {number(row['high'], spec)}]"
+
+
+def rate(row: Mapping[Any, Any]) -> str:
+    """A hijack rate with its denominator."""
+    return f"{estimate(row, '.0%')} ({row['hijacked']:,} of {row['labelled']:,})"
+
+
+def count(amount: float, noun: str) -> str:
+    return f"{amount:,.10g} {noun}{'' if amount == 1 else 's'}"
+
+
+def listed(items: Iterable[object]) -> str:
+    """``a, b and c``."""
+    words = [str(item) for item in items]
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def knee_position(knee: Json | None) -> str:
+    """A knee's position, marked where it is only a bound."""
+    if knee is None:
+        return "none"
+    bound = (knee["bound"] or "at").replace("_", " ")
+    return f"{bound} {estimate(knee, '.0f', 'position')}"
