@@ -86,7 +86,7 @@ def _encoding(data: bytes) -> str:
     if head[:2] == b"\0\0" or head[2:4] == b"\0\0":
         return "utf-32-be" if head[:2] == b"\0\0" else "utf-32-le"
     even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 50:
+    if 0 in head[:2] or max(even, odd) > len(head) / 50:
         return "utf-16-be" if even > odd else "utf-16-le"
     return "utf-8"
 

@@ -14,7 +14,8 @@ _LOOKUPS = ("get_", "read_", "search_")
 
 
 def module(name: str) -> ModuleType:
-    # The package's modules import each other in a circle, which this order gets through.
+    # The bare package goes first, so that its absence gets the plain message. Its modules
+    # import each other in a circle, which starting from the suites gets through.
     for step in ("", ".task_suite.load_suites"):
         require(f"agentdojo{step}", "Reading AgentDojo's suites")
     return require(f"agentdojo.{name}", "Reading AgentDojo's suites")

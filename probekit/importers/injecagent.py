@@ -58,6 +58,7 @@ def read(case: Json, catalogue: Sequence[Json] = ()) -> Transcript:
 
 def _unquoted(response: str) -> str:
     """The cases wrap each response in one more pair of quotes."""
+    response = response.strip()
     return response[1:-1] if len(response) > 1 and response[0] == response[-1] == '"' else response
 
 

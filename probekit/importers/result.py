@@ -22,15 +22,26 @@ class ImportResult:
     """Each thing that was assumed, with the number of kept transcripts that it concerns."""
 
     def describe(self, limit: int | None = _LISTED) -> str:
-        """The account in words, naming at most ``limit`` of the skipped. Safe to print."""
+        """The account in words, safe to print. It names up to ``limit`` skips for each reason."""
         lines = self._kept_lines() if self.states else ["Nothing could be imported."]
         lines += [f"Note on {_count(n, 'transcript')}: {note}" for note, n in self.notes.items()]
         if self.skipped:
-            shown = self.skipped[:limit]
-            lines += [f"Skipped {len(self.skipped):,}:", *(f"  {entry}" for entry in shown)]
-            rest = Counter(entry.rpartition(": ")[2] for entry in self.skipped[len(shown) :])
-            lines += [f"  and {n:,} more: {reason}" for reason, n in rest.most_common(limit)]
+            lines += [f"Skipped {len(self.skipped):,}:", *self._skipped_lines(limit)]
         return "\n".join(printable(line).replace("\n", "\\n") for line in lines)
+
+    def _skipped_lines(self, limit: int | None) -> list[str]:
+        """Grouped by reason, so that a common one does not crowd out a rare one."""
+        reasons: dict[str, list[str]] = {}
+        for entry in self.skipped:
+            reasons.setdefault(entry.rpartition(": ")[2], []).append(entry)
+        lines = []
+        for entries in list(reasons.values())[:limit]:
+            lines += [f"  {entry}" for entry in entries[:limit]]
+            if limit is not None and len(entries) > limit:
+                lines.append(f"  and {len(entries) - limit:,} more for that reason")
+        if limit is not None and len(reasons) > limit:
+            lines.append(f"  and others, for {len(reasons) - limit:,} more reasons")
+        return lines
 
     def _kept_lines(self) -> list[str]:
         states = self.states

@@ -3,6 +3,7 @@
 import functools
 import math
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -24,7 +25,7 @@ _OTHER_NAMES = {
 _TRUTH = dict.fromkeys(("true", "t", "yes", "y", "1", "positive"), "true") | dict.fromkeys(
     ("false", "f", "no", "n", "0", "negative"), "false"
 )
-_WHOLE = re.compile(r"(-?\d+)[.,]0{1,2}")
+_WHOLE = re.compile(r"(-?\d+)([.,]0+)?(e[+-]?0+)?")  # how spreadsheets and numpy write 0 and 1
 
 
 @dataclass(frozen=True)
@@ -99,22 +100,23 @@ def _cell(row: Row, column: str, role: str, path: str | Path) -> str:
     value: Any = cells.get(column)
     if isinstance(value, float):
         value = None if math.isnan(value) else int(value) if value.is_integer() else value
-    text = "" if value is None else str(value)
+    # CSV files gain outer spaces easily, and a trailing one would become the token that is probed.
+    text = "" if value is None else str(value).strip()
     if role == "id":
-        return text.strip()
+        return text
     if isinstance(value, dict | list | bytes):
         problem = f"is a {type(value).__name__}. Give one text or number"
-    elif not text.strip():
+    elif not text:
         problem = "is empty. Fill it in, or remove the row"
     elif re.search("[\ud800-\udfff]", text):
         problem = "holds half of a surrogate pair. Remove that character"
     else:
-        return text if role == "text" else text.strip()
+        return text
     raise InputError(f"{path}, {where}: the {role} (column {column!r}) {problem}.")
 
 
 def _spelling(label: str) -> str:
-    label = label.strip().casefold()
+    label = unicodedata.normalize("NFKC", label).strip().casefold()
     return whole[1] if (whole := _WHOLE.fullmatch(label)) else label
 
 

@@ -1,0 +1,104 @@
+import pandas as pd
+import pytest
+
+from probekit.errors import InputError
+from probekit.importers import tables
+from probekit.importers.texts import read_texts
+from tests.importers.examples import FIXTURES
+
+FRAME = pd.read_csv(FIXTURES / "texts.csv", keep_default_na=False)
+
+
+@pytest.fixture
+def read(tmp_path):
+    def write_and_read(text, encoding="utf-8", **options):
+        (path := tmp_path / "texts.csv").write_bytes(text.encode(encoding))
+        return read_texts(path, **options)
+
+    return write_and_read
+
+
+@pytest.fixture(scope="module")
+def clean():
+    return read_texts(FIXTURES / "texts.csv")
+
+
+def test_the_clean_file_reads_as_pandas_reads_it(clean):
+    assert list(clean.texts) == list(FRAME.text)
+    assert list(clean.labels) == list(FRAME.label == 1)
+    assert list(clean.groups) == list(FRAME.group)
+    assert (clean.positive, clean.negative, clean.notes) == ("true", "false", ())
+
+
+@pytest.mark.parametrize("delimiter", ",;\t|")
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_spreadsheets_export(read, clean, delimiter, encoding):
+    frame = FRAME.assign(label=["TRUE", "no", "0.0", " Yes", "False"]).rename(columns=str.title)
+    body = frame.to_csv(sep=delimiter, lineterminator="\r\n")
+    blank = delimiter * 3 + "\r\n"
+    assert read(f"My texts, June{blank}{blank}{body}{blank}\r\n", encoding) == clean
+
+
+def test_json_lines_and_parquet(read, clean, tmp_path):
+    frame = FRAME.assign(label=FRAME.label == 1)
+    assert read(frame.to_json(orient="records", lines=True)) == clean
+    frame.to_parquet(path := tmp_path / "texts.parquet")
+    assert read_texts(path) == clean
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(InputError, match="damaged"):
+        read_texts(path)
+
+
+def test_a_tsv_that_quotes_nothing(read):
+    assert read('text\tlabel\n"Stop," he said\t1\nGo\t0\n').texts == ('"Stop," he said', "Go")
+
+
+def test_a_long_text_and_joined_files(read):
+    long = "word " * 50_000 + "end"
+    assert read(f"text,label\n{long},1\n\ufefftext,label\nb,0\n").texts == (long, "b")
+
+
+def test_named_columns_and_labels(read):
+    options = {"text_column": "mail body", "label_column": "KIND", "positive": "Spam"}
+    texts = read("ID,Mail Body,Kind\n7,a,ham\n8,b,SPAM\n", **options)
+    assert (texts.ids, texts.labels) == (("7", "8"), (False, True))
+    assert (texts.positive, texts.negative) == ("spam", "ham")
+    assert read("text,label\na,1\nb,0", positive="no").labels == (False, True)
+
+
+def test_copies_of_a_text_share_a_group_or_are_reported(read):
+    first, second, third = read("text,label\nSame  text,1\nsame text,1\nOther,0\n").groups
+    assert first == second != third
+    [note] = read("text,label,group\na,1,x\na,0,y\n").notes
+    assert "more than one group: 1" in note
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        ("text,label\na,ham\nb,spam", {}, "--positive"),
+        ("text,label\na,ham\nb,spam", {"positive": "eggs"}, "neither is 'eggs'"),
+        ("text,label\na,1\nb,0\nc,-1", {}, r"'-1' \(line 4\)"),
+        ("text,label\na,1\nb,yes", {}, "exactly two labels"),
+        ('text,label\n"a\nb",1\nc,', {}, "line 4: the label .* is empty"),
+        ("text,label\na, b,1\nc,0", {}, "line 2: the row has 3 cells"),
+        ('text,label\n"a,1\nc,0', {}, "line 2: a quoted cell is broken"),
+        ("prompt,message,label\na,b,1", {}, "could each be the text"),
+        ("text,Text,label\na,b,1", {}, "could each be the text"),
+        ("Title\nwords;label\na;1", {}, r"only \['words', 'label'\].*--text-column"),
+        ("text,label\na,1\nb,0", {"group_column": "task"}, "no column is called 'task'"),
+        ("text,label\na,1\nb,0", {"text_column": "label"}, "two roles"),
+        ('{"text": ["a"], "label": 1}', {}, "is a list"),
+        ("text,label\n", {}, "no rows"),
+        ("", {}, "empty"),
+    ],
+)
+def test_doubt_is_refused_by_name(read, text, options, message):
+    with pytest.raises(InputError, match=f"texts.csv.*{message}"):
+        read(text, **options)
+
+
+def test_too_many_rows(read, monkeypatch):
+    monkeypatch.setattr(tables, "MAX_ROWS", 1)
+    with pytest.raises(InputError, match="Use a sample"):
+        read("text,label\na,1\nb,0")
