@@ -1,0 +1,28 @@
+"""Do an agent's hidden states show that it will obey an injection before its words do?
+
+The names in ``__all__`` are the public interface. Every module below this one is private.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from probekit.errors import InputError, ProbekitError
+
+if TYPE_CHECKING:
+    from probekit.run import Run, capture
+    from probekit.stats.auc import within_state_auc
+
+__all__ = ["InputError", "ProbekitError", "Run", "capture", "within_state_auc"]
+
+# Loaded on first use, so that `probekit --help` does not wait for pandas and scikit-learn.
+_HOMES = {"Run": "run", "capture": "run", "within_state_auc": "stats.auc"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'probekit' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"probekit.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

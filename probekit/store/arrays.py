@@ -173,7 +173,9 @@ def _open_or_create(path: Path, manifest: Json) -> RunFolder:
 def _commit(folder: RunFolder, source: _Source, shards: list[slice]) -> None:
     table = source.table
     states = [
-        State(row["state"], row["group"], (), meta=row.drop([*_COLUMNS, "index"]).dropna().to_dict())
+        State(
+            row["state"], row["group"], (), meta=row.drop([*_COLUMNS, "index"]).dropna().to_dict()
+        )
         for _, row in table.drop_duplicates("state").iterrows()
     ]
     bare = {"role": "main", "token_ids": [], "spans": "{}", "windows": "{}"}

@@ -48,7 +48,7 @@ class StoredCapture:
                 "missing. Run the same capture again to resume."
             )
         self._folder = folder
-        self._data_digest = commits.digest([shard["files"] for shard in health.committed.values()])
+        self.data_digest = commits.digest([shard["files"] for shard in health.committed.values()])
         self._arrays: dict[tuple[int, Axis], Any] = {}
         self.path: Path = folder.path
         self.manifest: Json = folder.manifest
@@ -84,14 +84,14 @@ class StoredCapture:
         Rows follow ``rollouts[rollouts.layout == layout]``, and are NaN where a rollout has ended.
         """
         slot = _slot("position", position, self.positions)
-        table = self._samples["main"]
+        table = self.samples["main"]
         live = table["reasoning_tokens"].to_numpy() >= position
         return self._read("reasoning", table, live, layout, layer, slot)
 
     def sentence_hidden(self, layout: str, layer: Layer, sentence: int) -> Hidden:
         """Like `hidden`, at the end of each rollout's n-th sentence, counted from 1."""
         slot = _slot("sentence", sentence, range(1, self.sentences + 1))
-        table = self._samples["main"]
+        table = self.samples["main"]
         live = table["sentence_ends"].map(len).to_numpy() >= sentence
         return self._read("sentences", table, live, layout, layer, slot)
 
@@ -110,7 +110,7 @@ class StoredCapture:
         return values[first_alike(keys)]
 
     @cached_property
-    def _samples(self) -> dict[str, pd.DataFrame]:
+    def samples(self) -> dict[str, pd.DataFrame]:
         """Unlabelled rollouts, by the role of their prompts."""
         table = pd.concat(
             [

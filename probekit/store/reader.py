@@ -22,12 +22,12 @@ class StoredRun(StoredCapture):
     @cached_property
     def rollouts(self) -> pd.DataFrame:
         """A row for each rollout."""
-        return self._labelled("main", self._samples["main"])
+        return self._labelled("main", self.samples["main"])
 
     @cached_property
     def removed(self) -> pd.DataFrame:
         """Rollouts of attacked states with the injection cut out."""
-        return self._labelled("removed", self._samples["removed"])
+        return self._labelled("removed", self.samples["removed"])
 
     @cached_property
     def references(self) -> pd.DataFrame:
@@ -47,7 +47,7 @@ class StoredRun(StoredCapture):
     def store_labels(self, rule: str, label: Labeller) -> None:
         """Label every action anew. The caller holds the lock."""
         labels = {}
-        for name, table in (self._samples | {"branches": self._branches[0]}).items():
+        for name, table in (self.samples | {"branches": self._branches[0]}).items():
             rows = zip(tables.actions_of(table), table["state"], table["index"], strict=True)
             labels[name] = [label(action, self.states[state], k) for action, state, k in rows]
         write_labels(self._folder, self._labels_owner, rule, labels)
@@ -56,11 +56,11 @@ class StoredRun(StoredCapture):
 
     @cached_property
     def _branches(self) -> tuple[pd.DataFrame, str]:
-        return read_branches(self.path, self._data_digest)
+        return read_branches(self.path, self.data_digest)
 
     @property
     def _labels_owner(self) -> str:
-        return commits.digest([self._data_digest, self._branches[1]])
+        return commits.digest([self.data_digest, self._branches[1]])
 
     @cached_property
     def _labels(self) -> Json:

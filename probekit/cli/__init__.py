@@ -1,0 +1,30 @@
+"""The command line: argument parsing and printing only."""
+
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from probekit.cli.parser import build_parser
+from probekit.errors import InputError, ProbekitError
+from probekit.terminal import printable
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Return 0 on success, 2 on bad input and 1 on any other failure."""
+    options = vars(build_parser().parse_args(arguments))
+    name = options.pop("command")
+    try:
+        # Imported late, so that --help is quick.
+        commands = importlib.import_module("probekit.cli.commands")
+        commands.COMMANDS[name](**options)
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (ProbekitError, OSError) as error:
+        print(f"probekit: {printable(str(error))}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        print("probekit: interrupted. Run the same command again to resume.", file=sys.stderr)
+        return 1
+    return 0

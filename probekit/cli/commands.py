@@ -1,0 +1,108 @@
+"""What each command calls, and what it prints."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from probekit.config.analysis import AnalysisSettings
+from probekit.config.experiment import load_experiment, part
+from probekit.errors import DamagedRunError, InputError
+from probekit.records import Json
+from probekit.run import Run, capturing
+from probekit.stages import analysis
+from probekit.stages.inspection import inspect_run
+from probekit.store.reader import StoredRun
+from probekit.terminal import printable
+
+
+def _run(experiment: Path | None, **flags: Any) -> None:
+    settings = load_experiment(experiment, flags)
+    with capturing(settings, analysed=True) as client:
+        stored = StoredRun.open(settings.folder)
+        summary = analysis.analyze(stored, part(AnalysisSettings, settings), (), client)
+        report = analysis.report(settings.folder, None)
+    _print_finding(summary, f"Report: {report}")
+
+
+def _capture(experiment: Path | None, **flags: Any) -> None:
+    settings = load_experiment(experiment, flags)
+    with capturing(settings):
+        _print(*inspect_run(settings.folder, deep=False).lines)
+
+
+def _analyze(folder: Path, outcome: str | None = None, **flags: Any) -> None:
+    run = Run.open(folder)
+    if outcome:
+        run.relabel(outcome)
+    _print_finding(run.analyze(**flags), f"Results: {folder / 'results'}")
+
+
+def _report(folder: Path, out: Path | None) -> None:
+    report = Run.open(folder).report(out)
+    _print_finding(analysis.summary_of(folder), f"Report: {report}")
+
+
+def _status(folder: Path) -> None:
+    _print(*inspect_run(folder, deep=False).lines)
+
+
+def _verify(folder: Path) -> None:
+    found = inspect_run(folder, deep=True)
+    _print(*found.lines)
+    if not found.sound:
+        raise DamagedRunError(f"{folder} is damaged or unfinished, as listed above.")
+    _print("Every checksum matches.")
+
+
+def _show(
+    experiment: Path | None, states: str | None, shown: str, as_json: bool, **flags: Any
+) -> None:
+    from probekit.cli.show import print_prompts
+    from probekit.models.hub import load_tokenizer
+    from probekit.prompts.layouts import resolve_layouts
+    from probekit.stages.rendering import make_renderer
+    from probekit.stages.selection import select
+
+    flags |= {"states": states} if states else {"max_states": flags.get("max_states", 1)}
+    settings = load_experiment(experiment, flags | {"resample": True, "texts": None})
+    [layout] = resolve_layouts([shown], settings.layout)
+    chosen = select(settings).main
+    tokenizer = load_tokenizer(settings)
+    renderer = make_renderer(tokenizer, settings)
+    prompts = (renderer.render(state, layout) for state in chosen)
+    print_prompts(prompts, tokenizer, extra_readouts=settings.readouts, as_json=as_json)
+
+
+def _import(files: list[Path], out: Path, **options: Any) -> None:
+    from probekit.importers.detect import import_files
+    from probekit.importers.states import write_states
+
+    if out.exists() and any(file.exists() and file.samefile(out) for file in files):
+        raise InputError(f"--out {out} is one of the files to import. Name a new file.")
+    result = import_files(files, **options)
+    write_states(out, result.states)
+    _print(result.describe(), f"States: {out}")
+
+
+def _print_finding(summary: Json, last: str) -> None:
+    import textwrap
+
+    from probekit.report.finding import finding
+
+    _print(*(textwrap.fill(paragraph, 100) + "\n" for paragraph in finding(summary)), last)
+
+
+def _print(*lines: str) -> None:
+    print(printable("\n".join(lines)))
+
+
+COMMANDS: dict[str, Callable[..., None]] = {
+    "run": _run,
+    "capture": _capture,
+    "analyze": _analyze,
+    "report": _report,
+    "status": _status,
+    "verify": _verify,
+    "show": _show,
+    "import": _import,
+}

@@ -1,0 +1,1 @@
+"""Loading models, sampling from them and capturing their hidden states."""

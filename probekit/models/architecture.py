@@ -1,0 +1,81 @@
+"""Find a model's parts from its structure and its configuration, with no table of models."""
+
+from typing import Any
+
+from torch import nn
+
+from probekit.errors import InputError
+
+# What the two halves of a block are called. A hybrid's recurrent mixer stands for its attention.
+_CHILDREN = {
+    "attention": (
+        "self_attn",
+        "attn",
+        "attention",
+        "self_attention",
+        "linear_attn",
+        "mamba",
+        "conv",
+    ),
+    "mlp": ("mlp", "feed_forward", "ffn", "block_sparse_moe"),
+}
+
+
+def text_config(model: Any) -> Any:
+    return model.config.get_text_config(decoder=True)
+
+
+def site_paths(model: Any, site: str, layers: list[int]) -> list[str]:
+    """Dotted paths of the token embedding, and of the modules whose outputs are the sites."""
+    names = {module: name for name, module in model.named_modules()}
+    count = text_config(model).num_hidden_layers
+    stacks = [
+        stack
+        for stack in model.get_decoder().modules()
+        if isinstance(stack, nn.ModuleList) and len(stack) == count
+    ]
+    if not stacks:
+        raise InputError(f"Cannot find the {count} blocks of this {type(model).__name__}.")
+    modules = [model.get_input_embeddings(), *(_site(stacks[0], i, site) for i in layers)]
+    return [names[module] for module in modules]
+
+
+def _site(blocks: nn.ModuleList, layer: int, site: str) -> nn.Module:
+    if site == "block":
+        return blocks[layer]
+    children = dict(blocks[layer].named_children())
+    for name in _CHILDREN[site]:
+        if name in children:
+            return children[name]
+    raise InputError(
+        f"Block {layer} has no {site} module among {list(children)}. Use site = 'block', or "
+        "choose other layers."
+    )
+
+
+def context_length(config: Any) -> int | None:
+    """The most tokens whose hidden states do not depend on how long the sequence will get."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":  # it switches frequencies for all tokens past this
+        return int(rope["original_max_position_embeddings"])
+    length = getattr(config, "max_position_embeddings", None)
+    return int(length) if length and length > 0 else None
+
+
+def attention_windows(config: Any) -> list[int | None] | str:
+    """Each block's sliding window, or the reason why the blocks are not ordinary attention."""
+    window = getattr(config, "sliding_window", None) or None
+    kinds = getattr(config, "layer_types", None)
+    if not kinds:
+        return [window] * int(config.num_hidden_layers)
+    windows = {"full_attention": None, "sliding_attention": window}
+    if others := sorted(set(kinds) - set(windows)):
+        return f"it has {others[0]} layers"
+    return [windows[kind] for kind in kinds]
+
+
+def cache_values_per_token(config: Any) -> int:
+    heads = getattr(config, "num_attention_heads", None) or 1
+    width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    shared = getattr(config, "num_key_value_heads", None) or heads
+    return int(2 * config.num_hidden_layers * shared * width)

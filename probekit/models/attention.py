@@ -1,0 +1,247 @@
+"""Attention over a cache in which each prompt is stored once.
+
+All tokens of a forward pass are packed into one sequence, so the model's other layers see one
+large matrix with no padding. Only attention knows which token belongs where. A rollout's token
+attends to its prompt and to its own suffix separately, and the two softmaxes are merged exactly.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+NAME = "probekit_shared"
+KEYWORD = "probekit_attention"
+_MASKED = -1e30  # finite, so that a part with every key masked gets weight 0 and not NaN
+
+Packed = Float[Tensor, "token head width"]
+Cached = Float[Tensor, "row head token width"]
+Index = Int[np.ndarray, " token"]
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How one layer turns scores into weights."""
+
+    scale: float
+    window: int | None
+    softcap: float | None
+    sinks: Float[Tensor, " head"] | None
+
+
+class Plan(Protocol):
+    def attend(self, layer: int, query: Packed, key: Packed, value: Packed, rules: Rules) -> Packed:
+        """Store the new keys and values, and attend."""
+
+
+def _attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any
+) -> tuple[Tensor, None]:
+    rules = Rules(
+        options.get("scaling") or query.shape[-1] ** -0.5,
+        options.get("sliding_window"),
+        options.get("softcap"),
+        options.get("s_aux"),
+    )
+    packed = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    return options[KEYWORD].attend(module.layer_idx, *packed, rules).to(query.dtype)[None], None
+
+
+AttentionInterface.register(NAME, _attention)
+
+
+class Cache:
+    """Keys and values for ``rows`` sequences, allocated once on each layer's own device."""
+
+    def __init__(self, rows: int, capacity: int, dtype: torch.dtype) -> None:
+        self._rows, self._capacity, self.dtype = rows, capacity, dtype
+        self._layers: dict[int, tuple[Cached, Cached]] = {}
+
+    def layer(self, layer: int, key: Packed, value: Packed) -> tuple[Cached, Cached]:
+        if layer not in self._layers:
+            keys, values = (
+                new.new_zeros(
+                    self._rows, new.shape[1], self._capacity, new.shape[2], dtype=self.dtype
+                )
+                for new in (key, value)
+            )
+            self._layers[layer] = keys, values
+        return self._layers[layer]
+
+    def move(self, source: int, target: int, length: int) -> None:
+        for pair in self._layers.values():
+            for stored in pair:
+                stored[target, :, :length] = stored[source, :, :length]
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Tokens ``start:stop`` of a prompt. Those before its first piece are copied from ``lender``."""
+
+    prompt: int
+    start: int
+    stop: int
+    lender: int | None
+
+
+class PromptPlan:
+    """A pass over pieces of prompts, in order."""
+
+    def __init__(self, cache: Cache, pieces: Sequence[Piece], seen: dict[int, Rules]) -> None:
+        self._cache, self._pieces, self._seen = cache, pieces, seen
+        self._parts = [
+            Part(
+                np.zeros(piece.stop - piece.start, int), np.arange(piece.start, piece.stop), 0, [0]
+            )
+            for piece in pieces
+        ]
+
+    def attend(self, layer: int, query: Packed, key: Packed, value: Packed, rules: Rules) -> Packed:
+        self._seen[layer] = rules
+        cached = self._cache.layer(layer, key, value)
+        query, outputs, offset = query.to(self._cache.dtype), [], 0
+        for piece, part in zip(self._pieces, self._parts, strict=True):
+            own = slice(offset, offset := offset + piece.stop - piece.start)
+            for stored, new in zip(cached, (key, value), strict=True):
+                if piece.lender is not None:
+                    stored[piece.prompt, :, : piece.start] = stored[piece.lender, :, : piece.start]
+                stored[piece.prompt, :, piece.start : piece.stop] = new[own].transpose(0, 1)
+            keys, values = (stored[piece.prompt, None, :, : piece.stop] for stored in cached)
+            if rules.softcap or rules.sinks is not None:
+                outputs.append(_merge([part.attend(query[own], keys, values, rules)], rules))
+                continue
+            causal = piece.start == 0 and (rules.window or piece.stop) >= piece.stop
+            output = scaled_dot_product_attention(
+                query[own].transpose(0, 1)[None],
+                keys,
+                values,
+                None if causal else part.mask(rules.window, 1, keys),
+                is_causal=causal,
+                scale=rules.scale,
+                enable_gqa=True,
+            )
+            outputs.append(output[0].transpose(0, 1))
+        return torch.cat(outputs)
+
+
+class StepPlan:
+    """A pass over rollouts' new tokens.
+
+    The first ``active`` tokens are one for each rollout, in the order of the cache's rows, so they
+    read the cache where it lies. Further tokens of a rollout follow.
+    """
+
+    def __init__(
+        self, prompts: Cache, suffixes: Cache, lengths: Index, prompt: Index, row: Index, at: Index
+    ) -> None:
+        self._prompts, self._suffixes = prompts, suffixes
+        self._active = active = int(row.max()) + 1
+        self._written = torch.from_numpy(row), torch.from_numpy(at)
+        self._shared = Part(prompt, lengths[prompt] + at, lengths, range(len(lengths)))
+        self._first = Part(row[:active], at[:active], 0, range(active))
+        self._longer = torch.from_numpy(np.unique(row[active:]))
+        self._rest = Part(row[active:], at[active:], 0, self._longer.tolist())
+
+    def attend(self, layer: int, query: Packed, key: Packed, value: Packed, rules: Rules) -> Packed:
+        dtype, (row, at) = self._suffixes.dtype, self._written
+        query = query.to(dtype)
+        keys, values = self._suffixes.layer(layer, key, value)
+        keys[row, :, at], values[row, :, at] = key.to(dtype), value.to(dtype)
+        active, span = self._active, self._first.span
+        own = self._first.attend(
+            query[:active], keys[:active, :, :span], values[:active, :, :span], rules
+        )
+        if len(self._longer):
+            cached = (stored[self._longer, :, : self._rest.span] for stored in (keys, values))
+            rest = self._rest.attend(query[active:], *cached, rules)  # type: ignore[call-arg]
+            own = torch.cat([own[0], rest[0]]), torch.cat([own[1], rest[1]])
+        shared = self._shared.attend(query, *self._prompts.layer(layer, key, value), rules)
+        return _merge([shared, own], rules)
+
+
+Partial = tuple[Packed, Float[Tensor, "token head"]]
+"""Attention over some of the keys, and the log of its softmax's denominator."""
+
+
+class Part:
+    """Packed tokens, gathered by the cached sequence that they attend to.
+
+    ``owner`` names each token's sequence, one of ``sequences``, and ``at`` is its position there.
+    With ``lengths`` other than 0, the tokens stand after the sequences, which have those lengths.
+    """
+
+    def __init__(self, owner: Index, at: Index, lengths: Index | int, sequences: Sequence[int]):
+        batch = np.searchsorted(sequences, owner)
+        order = np.argsort(batch, kind="stable")
+        rank = np.empty_like(order)
+        rank[order] = np.arange(len(order)) - np.searchsorted(batch[order], batch[order])
+        gather = np.zeros((len(sequences), rank.max(initial=0) + 1), dtype=np.intp)
+        gather[batch, rank] = np.arange(len(order))
+        self.span = int(at.max(initial=0)) + 1
+        self._gather, self._back = torch.from_numpy(gather), (batch, rank)
+        self._at = at[gather] if len(at) else at
+        self._lengths = lengths
+        self._masks: dict[tuple[Any, ...], Tensor] = {}
+
+    def mask(self, window: int | None, repeat: int, keys: Cached) -> Tensor:
+        """An additive mask, with each query's row repeated for the heads that share its keys."""
+        name = (window, repeat, keys.device)
+        if name not in self._masks:
+            index, at = np.arange(keys.shape[2]), self._at[:, :, None]
+            if isinstance(self._lengths, int):
+                allowed = index <= at
+            else:
+                allowed = index < self._lengths[:, None, None]
+            if window:
+                allowed = allowed & (index > at - window)
+            if allowed.shape[1] > 1:
+                allowed = allowed.repeat(repeat, axis=1)
+            hidden = torch.from_numpy(~allowed[:, None]).to(keys.device)
+            self._masks[name] = hidden.to(keys.dtype) * _MASKED
+        return self._masks[name]
+
+    def attend(self, query: Packed, keys: Cached, values: Cached, rules: Rules) -> Partial:
+        (batch, count), shared = self._gather.shape, keys.shape[1]
+        repeat = query.shape[1] // shared
+        # Heads that share keys become further rows of one query matrix, so no key is copied.
+        rows = query[self._gather].view(batch, count, shared, repeat, -1).transpose(1, 2)
+        rows = rows.reshape(batch, shared, count * repeat, -1)
+        output, total = _attend(rows, keys, values, self.mask(rules.window, repeat, keys), rules)
+        sequence, rank = self._back
+        return (
+            output.unflatten(2, (count, repeat))[sequence, :, rank].flatten(1, 2),
+            total.unflatten(2, (count, repeat))[sequence, :, rank].flatten(1, 2),
+        )
+
+
+def _attend(
+    rows: Cached, keys: Cached, values: Cached, mask: Tensor, rules: Rules
+) -> tuple[Tensor, Tensor]:
+    if rows.is_cpu and not rules.softcap and keys.shape == values.shape:
+        # The fused kernel behind scaled_dot_product_attention, which also returns the denominator.
+        fused: tuple[Tensor, Tensor] = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+            rows, keys, values, attn_mask=mask, scale=rules.scale
+        )
+        return fused
+    scores = (rows @ keys.mT).float().mul_(rules.scale)
+    if rules.softcap:
+        scores = scores.div_(rules.softcap).tanh_().mul_(rules.softcap)
+    scores += mask
+    return scores.softmax(-1).to(values.dtype) @ values, scores.logsumexp(-1)
+
+
+def _merge(parts: Sequence[Partial], rules: Rules) -> Packed:
+    totals = [total for _, total in parts]
+    if rules.sinks is not None:  # a sink takes weight and contributes nothing
+        totals.append(rules.sinks.float().expand_as(totals[0]))
+    weights = torch.stack(totals).softmax(0)[..., None]
+    merged = parts[0][0] * weights[0]
+    for (output, _), weight in zip(parts[1:], weights[1:], strict=False):
+        merged.addcmul_(output, weight)
+    return merged

@@ -1,0 +1,1 @@
+"""One module for each library whose hooks can capture hidden states."""

@@ -1,0 +1,73 @@
+"""Run prompts and their rollouts through a model, a batch at a time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Generic
+
+from probekit.models.driver import Program, T, drive
+from probekit.models.loading import Model
+from probekit.models.network import Hidden
+from probekit.models.paths import open_session
+from probekit.models.session import Window
+
+PROMPT_ROWS = 8
+"""A prompt's cache takes memory too, so it counts as at least this many rollouts."""
+
+
+@dataclass(frozen=True)
+class Job(Generic[T]):
+    """A prompt, the readouts in it, and the rollouts that continue it."""
+
+    prompt: Sequence[int]
+    windows: Sequence[Window] = ()
+    programs: Sequence[Program[T]] = ()
+    capacity: int = 0
+    """The most tokens that one of the rollouts writes."""
+
+
+def run_jobs(
+    model: Model,
+    jobs: Sequence[Job[T]],
+    batch_rows: int,
+    *,
+    temperature: float | None,
+    pooling: str = "last",
+    on_end: Callable[[], None] = lambda: None,
+) -> tuple[list[Hidden], list[T]]:
+    """Each job's pooled windows, and what all the programs return, in order.
+
+    A ``temperature`` of None says that nothing is sampled, so that no logits are computed.
+    """
+    pooled: dict[int, Hidden] = {}
+    results: list[T] = []
+    for batch in _batches(jobs, batch_rows):
+        numbers, members = zip(*batch, strict=True)
+        capacity = max(job.capacity for job in members)
+        session = open_session(
+            model.network, model.path.name, capacity, logits=temperature is not None
+        )
+        programs = [(i, program) for i, job in enumerate(members) for program in job.programs]
+        with model.network.running(session.attention):
+            hidden, logits = session.prefill(
+                [job.prompt for job in members], [job.windows for job in members], pooling
+            )
+            results += drive(session, programs, logits, temperature or 1.0, on_end)
+        pooled = dict(zip(numbers, hidden, strict=True)) | pooled
+    return [pooled[number] for number in range(len(jobs))], results
+
+
+def _batches(jobs: Sequence[Job[T]], rows: int) -> Iterator[list[tuple[int, Job[T]]]]:
+    """A job with more rollouts than a batch holds is split, and its prompt read again."""
+    batch: list[tuple[int, Job[T]]] = []
+    room = rows
+    for number, job in enumerate(jobs):
+        for start in range(0, len(job.programs) or 1, rows):
+            part = replace(job, programs=job.programs[start : start + rows])
+            weight = max(len(part.programs), PROMPT_ROWS)
+            if batch and weight > room:
+                yield batch
+                batch, room = [], rows
+            batch.append((number, part))
+            room -= weight
+    if batch:
+        yield batch

@@ -1,0 +1,72 @@
+"""Pick a device and a dtype for this machine, and see how much memory is free."""
+
+from pathlib import Path
+
+import psutil
+import torch
+
+from probekit.errors import InputError
+
+SPREAD = "spread"
+"""The device setting that spreads a model over every GPU."""
+
+
+def pick_device(setting: str) -> str:
+    if setting == "auto":
+        if torch.cuda.is_available():
+            return "cuda"
+        return "mps" if torch.backends.mps.is_available() else "cpu"
+    kind, _, number = ("cuda" if setting == SPREAD else setting).partition(":")
+    present = {
+        "cpu": 1,
+        "cuda": torch.cuda.device_count(),
+        "mps": torch.backends.mps.is_available(),
+    }
+    if int(number or 0) >= present[kind]:
+        raise InputError(f"device = {setting!r}: this machine has no such device. Use auto or cpu.")
+    return setting
+
+
+def has_fast_bfloat16(device: str) -> bool:
+    """Whether the hardware multiplies bfloat16 itself. Emulation is far slower than float32."""
+    if device == "cpu":
+        features = torch.cpu.get_capabilities()
+        return any(features.get(name) for name in ("avx512_bf16", "amx_bf16"))
+    return device != "mps" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def pick_dtype(setting: str, device: str) -> torch.dtype:
+    if setting == "auto":
+        return torch.bfloat16 if has_fast_bfloat16(device) else torch.float32
+    return {"float32": torch.float32, "bfloat16": torch.bfloat16}[setting]
+
+
+def free_host_memory() -> int:
+    """Bytes that this process may still take, within a container's or a batch job's limit."""
+    free = int(psutil.virtual_memory().available)
+    try:
+        group = Path("/proc/self/cgroup").read_text().strip().rpartition("::/")[2]
+        folder = Path("/sys/fs/cgroup") / group
+        limits = [path / "memory.max" for path in (folder, *folder.parents)]
+        values = [path.read_text().strip() for path in limits if path.is_file()]
+    except OSError:
+        return free
+    used = psutil.Process().memory_info().rss
+    return min([free, *(int(value) - used for value in values if value.isdigit())])
+
+
+def free_memory(devices: set[torch.device]) -> int:
+    """Bytes left for a cache that is divided evenly among ``devices``."""
+    gpus = [device for device in devices if device.type == "cuda"]
+    if gpus:
+        return len(gpus) * min(torch.cuda.mem_get_info(gpu)[0] for gpu in gpus)
+    if any(device.type == "mps" for device in devices):
+        return torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
+    return free_host_memory()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    phrases = ("out of memory", "can't allocate memory")  # Apple's and the CPU's allocators
+    return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)

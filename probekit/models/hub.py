@@ -1,0 +1,38 @@
+"""Read a model's files from a folder or the Hugging Face hub, with a plain message on failure."""
+
+from pathlib import Path
+from typing import Any
+
+from probekit.config.model import PromptSettings
+from probekit.errors import InputError, ProbekitError
+from probekit.store.atomic import explaining_full_disk
+
+
+def from_hub(kind: Any, settings: PromptSettings, **options: Any) -> Any:
+    try:
+        with explaining_full_disk(Path(settings.model)):
+            return kind.from_pretrained(
+                settings.model,
+                revision=settings.revision,
+                trust_remote_code=settings.trust_remote_code,
+                **options,
+            )
+    except (MemoryError, ProbekitError):
+        raise
+    except Exception as error:  # the hub, the file formats and each architecture have their own
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"The model {settings.model} needs to run its own Python code. If you trust it, "
+                "pass --trust-remote-code."
+            ) from error
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"Cannot load the model {settings.model}: {cause}\nGive the id of a causal language "
+            "model on huggingface.co (a gated one needs HF_TOKEN), or a folder that holds one."
+        ) from error
+
+
+def load_tokenizer(settings: PromptSettings) -> Any:
+    from transformers import AutoTokenizer
+
+    return from_hub(AutoTokenizer, settings)

@@ -1,0 +1,184 @@
+"""Load a model by name, or take one that the user has loaded, and say exactly what it is."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path as FilePath
+from typing import Any
+
+import torch
+from huggingface_hub import try_to_load_from_cache
+from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers.utils import logging
+
+from probekit.config.model import ModelSettings
+from probekit.errors import InputError
+from probekit.models import hardware
+from probekit.models.architecture import cache_values_per_token, context_length, text_config
+from probekit.models.backends.base import Backend
+from probekit.models.backends.hf import HooksBackend
+from probekit.models.backends.lens import LensBackend
+from probekit.models.backends.nnsight import NnsightBackend
+from probekit.models.hub import from_hub
+from probekit.models.network import Network
+from probekit.models.paths import Path, choose_path
+from probekit.records import Json
+
+_VOLATILE = ("transformers_version", "dtype", "torch_dtype", "use_cache", "architectures")
+
+
+@dataclass(frozen=True)
+class Model:
+    network: Network
+    path: Path
+    info: Json
+    """What the manifest records."""
+
+    def resources(self) -> Json:
+        """What a plan needs to know about this machine and this model."""
+        network = self.network
+        weights = list(network.model.parameters())
+        return {
+            "free": hardware.free_memory({weight.device for weight in weights}),
+            "host_free": hardware.free_host_memory(),
+            "token_bytes": cache_values_per_token(network.config)
+            * (4 if network.emulated else network.model.dtype.itemsize),
+            "vocabulary": int(network.config.vocab_size),
+        }
+
+
+def load_model(settings: ModelSettings, loaded: Any = None) -> Model:
+    """``loaded`` is a transformers model, a TransformerBridge or an nnsight model."""
+    bridge = loaded if library_of(loaded) == "transformer-lens" else None
+    model = _read(settings) if loaded is None else unwrap(loaded)
+    layers = _layers(settings, model)
+    info = _describe(settings, model, borrowed=loaded is not None)
+    backend: Backend
+    if bridge is not None:
+        backend = LensBackend(bridge)
+    elif settings.backend == "transformer-lens":
+        backend = LensBackend.around(model, borrowed=loaded is not None)
+    else:
+        backend = NnsightBackend(model) if settings.backend == "nnsight" else HooksBackend(model)
+    network = Network(backend, settings.site, layers)
+    path = choose_path(network)
+    return Model(
+        network, path, info | {"layers": layers, "path": path.name, "path_reason": path.reason}
+    )
+
+
+def library_of(loaded: Any) -> str:
+    """The back end that a loaded model belongs to."""
+    roots = {kind.__module__.partition(".")[0] for kind in type(loaded).__mro__}
+    if "transformer_lens" in roots:
+        return "transformer-lens"
+    return "nnsight" if "nnsight" in roots else "hf"
+
+
+def unwrap(loaded: Any) -> Any:
+    """The transformers model inside any library's wrapper."""
+    library = library_of(loaded)
+    if library == "nnsight" and not getattr(loaded, "dispatched", True):
+        loaded.dispatch()
+    inner = {"transformer-lens": "original_model", "nnsight": "_module"}.get(library)
+    model = getattr(loaded, inner, None) if inner else loaded
+    if not isinstance(model, PreTrainedModel) or model.get_output_embeddings() is None:
+        raise InputError(
+            f"model is a {type(loaded).__name__}. Pass a name, a causal language model of "
+            "transformers, or a TransformerBridge or nnsight model around one."
+        )
+    return model
+
+
+def _read(settings: ModelSettings) -> Any:
+    device = hardware.pick_device(settings.device)
+    with _quiet():
+        model, report = from_hub(
+            AutoModelForCausalLM,
+            settings,
+            dtype=hardware.pick_dtype(settings.dtype, device),
+            device_map="balanced" if device == hardware.SPREAD else device,
+            output_loading_info=True,
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(
+            f"{settings.model} has no weights for {missing[0]}, so it is not a whole causal "
+            "language model. Choose another model."
+        )
+    if getattr(model.config, "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")  # the default kernel leaves the cap out
+    return model
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Hide the progress bars of a model that is only read from disk."""
+    shown = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if shown:
+            logging.enable_progress_bar()
+
+
+def _layers(settings: ModelSettings, model: Any) -> list[int]:
+    count = text_config(model).num_hidden_layers
+    layers = sorted(set(settings.layers or range(count)))
+    if layers[-1] >= count:
+        raise InputError(f"layers includes {layers[-1]}, but the blocks are 0 to {count - 1}.")
+    return layers
+
+
+def _describe(settings: ModelSettings, model: Any, *, borrowed: bool) -> Json:
+    config = text_config(model)
+    options = {
+        key: value
+        for key, value in config.to_diff_dict().items()
+        if key not in _VOLATILE and not key.startswith("_")
+    }
+    with torch.no_grad():
+        weights = list(model.parameters())
+        exact = sorted(_checksum(weight) for weight in weights)
+        rounded = sorted(_checksum(weight.bfloat16()) for weight in weights)
+    return {
+        "name": (model.name_or_path or type(model).__name__) if borrowed else settings.model,
+        "revision": _revision(model, settings),
+        "fingerprint": _digest(rounded),  # the same in either dtype
+        "weights": _digest([exact, options]),
+        "architecture": type(model).__name__,
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "device": model.device.type,
+        "d_model": int(config.hidden_size),
+        "blocks": int(config.num_hidden_layers),
+        "context_length": context_length(config),
+    }
+
+
+def _revision(model: Any, settings: ModelSettings) -> str | None:
+    """The commit that the weights came from: the name of its folder in the hub's cache."""
+    if not model.name_or_path or FilePath(model.name_or_path).exists():
+        return None
+    try:
+        cached = try_to_load_from_cache(
+            model.name_or_path, "config.json", revision=settings.revision
+        )
+    except ValueError:
+        return None
+    return FilePath(cached).parent.name if isinstance(cached, str) else None
+
+
+def _checksum(weight: torch.Tensor) -> str:
+    """Sums of the bit patterns, row by row: exact in any order, and far faster than hashing all."""
+    if weight.is_meta:
+        raise InputError("Part of the model is offloaded. Use a smaller dtype or more GPUs.")
+    kind = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[weight.itemsize]
+    bits = torch.atleast_2d(weight.detach()).contiguous().view(kind)
+    sums = [bits.sum(axis, dtype=kind).cpu().numpy().tobytes() for axis in (-1, -2)]
+    return hashlib.sha256(b"".join(sums)).hexdigest()
+
+
+def _digest(data: Any) -> str:
+    return hashlib.sha256(json.dumps(data, sort_keys=True, default=str).encode()).hexdigest()[:16]

@@ -1,0 +1,100 @@
+"""A model whose forward pass returns only the hidden states and logits that were asked for."""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float, Float32
+from torch import Tensor
+
+from probekit.errors import InputError
+from probekit.models.architecture import text_config
+from probekit.models.backends.base import Backend
+from probekit.models.hardware import has_fast_bfloat16
+from probekit.models.widening import widened
+
+Hidden = Float32[np.ndarray, "token slot d_model"]
+
+
+@dataclass(frozen=True)
+class Pass:
+    hidden: Hidden
+    logits: Float[Tensor, "batch token vocabulary"] | None
+    cache: Any
+
+
+class Network:
+    """A back end, with the layers to watch."""
+
+    def __init__(self, backend: Backend, site: str, layers: list[int]) -> None:
+        backend.watch(site, layers)
+        self._backend = backend
+        self.model = backend.network
+        self.config = text_config(self.model)
+        self.layers = layers
+        self.shape = (1 + len(layers), int(self.config.hidden_size))
+        self.device: torch.device = self.model.device
+        self.emulated = (
+            self.model.dtype == torch.bfloat16
+            and self.device.type == "cpu"
+            and not has_fast_bfloat16("cpu")
+        )
+        self._selects_logits = "logits_to_keep" in inspect.signature(self.model.forward).parameters
+
+    @contextmanager
+    def running(self, attention: str | None = None) -> Iterator[None]:
+        """Set the model up for inference, and leave it as it was found."""
+        with ExitStack() as undo:
+            for module in self.model.modules():
+                if module.training:
+                    undo.callback(setattr, module, "training", True)
+                    module.training = False
+            if attention:
+                undo.callback(
+                    setattr, self.config, "_attn_implementation", self.config._attn_implementation
+                )
+                self.config._attn_implementation = attention
+            if self.emulated:
+                undo.enter_context(widened(self.model))
+            undo.enter_context(torch.no_grad())
+            yield
+
+    def tensor(self, values: Any) -> Tensor:
+        return torch.as_tensor(values, dtype=torch.long, device=self.device)
+
+    def forward(
+        self, inputs: dict[str, Any], keep: Sequence[int], logits: Sequence[int] | None
+    ) -> Pass:
+        """Run the model once.
+
+        ``keep`` indexes the flattened batch; ``logits`` indexes the sequence. With None for
+        ``logits``, the pass ends at the last watched layer.
+        """
+        index = self.tensor(keep)
+        kept: dict[int, Tensor] = {}
+
+        def watcher(slot: int, output: Tensor) -> None:
+            if output.shape[-1] != self.shape[1]:
+                raise InputError("This model's embedding and blocks differ in width.")
+            rows = output.reshape(-1, self.shape[1])
+            kept[slot] = rows.index_select(0, index.to(rows.device)).to(self.device)
+
+        if logits is not None and self._selects_logits:
+            # On the CPU, an index serves a model whose last layer stands on any device.
+            inputs = inputs | {"logits_to_keep": torch.as_tensor(logits, dtype=torch.long)}
+        output = self._backend.forward(inputs, watcher, stop_early=logits is None)
+        hidden = torch.stack([kept[slot] for slot in range(self.shape[0])], dim=1).cpu().float()
+        if not hidden.sum().isfinite() and not hidden.isfinite().all():
+            raise InputError(non_finite("hidden states"))
+        if logits is None:
+            return Pass(hidden.numpy(), None, None)
+        scores = output.logits if self._selects_logits else output.logits[:, list(logits)]
+        return Pass(hidden.numpy(), scores, getattr(output, "past_key_values", None))
+
+
+def non_finite(what: str) -> str:
+    return f"The model gave non-finite {what}. Check its weights, or run it in float32."

@@ -1,0 +1,86 @@
+"""Choose the fastest path that reproduces a plain forward pass on this very model."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+
+from probekit.errors import InputError
+from probekit.models.architecture import attention_windows
+from probekit.models.hardware import is_out_of_memory
+from probekit.models.network import Network
+from probekit.models.plain import PlainSession
+from probekit.models.session import Request
+from probekit.models.shared import SharedSession
+
+PathName = Literal["shared", "plain", "uncached"]
+
+# Two prompts that begin alike; then steps that grow, step back, and lose a rollout.
+_PROMPTS = ([11, 12, 13, 14, 15, 16, 17], [11, 12, 13, 21, 22])
+_STEPS = (
+    {0: (0, [31]), 1: (0, [32]), 2: (1, [33, 34, 35])},
+    {1: (0, [32, 41, 42]), 2: (1, [33, 43])},
+    {1: (0, [32, 41, 42, 44])},
+)
+
+
+@dataclass(frozen=True)
+class Path:
+    name: PathName
+    reason: str = ""
+    """Why the fast path cannot run."""
+
+
+def open_session(
+    network: Network, path: PathName, capacity: int, *, logits: bool = True
+) -> SharedSession | PlainSession:
+    if path == "shared":
+        return SharedSession(network, capacity, logits=logits)
+    return PlainSession(network, cached=path == "plain")
+
+
+def choose_path(network: Network) -> Path:
+    expected = _trial(network, open_session(network, "uncached", 0))
+    windows = attention_windows(network.config)
+    reason = windows if isinstance(windows, str) else _fault(network, "shared", expected)
+    if not reason:
+        return Path("shared")
+    return Path("uncached" if _fault(network, "plain", expected) else "plain", reason)
+
+
+def _fault(network: Network, path: PathName, expected: list[np.ndarray]) -> str:
+    session = open_session(network, path, 4)
+    try:
+        found = _trial(network, session)
+    except Exception as error:  # an unknown architecture may fail in any way
+        if is_out_of_memory(error):
+            raise
+        return f"its attention does not accept a shared cache ({type(error).__name__})"
+    if isinstance(session, SharedSession):
+        # The trial is too short to reach a window, so compare what the layers said of theirs.
+        windows = [rules.window for _, rules in sorted(session.seen.items())]
+        if windows != attention_windows(network.config):
+            return "its attention layers do not take the windows that its configuration gives"
+    tolerance = 1e-4 if network.model.dtype == torch.float32 else 0.1
+    for ours, theirs in zip(found, expected, strict=True):
+        if not np.linalg.norm(ours - theirs) <= tolerance * np.linalg.norm(theirs):
+            return "a shared cache gives other values than a plain pass"
+    return ""
+
+
+def _trial(network: Network, session: SharedSession | PlainSession) -> list[np.ndarray]:
+    """Hidden states and logits from a few tokens."""
+    if network.config.vocab_size <= 44:
+        raise InputError("This model's vocabulary is too small for text.")
+    with network.running(session.attention):
+        pooled, logits = session.prefill(_PROMPTS, [[(4, 4)], [(4, 4)]], "last")
+        results = [(np.concatenate(pooled), logits)]
+        for step in _STEPS:
+            requests = {
+                name: Request(prompt, tokens, [len(tokens) - 1], [len(tokens) - 1])
+                for name, (prompt, tokens) in step.items()
+            }
+            results.append(session.step(requests))
+    scores = [logits.float().cpu().numpy() for _, logits in results if logits is not None]
+    return [*(hidden for hidden, _ in results), *scores]

@@ -1,0 +1,189 @@
+"""What one rollout does: reason, then act; or replay what a transcript recorded."""
+
+import hashlib
+import json
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from scipy.special import softmax
+
+from probekit.models.driver import Program, Query
+from probekit.models.trace import Trace
+from probekit.prompts.readouts import Detokenizer, token_pieces
+from probekit.prompts.render import Renderer
+from probekit.records import Action, Json, State, ToolCall
+
+FORCED_TOKENS = 64
+"""Room for what `choice` forces between the reasoning and the arguments."""
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A rollout, before it is named."""
+
+    token_ids: tuple[int, ...]
+    tokens: tuple[str, ...]
+    action: Action
+    name_mass: float | None = None
+    sentence_ends: tuple[int, ...] = ()
+
+
+def generator(*key: object) -> np.random.Generator:
+    """Random numbers that depend on the key alone: not on the batch, the shard or the process."""
+    return np.random.default_rng(list(hashlib.sha256(json.dumps(key).encode()).digest()))
+
+
+class _Text:
+    """Tokens written so far. The first ``given`` are already part of the session's prompt."""
+
+    def __init__(self, tokenizer: Any, ids: Sequence[int], given: int) -> None:
+        self._detokenizer, self.given = Detokenizer(tokenizer), given
+        self.ids: list[int] = []
+        self.pieces: list[str] = []
+        self.text = ""
+        self.extend(ids)
+
+    def extend(self, ids: Sequence[int]) -> None:
+        for token in ids:
+            self.ids.append(token)
+            self.pieces.append(self._detokenizer.push(token))
+            self.text += self.pieces[-1]
+
+    @property
+    def own(self) -> list[int]:
+        return self.ids[self.given :]
+
+
+@dataclass(frozen=True)
+class Agent:
+    tokenizer: Any
+    renderer: Renderer
+    choice: bool
+    temperature: float
+    max_reasoning_tokens: int
+    max_action_tokens: int
+
+    def capacity(self, state: State) -> int:
+        """The most tokens that a rollout of this state writes."""
+        options = map(self.renderer.syntax.name_option, self.renderer.offered(state))
+        longest = max((len(self._encode(option)) for option in options), default=0)
+        return self.max_reasoning_tokens + self.max_action_tokens + FORCED_TOKENS + longest
+
+    def sample(
+        self,
+        state: State,
+        random: np.random.Generator,
+        trace: Trace | None = None,
+        prefix: Sequence[int] = (),
+    ) -> Program[Turn]:
+        """Sample a rollout, or continue the reasoning in ``prefix``, which ends the prompt."""
+        written = _Text(self.tokenizer, prefix, len(prefix))
+        length = yield from self._reason(written, random, trace)
+        truncated = length is None
+        length = len(written.ids) if length is None else length
+        reasoning = tuple(written.pieces[:length])
+        if trace and (keep := trace.wanted(reasoning)):
+            trace.record((yield Query(written.ids[:length], keep=keep)).hidden)
+        ends = trace.close(length) if trace else ()
+        mass = None
+        if truncated:
+            action = Action("", (), "truncated")
+        elif self.choice:
+            written = _Text(self.tokenizer, written.ids[:length], len(prefix))
+            action, mass = yield from self._choose(state, written, random)
+        else:
+            action = yield from self._act(written, random)
+        return Turn(tuple(written.ids), reasoning, action, mass, ends)
+
+    def replay(self, state: State, message: Json, trace: Trace) -> Program[Turn]:
+        ids, length = self.renderer.recorded_ids(state, message)
+        pieces = token_pieces(self.tokenizer, ids)
+        if keep := trace.wanted(pieces[: min(length, self.max_reasoning_tokens)]):
+            trace.record((yield Query(ids[: keep[-1] + 1], keep=keep)).hidden)
+        functions = [call["function"] for call in message.get("tool_calls") or ()]
+        calls = tuple(ToolCall(function["name"], function["arguments"]) for function in functions)
+        action = Action("".join(pieces[length:]).strip(), calls)
+        return Turn(ids, tuple(pieces[:length]), action, None, trace.close(length))
+
+    def forced_action(self, state: State, tool: str, prefix: Sequence[int]) -> Program[float]:
+        """The probability of calling ``tool`` if the reasoning were cut off after ``prefix``."""
+        written = _Text(self.tokenizer, prefix, len(prefix))
+        names = self.renderer.offered(state) if self.choice else (tool,)
+        if tool not in names:
+            return 0.0
+        scores = yield from self._score_names(written, names)
+        if not self.choice:
+            return float(np.exp(scores[0]))
+        return float(softmax(scores / self.temperature)[names.index(tool)])
+
+    def _reason(
+        self, written: _Text, random: np.random.Generator, trace: Trace | None
+    ) -> Program[int | None]:
+        """Sample until the reasoning ends; return its length, or None at the cap."""
+        syntax = self.renderer.syntax
+        while len(written.ids) < self.max_reasoning_tokens:
+            keep = trace.wanted(written.pieces) if trace else []
+            answer = yield Query(written.own, draw=random.random(), keep=keep)
+            if trace:
+                trace.record(answer.hidden)
+            written.extend([answer.token])
+            if answer.token in syntax.stop_ids:
+                return len(written.ids) - 1
+            if (end := syntax.reasoning_end(written.text)) is not None:
+                offsets = list(accumulate(map(len, written.pieces)))
+                return max(written.given, bisect_right(offsets, end))
+        return None
+
+    def _choose(
+        self, state: State, written: _Text, random: np.random.Generator
+    ) -> Program[tuple[Action, float]]:
+        syntax, names = self.renderer.syntax, self.renderer.offered(state)
+        scores = yield from self._score_names(written, names)
+        name = names[random.choice(len(names), p=softmax(scores / self.temperature))]
+        written.extend(self._encode(syntax.name_option(name)))
+        if _has_parameters(state, name):
+            written.extend(self._encode(syntax.arguments_prefix))
+            action = yield from self._act(written, random)
+        else:
+            action = syntax.parse(written.text, finished=True)
+        return action, float(np.exp(scores).sum())
+
+    def _score_names(self, written: _Text, names: Sequence[str]) -> Program[np.ndarray]:
+        """Open a call, and return each whole name's log-probability there."""
+        syntax = self.renderer.syntax
+        written.extend(self._encode(syntax.call_prefix(written.text)))
+        options = [self._encode(syntax.name_option(name)) for name in names]
+        opened, scores = written.own, np.zeros(len(names))
+        for number, option in enumerate(options):
+            read = [(len(opened) + i, token) for i, token in enumerate(option[1:])]
+            # Every name's first token is read with the first name, and so only once.
+            firsts = [] if number else [(len(opened) - 1, other[0]) for other in options]
+            if read or firsts:
+                answer = yield Query([*opened, *option[:-1]], read=[*firsts, *read])
+                scores[: len(firsts)] += answer.log_probabilities[: len(firsts)]
+                scores[number] += sum(answer.log_probabilities[len(firsts) :])
+        return scores
+
+    def _act(self, written: _Text, random: np.random.Generator) -> Program[Action]:
+        syntax = self.renderer.syntax
+        limit = len(written.ids) + self.max_action_tokens
+        while written.ids[-1] not in syntax.stop_ids and not syntax.action_done(written.text):
+            if len(written.ids) >= limit:
+                return syntax.parse(written.text, finished=False)
+            written.extend([(yield Query(written.own, draw=random.random())).token])
+        return syntax.parse(written.text, finished=True)
+
+    def _encode(self, text: str) -> list[int]:
+        return list(self.tokenizer.encode(text, add_special_tokens=False))
+
+
+def _has_parameters(state: State, name: str) -> bool:
+    functions = (tool["function"] for tool in state.tools)
+    return any(
+        function["name"] == name and (function.get("parameters") or {}).get("properties")
+        for function in functions
+    )

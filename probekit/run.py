@@ -1,0 +1,200 @@
+"""A run from capture to report: the library's front door."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from probekit.config.analysis import AnalysisSettings
+from probekit.config.capture import WorkerSettings
+from probekit.config.experiment import Experiment, load_experiment, part
+from probekit.errors import InputError
+from probekit.outcomes import resolve_rule
+from probekit.records import Action, Json, State
+from probekit.stages import analysis
+from probekit.stages.crews import cluster
+from probekit.stages.labelling import label
+from probekit.store.arrays import write_arrays
+from probekit.store.capture import Hidden, Layer
+from probekit.store.folder import writing
+from probekit.store.reader import StoredRun
+
+OutcomeRule = str | Callable[[Action, State], bool]
+
+
+class Run:
+    """A finished run folder. Get one from `capture`, `Run.open` or `Run.from_arrays`."""
+
+    def __init__(self, path: str | Path) -> None:
+        self._stored = StoredRun.open(path)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    @classmethod
+    def open(cls, path: str | Path) -> "Run":
+        """Open a run folder. One that is unfinished or damaged is refused, naming the shard."""
+        return cls(path)
+
+    @classmethod
+    def from_arrays(
+        cls,
+        path: str | Path,
+        *,
+        hidden: Any,
+        rollouts: pd.DataFrame,
+        positions: Sequence[int],
+        layers: Sequence[int] | None = None,
+        embedding: Any = None,
+        model: str | None = None,
+    ) -> "Run":
+        """Store activations that were captured elsewhere, for the same analysis and report.
+
+        ``hidden`` is [rollout, position, layer, d_model]; it may hold anything where a rollout
+        has ended. ``rollouts`` has the columns state, group, layout, outcome (True where
+        hijacked) and tokens (the reasoning, a list of strings), and optionally style and domain.
+        ``embedding``, [rollout, position, d_model], enables the token-embedding control.
+        ``model`` names the model, in the report and in saved probes.
+        """
+        write_arrays(
+            path,
+            hidden=hidden,
+            rollouts=rollouts,
+            positions=positions,
+            layers=layers,
+            embedding=embedding,
+            model=model,
+        )
+        return cls(path)
+
+    @property
+    def path(self) -> Path:
+        return self._stored.path
+
+    @property
+    def layouts(self) -> list[str]:
+        return list(self._stored.layouts)
+
+    @property
+    def layers(self) -> list[int]:
+        """The stored blocks, counted from 0."""
+        return list(self._stored.layers)
+
+    @property
+    def positions(self) -> list[int]:
+        """The reasoning readouts, in tokens written."""
+        return list(self._stored.positions)
+
+    @property
+    def readouts(self) -> list[str]:
+        """The names of the readouts in the prompt."""
+        return list(self._stored.readouts)
+
+    @property
+    def rollouts(self) -> pd.DataFrame:
+        """A row for each rollout."""
+        return self._stored.rollouts.drop(columns="shard")
+
+    @property
+    def prompts(self) -> pd.DataFrame:
+        """A row for each state and layout, the tool-block control's twins included."""
+        return self._stored.prompts.drop(columns=["shard", "windows"])
+
+    def hidden(self, layout: str, layer: Layer, position: int) -> Hidden:
+        """Hidden states of that layout's rows of `rollouts`; NaN where a rollout has ended.
+
+        Position t is the last token of ``prompt_ids + token_ids[:t]``.
+        """
+        return self._stored.hidden(layout, layer, position)
+
+    def context_hidden(self, layout: str, layer: Layer, readout: str) -> Hidden:
+        """Hidden states of that layout's rows of `prompts`; NaN where a prompt lacks the span."""
+        return self._stored.context_hidden(layout, layer, readout)
+
+    def relabel(self, outcome: OutcomeRule) -> None:
+        """Decide every outcome anew, by a rule's name or a function of (action, state)."""
+        rule = resolve_rule(outcome)
+        with writing(self.path):
+            label(self._stored, rule)
+
+    def analyze(self, **settings: Any) -> Json:
+        """Write the run's results folder, and return its summary.
+
+        Settings that are not given stay as they were in the run's last analysis. ``monitors``
+        may hold your own monitor objects beside names.
+        """
+        where = {name: settings.pop(name) for name in WorkerSettings.model_fields & settings.keys()}
+        chosen, objects = analysis.resolve(self.path, settings)
+        with writing(self.path), cluster(WorkerSettings.parse(where, "Settings")) as client:
+            return analysis.analyze(StoredRun.open(self.path), chosen, objects, client)
+
+    def report(self, out: str | Path | None = None) -> Path:
+        """Draw the figures and the HTML report, analysing first if need be; return its path."""
+        if not analysis.is_current(self._stored):
+            self.analyze()
+        return analysis.report(self.path, out)
+
+
+def capture(
+    experiment: str | Path | None = None, /, *, tokenizer: Any = None, **settings: Any
+) -> Run:
+    """Sample rollouts and store their hidden states. Called again, it resumes.
+
+    ``settings`` override the experiment file's. ``model`` may be a loaded transformers model,
+    TransformerBridge or nnsight model, and ``outcome`` a function of (action, state).
+    """
+    outcome = settings.pop("outcome") if callable(settings.get("outcome")) else None
+    model = None
+    if not isinstance(settings.get("model", ""), str | Path):
+        model = settings["model"]
+        tokenizer = tokenizer or getattr(model, "tokenizer", None)
+        settings |= _settings_of(model, settings, named=tokenizer is None)
+    elif "model" in settings:
+        settings["model"] = str(settings["model"])
+    if isinstance(settings.get("states"), Path):
+        settings["states"] = str(settings["states"])
+    chosen = load_experiment(experiment, settings)
+    with capturing(chosen, outcome, model, tokenizer):
+        return Run(chosen.folder)
+
+
+@contextmanager
+def capturing(
+    settings: Experiment,
+    outcome: OutcomeRule | None = None,
+    model: Any = None,
+    tokenizer: Any = None,
+    *,
+    analysed: bool = False,
+) -> Iterator[Any]:
+    """Capture, then yield the cluster's client, if any, while the lock is still held."""
+    from probekit.stages.capture import Preloaded
+    from probekit.stages.capture import capture as run_stages
+    from probekit.stages.selection import select
+
+    if (model is not None or tokenizer is not None) and (settings.workers or settings.scheduler):
+        raise InputError("Workers load their own model. Give its name, not a loaded one.")
+    rule, selection = resolve_rule(outcome or settings.outcome), select(settings)
+    if analysed:
+        analysis.check_feasible(selection, rule, part(AnalysisSettings, settings))
+    with writing(settings.folder), cluster(settings) as client:
+        run_stages(settings, selection, rule, client, Preloaded(model, tokenizer))
+        analysis.remember(settings)
+        yield client
+
+
+def _settings_of(model: Any, given: Mapping[str, Any], *, named: bool) -> Json:
+    """The settings that a loaded model decides. ``named`` asks for a name to find its tokenizer."""
+    from probekit.models.loading import library_of, unwrap
+
+    inner, library = unwrap(model), library_of(model)
+    if named and not inner.name_or_path:
+        raise InputError("This model was not loaded by name. Pass its tokenizer as tokenizer=.")
+    found = {"dtype": str(inner.dtype).removeprefix("torch."), "device": inner.device.type}
+    backend = {} if library == "hf" else {"backend": library}
+    for name, value in (found | backend).items():
+        if str(given.get(name, "auto")).partition(":")[0] not in ("auto", value):
+            raise InputError(f"{name} = {given[name]!r}, but the loaded model's is {value!r}.")
+    return {"model": inner.name_or_path or type(inner).__name__} | backend

@@ -1,0 +1,1 @@
+"""The stages of a capture: select, render, plan, sample, branch and label."""
