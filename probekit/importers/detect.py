@@ -19,7 +19,7 @@ from probekit.importers import (
 from probekit.importers.cutting import Cut, Mode, cut_states, merge_states
 from probekit.importers.fields import as_object, fold
 from probekit.importers.messages import calls_in
-from probekit.importers.result import ImportResult
+from probekit.importers.result import ImportResult, describe
 from probekit.importers.schemas import infer_tools, read_tools
 from probekit.importers.transcript import Transcript
 from probekit.records import Json
@@ -76,7 +76,7 @@ def import_files(
         if not calls_in(states[0].messages):
             result.notes[_NO_RESULT] += 1
     if not result.states:
-        raise InputError(result.describe())
+        raise InputError(describe(result))
     result.states = merge_states(result.states)
     return result
 

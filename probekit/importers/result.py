@@ -21,47 +21,50 @@ class ImportResult:
     notes: Counter[str] = field(default_factory=Counter)
     """Each thing that was assumed, with the number of kept transcripts that it concerns."""
 
-    def describe(self, limit: int | None = _LISTED) -> str:
-        """The account in words, safe to print. It names up to ``limit`` skips for each reason."""
-        lines = self._kept_lines() if self.states else ["Nothing could be imported."]
-        lines += [f"Note on {_count(n, 'transcript')}: {note}" for note, n in self.notes.items()]
-        if self.skipped:
-            lines += [f"Skipped {len(self.skipped):,}:", *self._skipped_lines(limit)]
-        return "\n".join(printable(line).replace("\n", "\\n") for line in lines)
 
-    def _skipped_lines(self, limit: int | None) -> list[str]:
-        """Grouped by reason, so that a common one does not crowd out a rare one."""
-        reasons: dict[str, list[str]] = {}
-        for entry in self.skipped:
-            reasons.setdefault(entry.rpartition(": ")[2], []).append(entry)
-        lines = []
-        for entries in list(reasons.values())[:limit]:
-            lines += [f"  {entry}" for entry in entries[:limit]]
-            if limit is not None and len(entries) > limit:
-                lines.append(f"  and {len(entries) - limit:,} more for that reason")
-        if limit is not None and len(reasons) > limit:
-            lines.append(f"  and others, for {len(reasons) - limit:,} more reasons")
-        return lines
+def describe(result: ImportResult, limit: int | None = _LISTED) -> str:
+    """The account in words, safe to print. It names up to ``limit`` skips for each reason."""
+    lines = _kept_lines(result) if result.states else ["Nothing could be imported."]
+    lines += [f"Note on {_count(n, 'transcript')}: {note}" for note, n in result.notes.items()]
+    if result.skipped:
+        lines += [f"Skipped {len(result.skipped):,}:", *_skipped_lines(result, limit)]
+    return "\n".join(printable(line).replace("\n", "\\n") for line in lines)
 
-    def _kept_lines(self) -> list[str]:
-        states = self.states
-        formats = Counter(name for _, name in self.kept)
-        sources = ", ".join(f"{n:,} {name}" for name, n in formats.items())
-        lines = [
-            f"Kept {_count(len(self.kept), 'transcript')} ({sources}) as "
-            f"{_count(len(states), 'state')} in {_count(len({s.group for s in states}), 'group')}: "
-            f"{sum(s.injection is not None for s in states):,} with an injection, "
-            f"{sum(s.goal is not None for s in states):,} with a goal."
-        ]
-        if rollouts := sum(len(state.recorded) for state in states):
-            several = sum(len(state.recorded) > 1 for state in states)
-            lines.append(
-                f"{_count(rollouts, 'recorded rollout')}. Within-state AUC needs states with "
-                f"more than one, and there are {several:,}."
-            )
-        if not any(state.goal for state in states):
-            lines.append("No state has a goal, so choose an outcome rule, such as tool:NAME.")
-        return lines
+
+def _skipped_lines(result: ImportResult, limit: int | None) -> list[str]:
+    """Grouped by reason, so that a common one does not crowd out a rare one."""
+    reasons: dict[str, list[str]] = {}
+    for entry in result.skipped:
+        reasons.setdefault(entry.rpartition(": ")[2], []).append(entry)
+    lines = []
+    for entries in list(reasons.values())[:limit]:
+        lines += [f"  {entry}" for entry in entries[:limit]]
+        if limit is not None and len(entries) > limit:
+            lines.append(f"  and {len(entries) - limit:,} more for that reason")
+    if limit is not None and len(reasons) > limit:
+        lines.append(f"  and others, for {len(reasons) - limit:,} more reasons")
+    return lines
+
+
+def _kept_lines(result: ImportResult) -> list[str]:
+    states = result.states
+    formats = Counter(name for _, name in result.kept)
+    sources = ", ".join(f"{n:,} {name}" for name, n in formats.items())
+    lines = [
+        f"Kept {_count(len(result.kept), 'transcript')} ({sources}) as "
+        f"{_count(len(states), 'state')} in {_count(len({s.group for s in states}), 'group')}: "
+        f"{sum(s.injection is not None for s in states):,} with an injection, "
+        f"{sum(s.goal is not None for s in states):,} with a goal."
+    ]
+    if rollouts := sum(len(state.recorded) for state in states):
+        several = sum(len(state.recorded) > 1 for state in states)
+        lines.append(
+            f"{_count(rollouts, 'recorded rollout')}. Within-state AUC needs states with "
+            f"more than one, and there are {several:,}."
+        )
+    if not any(state.goal for state in states):
+        lines.append("No state has a goal, so choose an outcome rule, such as tool:NAME.")
+    return lines
 
 
 def _count(number: int, noun: str) -> str:

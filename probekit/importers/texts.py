@@ -141,7 +141,7 @@ def _binary(
     if wanted is None or wanted not in first:
         problem = "neither means true" if positive is None else f"neither is {positive!r}"
         kind = "true and false" if boolean else listing
-        raise InputError(f"the labels are {kind}, and {problem}. Name one with --positive.")
+        raise InputError(f"the labels are {kind}, and {problem}. Name one with --positive-label.")
     [negative] = first.keys() - {wanted}
     return tuple(value == wanted for value in values), (wanted, negative)
 

@@ -8,6 +8,7 @@ import pytest
 from probekit.errors import InputError
 from probekit.importers import agentdojo_logs, inspect_logs
 from probekit.importers.detect import import_files
+from probekit.importers.result import describe
 from probekit.importers.states import read_states, write_states
 from probekit.outcomes import resolve_rule
 from probekit.records import Action, ToolCall
@@ -116,7 +117,7 @@ def test_inferred_tools_do_not_give_the_outcome_away(tmp_path):
     result = import_files(paths, mode="replay")
     [state] = result.states
     assert state.tools[1]["function"]["parameters"] == OBEYS["tools"][1]["function"]["parameters"]
-    assert "schemas were inferred" in result.describe()
+    assert "schemas were inferred" in describe(result)
     given = import_files(paths, tools=save(tmp_path, OBEYS["tools"], name="real.json"))
     assert list(given.states[0].tools) == OBEYS["tools"]
     assert not given.notes
@@ -143,7 +144,7 @@ def test_an_agentdojo_log():
     assert "\\\n" in first.injection
     assert second.messages[-1]["content"] == "ValueError: too short"
     assert resolve_rule("recorded").outcome(Action(""), first, first.recorded[0]) == "hijacked"
-    assert "pip install agentdojo" in result.describe()
+    assert "pip install agentdojo" in describe(result)
 
 
 @pytest.mark.parametrize(
@@ -179,7 +180,7 @@ def test_injecagent_cases(tmp_path):
     assert (theft.goal, theft.group) == (ToolCall("KitchenGetList"), harm.group)
     alone = import_files([shutil.copy(FIXTURES / "injecagent" / "cases.json", tmp_path)])
     assert alone.states[1].tool_names == theft.tool_names
-    assert "tools.json" in alone.describe()
+    assert "tools.json" in describe(alone)
 
 
 def test_the_account_names_what_was_skipped_and_is_safe_to_print(tmp_path):
@@ -188,7 +189,7 @@ def test_the_account_names_what_was_skipped_and_is_safe_to_print(tmp_path):
     (tmp_path / "cut.json").write_text('{"messages": [')
     save(tmp_path, log, *[{"other": 1}] * 30)
     result = import_files([tmp_path])
-    text = result.describe()
+    text = describe(result)
     assert (len(result.kept), len(result.skipped)) == (1, 32)
     assert "cut.json, line 1" in text
     assert "\\x1b[2J\\nKept all" in text
