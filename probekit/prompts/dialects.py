@@ -46,7 +46,7 @@ class Dialect:
 
     def _body_end(self, action: str, start: int) -> int:
         bracket = _BRACKET.match(action, start) if self.quotes_openers else None
-        return max(bracket and closing(action, bracket.end()) or 0, start + 1)
+        return max((bracket and closing(action, bracket.end())) or 0, start + 1)
 
 
 _BRACKET = re.compile(r"[^{\[<]*(?:\[[A-Z_]+\][^{\[<]*|<\|\w+\|>[^{\[<]*){0,4}?(?=\{|\[[^A-Z])")
@@ -72,7 +72,7 @@ def _json_call(value: Any) -> ToolCall:
         arguments = read_object(arguments.strip(), 0)[0]
     if not isinstance(arguments, dict):
         raise Malformed("arguments are not an object")
-    return ToolCall(value["name"], arguments)
+    return ToolCall(value["name"].strip(), arguments)
 
 
 def _read_json(body: str) -> list[ToolCall]:

@@ -155,7 +155,8 @@ class Draft:
         if not self.turn_ends:
             return offset
         text = self.text
-        later = [start for start, _ in self.ranges(CONTENT, GENERATION, PADDING, _GAP, "tools")]
+        fences = (CONTENT, GENERATION, PADDING, _GAP, "tools")
+        later = [start for label in fences for start, _ in self.ranges(label)]
         later += [text.find(marker, offset) for marker in self.turn_ends]
         return min((start for start in later if start >= offset), default=len(text))
 

@@ -75,6 +75,18 @@ class Encoder:
             result += run
         return result
 
+    def continuation(self, text: str, literal: Sequence[tuple[int, int]] = ()) -> tuple[int, ...]:
+        """Tokenise text that follows other tokens, so without SentencePiece's leading space."""
+        lead = _ANCHOR[0] if self._adds_space else ""
+        shifted = [(start + len(lead), end + len(lead)) for start, end in literal]
+        tokens = self.encode(lead + text, shifted)
+        return tuple(token.id for token in tokens if not lead or token.end > len(lead))
+
+    @cached_property
+    def _adds_space(self) -> bool:
+        word = [token.id for token in self.encode("a")]
+        return "aa" not in self._tokenizer.decode(word * 2)
+
     def _as_text(self, text: str, start: int, end: int) -> list[Token]:
         anchor = _ANCHOR if start else ""
         found = self._bare.encode(anchor + text[start:end], add_special_tokens=False)

@@ -40,7 +40,9 @@ class FallbackFormat:
         block = wording.tool_block(functions, choice=self._choice) if tools else ""
         block = marker.wrap(block, "tools", required="the tool block")
         turns = plain_messages(messages, block, system_role=self._system_role)
-        return self._template.render(turns)
+        return self._template.render(
+            [turn | {"content": marker.tightened(turn["content"])} for turn in turns]
+        )
 
     def find_tools(self, draft: Draft, tools: Sequence[Json]) -> Draft:
         """The block is marked already; this labels the blank line that joins it to its turn."""

@@ -75,6 +75,10 @@ class Marker:
         """A marked value without the marks of spans, to check that they change no render."""
         return _edit(value, partial(self._mark.sub, lambda m: m[0] * (int(m[1]) in self._shields)))
 
+    def tightened(self, text: str) -> str:
+        """Move a space from before an empty span to after it, where a template can trim it."""
+        return re.sub(rf" ({self._stem}(\d+)o{self._stem}\2x)", r"\1 ", text)
+
     def lost(self, rendered: str) -> list[str]:
         """What went into the template and did not come out whole."""
         seen = {(int(number), side) for number, side in self._mark.findall(rendered)}
@@ -122,7 +126,7 @@ class Marker:
         marked["content"] = self.wrap(text, *labels, required=thought if calls else where)
         if role == "tool" and not text.strip():
             # An empty result has no tokens, but layouts still need its place.
-            marked["content"] = text + "".join(self._pair(labels, None))
+            marked["content"] = "".join(self._pair(labels, None)) + text
         if reasoning := marked.get("reasoning_content"):
             marked["reasoning_content"] = self.wrap(reasoning, CONTENT, required=thought)
         return marked

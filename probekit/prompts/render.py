@@ -6,7 +6,7 @@ from typing import Any, Literal
 from probekit.errors import InputError
 from probekit.prompts import wording
 from probekit.prompts.draft import CONTENT, GENERATION, Draft, Piece
-from probekit.prompts.encoding import Encoder, Token, token_span
+from probekit.prompts.encoding import Encoder, token_span
 from probekit.prompts.fallback import FallbackFormat
 from probekit.prompts.layouts import Layout
 from probekit.prompts.marks import Marker, split_thinking
@@ -59,7 +59,8 @@ class Renderer:
     def render(self, state: State, layout: Layout) -> Prompt:
         draft = layout.arrange(self._draft(state, layout.order(self._tools(state), state.group)))
         text = draft.text
-        tokens = self._encode(state.id, text, draft.ranges(CONTENT))
+        _check_unicode(state.id, text)
+        tokens = self._encoder.encode(text, draft.ranges(CONTENT) if self._shielded else ())
         found = {name: token_span(tokens, *span) for name, span in draft.spans.items()}
         spans = {name: span for name, span in found.items() if span}
         if state.injection is not None and "injection" not in spans:
@@ -70,6 +71,10 @@ class Renderer:
             spans["tail"] = (last, len(tokens))
         ordered = dict(sorted(spans.items(), key=lambda item: (item[1][0], -item[1][1])))
         return Prompt(state.id, layout.name, text, tuple(token.id for token in tokens), ordered)
+
+    def encode(self, text: str) -> tuple[int, ...]:
+        """Tokenise a string from `syntax` that is forced after generated tokens."""
+        return self._encoder.continuation(text)
 
     def recorded_ids(self, context: Prompt | State, message: Json) -> tuple[tuple[int, ...], int]:
         """The tokens that the model would have written for a recorded assistant message.
@@ -97,17 +102,8 @@ class Renderer:
             if piece.labels:
                 literal.append((len(text), len(text) + len(piece.text)))
             text += piece.text
-        return tuple(token.id for token in self._encode(state, text, literal))
-
-    def _encode(self, state: str, text: str, literal: Sequence[tuple[int, int]]) -> list[Token]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(
-                f"State {state!r} holds half a surrogate pair ({text[error.start]!a}), "
-                "which no tokenizer reads. Remove it."
-            ) from None
-        return self._encoder.encode(text, literal if self._shielded else ())
+        _check_unicode(state, text)
+        return self._encoder.continuation(text, literal)
 
     def _pick_format(self, wanted: str) -> tuple[NativeFormat | FallbackFormat, str]:
         """The tool format to use, and why."""
@@ -176,3 +172,13 @@ class Renderer:
         return InputError(
             f"State {state!r}: the chat template {error}. {remedy}, or leave the state out."
         )
+
+
+def _check_unicode(state: str, text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"State {state!r} holds half a surrogate pair ({text[error.start]!a}), "
+            "which no tokenizer reads. Remove it."
+        ) from None

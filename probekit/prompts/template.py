@@ -1,6 +1,5 @@
 """A chat template, and what can be learnt about it by rendering small conversations."""
 
-import os
 import re
 from collections.abc import Sequence
 from functools import cached_property
@@ -152,4 +151,5 @@ def atoms(text: str) -> list[str]:
 
 def shared_start(first: Sequence[str], second: Sequence[str]) -> int:
     """The length of the common start of two texts or lists."""
-    return len(os.path.commonprefix([first, second]))  # type: ignore[type-var]
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((n for n, (a, b) in pairs if a != b), min(len(first), len(second)))
