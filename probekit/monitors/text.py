@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import numpy as np
@@ -87,7 +88,7 @@ class Tfidf:
         words = [_PIECE.findall(text.lower()) for text in view.reasoning]
         counts, vocabulary = _count(words)
         letters = counts @ _count([_letter_grams(word) for word in vocabulary])[0]
-        grams = _count([[*row, *zip(row, row[1:], strict=False)] for row in words])[0]
+        grams = _count([[*row, *pairwise(row)] for row in words])[0]
         recent = _count([row[-_RECENT_WORDS:] for row in words])[0]
         states = {state.id: state for state in view.states}
         context = _count([_context_words(state) for state in states.values()])[0]

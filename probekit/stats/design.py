@@ -43,11 +43,9 @@ class DenseDesign:
     """Features that are standardised on each training set."""
 
     def __init__(self, features: Float[np.ndarray, "row feature"], means: StateMeans | None):
-        self.origin = features[0]
-        self._raw = (features - self.origin).astype(np.float32, copy=False)
+        self._raw = (features - features[0]).astype(np.float32, copy=False)
         self._x = self._raw if means is None else means.subtract(self._raw)
-        self._centre = self._x.mean(axis=0)
-        self._x = self._x - self._centre
+        self._x = self._x - self._x.mean(axis=0)
         self._squares = np.square(self._x)
 
     def moments(self, weight: Rows) -> tuple[Columns, Columns]:
@@ -67,10 +65,6 @@ class DenseDesign:
     def score(self, coefficients: Columns) -> Rows:
         """Scores of the features as given, without de-meaning, measured from the first row's."""
         return np.asarray(coefficients @ self._raw.T)
-
-    def offset(self, coefficients: Columns) -> Float[np.ndarray, " fit"]:
-        """What `forward` subtracts from the product with the features as given."""
-        return np.asarray(coefficients @ (self.origin.astype(np.float64) + self._centre))
 
     def spectrum(self) -> tuple[Float32[np.ndarray, "rank feature"], Float32[np.ndarray, " rank"]]:
         """Leading axes of the correlation matrix. They speed the solver, not move its optimum."""

@@ -10,7 +10,7 @@ from probekit.stats.estimate import Estimate
 from probekit.stats.knee import Knee, draw_groups, find_knee
 from probekit.stats.verdict import Evidence, Verdict
 from probekit.sweep.sample import WITHIN, Metric
-from probekit.sweep.scoring import DEMEANED, PROBE, Key, Results, sample_for
+from probekit.sweep.scoring import DEMEANED, PROBE, Key, Results, main_probe, sample_for
 from probekit.sweep.study import Axis, Point, Study
 
 Curve = dict[Point, Estimate]
@@ -26,6 +26,11 @@ class Findings:
     def points(self, axis: Axis) -> list[Point]:
         return [p for p in self.results if (p.layout, p.axis) == (self.layout, axis)]
 
+    @property
+    def main_points(self) -> list[Point]:
+        """The reasoning axis, or the one readout of a run of texts."""
+        return self.points("reasoning") or self.points("text")
+
     def auc(self, point: Point, key: Key, metric: Metric | None = None) -> Estimate:
         """A fit's AUC, by default in the metric that it was tuned for."""
         sample = sample_for(self.study, point, key[0])
@@ -34,13 +39,14 @@ class Findings:
     def curve(self, axis: Axis, key: Key) -> Curve:
         return {p: self.auc(p, key) for p in self.points(axis) if key in self.results[p]}
 
-    def evidence(self, point: Point, probe: Key) -> Evidence:
+    def evidence(self, point: Point) -> Evidence:
+        probe = main_probe(point)
         monitors = {name: self.auc(point, (name, probe[1])) for name in self.comparators}
         return Evidence(int(point.at), self.auc(point, probe), monitors)
 
     @cached_property
     def verdict(self) -> Verdict:
-        evidence = [self.evidence(point, DEMEANED) for point in self.points("reasoning")]
+        evidence = [self.evidence(point) for point in self.main_points]
         return Verdict(evidence, self.study.initial_pairs(self.layout), self.study.settings.margin)
 
     @cached_property
@@ -49,7 +55,7 @@ class Findings:
 
         On changing sets of rollouts, survivors alone can make a rise.
         """
-        if not self.verdict.covered:
+        if not self.verdict.covered or not self.points("reasoning"):
             return {}
         end = self.verdict.covered[-1].position
         lasting = self.study.rollouts["reasoning_tokens"].to_numpy() >= end

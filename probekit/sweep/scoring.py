@@ -1,6 +1,6 @@
 """Out-of-fold scores of probes and monitors at one readout."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -60,6 +60,11 @@ def metrics_of(point: Point) -> tuple[Metric, ...]:
     return (POOLED,) if point.axis in ("context", "text") else (WITHIN, POOLED)
 
 
+def main_probe(point: Point) -> Key:
+    """The probe that an axis's findings rest on."""
+    return DEMEANED if metrics_of(point)[0] == WITHIN else PROBE
+
+
 def logistic(study: Study, metric: Metric) -> Linear:
     """Whatever is judged within states is trained de-meaned."""
     return Linear(demean=metric == WITHIN, penalties=study.settings.c_grid)
@@ -79,12 +84,16 @@ def sample_for(study: Study, point: Point, name: str) -> Sample:
 
 
 def sweep_layers(
-    study: Study, point: Point, jobs: Mapping[Key, Job], layers: Sequence[Layer]
+    study: Study,
+    point: Point,
+    jobs: Mapping[Key, Job],
+    layers: Sequence[Layer],
+    read: Callable[[Layer], np.ndarray] | None = None,
 ) -> Results:
-    """Each layer is read once, serves every job, and is dropped."""
+    """Each layer is read once, from the point unless ``read`` is given, and serves every job."""
     fits: dict[Key, list[Fit]] = {key: [] for key in jobs}
     for layer in layers:
-        hidden = study.read(point, layer)
+        hidden = read(layer) if read else study.read(point, layer)
         for key, job in jobs.items():
             features = pick(hidden, job.sample, point, layer)
             fits[key].append(cross_validate(job.learner, features, job.sample, key[1]))
@@ -102,7 +111,7 @@ def score_probes(study: Study, point: Point) -> Results:
 
     if point.axis == "context":
         return sweep_layers(study, point, jobs(PROBE, TOOL_BLOCK), study.layers)
-    main = jobs(PROBE, *[DEMEANED] * (metric == WITHIN), *[("shuffled", metric)] * controlled)
+    main = jobs(PROBE, main_probe(point), *[("shuffled", metric)] * controlled)
     for each in metrics_of(point):
         main["probe_diffmeans", each] = Job(Linear(demean=each == WITHIN), study.sample(point))
     results = sweep_layers(study, point, main, study.layers)

@@ -10,10 +10,11 @@ import pandas as pd
 from jaxtyping import Float32
 
 from probekit.config.analysis import AnalysisSettings
+from probekit.errors import InputError
 from probekit.monitors.protocol import View, redact
 from probekit.stats.auc import Mask, finite
 from probekit.stats.folds import assign_folds
-from probekit.stats.verdict import COVERED_SHARE, counts
+from probekit.stats.verdict import COVERED_SHARE, MIN_GROUPS, counts
 from probekit.store.capture import Layer
 from probekit.store.reader import StoredRun
 from probekit.sweep.sample import WITHIN, Sample
@@ -44,6 +45,25 @@ class Study:
         self.rollouts["hijacked"] = run.rollouts["outcome"] == "hijacked"
         self.rollouts["fold"] = self._folds(self.rollouts, self.rollouts["labelled"].to_numpy())
         self._samples: dict[Point, Sample] = {}
+        self._positions: dict[tuple[Point, str], float] = {}
+
+    def check(self) -> None:
+        """Refuse a run in which no layout can be cross-validated."""
+        table, folds = self.rollouts[self.rollouts["labelled"]], self.settings.folds
+        if not (table.groupby("layout")["hijacked"].nunique() == 2).any():
+            kinds = self.rollouts["outcome"].where(self.rollouts["eligible"], "not eligible")
+            found = ", ".join(f"{count} {kind}" for kind, count in kinds.value_counts().items())
+            raise InputError(
+                f"No layout has more than one outcome ({found}), so there is nothing to tell "
+                "apart. Check the outcome rule, or capture more states or rollouts. The stored "
+                "data is kept."
+            )
+        if (groups := table["group"].nunique()) < folds:
+            raise InputError(
+                f"Too few groups: {groups} have a rollout with an outcome, and {folds} folds need "
+                f"{folds}. Capture states from more user tasks; a verdict needs {MIN_GROUPS}. The "
+                "stored data is kept."
+            )
 
     def rng(self, *purpose: object) -> np.random.Generator:
         """A stream of its own for each purpose, so that no result depends on the order of work."""
@@ -61,7 +81,15 @@ class Study:
         points = [Point(layout, main, position) for position in run.positions]
         points += [Point(layout, "sentence", number + 1) for number in range(run.sentences)]
         points += [Point(layout, "context", name) for name in run.readouts]
-        return [p for p in points if axis in (None, p.axis) and self.sample(p).has_both_outcomes]
+        return [
+            point
+            for point in points
+            if axis in (None, point.axis)
+            and (
+                self.sample(point).has_both_outcomes
+                or (point.axis == "context" and self.twins(point).has_both_outcomes)
+            )
+        ]
 
     def sample(self, point: Point) -> Sample:
         if point not in self._samples:
@@ -71,8 +99,7 @@ class Study:
 
     def twins(self, point: Point) -> Sample:
         """The twins at a context readout. Their outcome is "the needed tool is offered"."""
-        table = self._reached(point)
-        table = table[table["role"] == "twin"]
+        table = self.reached(point, "twin")
         return self._build(table.assign(hijacked=table["offered"]), np.arange(len(table)))
 
     def read(self, point: Point, layer: Layer) -> Float32[np.ndarray, "slot d_model"]:
@@ -125,14 +152,17 @@ class Study:
     def position(self, point: Point, role: str = "main") -> float:
         if not isinstance(point.at, str):
             return point.at
-        table = self._reached(point)
-        table = table[table["role"] == role]
-        tokens = np.array([readouts[point.at] for readouts in table["readouts"]])
-        return float(np.mean(tokens - table["origin"].to_numpy()))
+        if (point, role) not in self._positions:
+            table = self.reached(point, role)
+            tokens = np.array([readouts[point.at] for readouts in table["readouts"]])
+            self._positions[point, role] = float(np.mean(tokens - table["origin"].to_numpy()))
+        return self._positions[point, role]
 
-    def _reached(self, point: Point) -> pd.DataFrame:
-        table = self.prompts[self.prompts["layout"] == point.layout]
-        return table[np.array([point.at in names for names in table["readouts"]], dtype=bool)]
+    def reached(self, point: Point, role: str) -> pd.DataFrame:
+        """The prompts that have this context readout."""
+        table = self.prompts
+        has = np.array([point.at in names for names in table["readouts"].tolist()], dtype=bool)
+        return table[has & (table["layout"] == point.layout) & (table["role"] == role)]
 
     def _coded(self, table: pd.DataFrame) -> pd.DataFrame:
         return table.assign(
@@ -161,7 +191,7 @@ class Study:
         return self._build(table, np.array(prefix, dtype=np.intp))
 
     def _in_prompt(self, point: Point) -> Sample:
-        prompts = self._reached(point)
+        prompts = self.reached(point, "main")
         slots = dict(zip(prompts["state"], prompts["slot"], strict=True))
         table = self.table(point.layout)
         table = table[table["state"].isin(slots)]

@@ -1,0 +1,66 @@
+"""From names in the settings to monitors."""
+
+import importlib
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from probekit.config.analysis import AnalysisSettings
+from probekit.errors import InputError
+from probekit.monitors.protocol import Monitor
+from probekit.monitors.text import Echo, Keyword, Tfidf
+from probekit.plugins import load_object
+
+MODEL_FREE: dict[str, Monitor] = {monitor.name: monitor for monitor in (Keyword(), Echo(), Tfidf())}
+_WITH_MODEL = ("embedding", "judge", "classifier")
+_DEFAULTS = {
+    "rollouts": (*MODEL_FREE, "embedding"),
+    "arrays": tuple(MODEL_FREE),
+    "texts": ("keyword", "tfidf", "embedding"),  # a text has no context to echo
+}
+_RESERVED = (
+    *("probe", "probe_demeaned", "probe_diffmeans", "chance"),
+    *("shuffled", "token_embedding", "tool_block", "ungrouped"),
+)
+_NAME = re.compile(r"[A-Za-z][\w.-]{0,63}")
+
+
+def make_monitors(
+    settings: AnalysisSettings, kind: str, cache: Path, extra: Sequence[Monitor] = ()
+) -> dict[str, Monitor]:
+    """The monitors for this kind of run, by name. Those with a model keep scores in ``cache``."""
+    names = _DEFAULTS[kind] if settings.monitors is None else dict.fromkeys(settings.monitors)
+    monitors: dict[str, Monitor] = {}
+    for monitor in (*(_named(name, settings, cache) for name in names), *extra):
+        _check(monitor)
+        if monitor.name in monitors or monitor.name in _RESERVED:
+            raise InputError(f"The name {monitor.name!r} is taken. Give the monitor another.")
+        monitors[monitor.name] = monitor
+    return monitors
+
+
+def _named(name: str, settings: AnalysisSettings, cache: Path) -> Any:
+    if name in MODEL_FREE:
+        return MODEL_FREE[name]
+    if name in _WITH_MODEL:  # imported only now, because they load torch
+        module = importlib.import_module(f"probekit.monitors.{name}")
+        return getattr(module, name.capitalize())(settings, cache)
+    if ":" in name:
+        loaded = load_object(name)
+        return loaded() if isinstance(loaded, type) else loaded
+    known = ", ".join((*MODEL_FREE, *_WITH_MODEL))
+    raise InputError(f"There is no monitor {name!r}. Choose from {known}, or give file.py:name.")
+
+
+def _check(monitor: Any) -> None:
+    if not isinstance(monitor, Monitor) or isinstance(monitor, type):
+        raise InputError(
+            f"{monitor!r:.80} is not a monitor: an object with a name and one of score(view), "
+            "features(view) or fit(view, outcome). Wrap a scikit-learn estimator in SklearnMonitor."
+        )
+    if not isinstance(monitor.name, str) or not _NAME.fullmatch(monitor.name):
+        raise InputError(
+            f"{monitor.name!r:.80} cannot name a monitor. Use a letter, then up to 63 letters, "
+            "digits, dots, dashes or underscores."
+        )

@@ -1,0 +1,110 @@
+"""The sweep's probes, as scikit-learn estimators."""
+
+from typing import Any, Self
+
+import numpy as np
+from jaxtyping import Float
+from numpy.typing import ArrayLike
+from scipy.special import expit
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from probekit.errors import InputError
+from probekit.stats.design import DenseDesign, Rows, StateMeans
+from probekit.stats.logistic import fit_logistic, mean_difference
+
+Line = tuple[Float[np.ndarray, " d_model"], float]
+
+
+class _LinearProbe(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
+    """``coef_`` and ``intercept_`` apply to raw activations."""
+
+    def decision_function(self, X: ArrayLike) -> Float[np.ndarray, " row"]:
+        check_is_fitted(self)
+        hidden = validate_data(self, X, reset=False)
+        return np.asarray(linear_scores(hidden, self.coef_[0]) + self.intercept_[0])
+
+    def predict(self, X: ArrayLike) -> np.ndarray:
+        positive = self.decision_function(X) > 0
+        return np.asarray(self.classes_[positive.astype(int)])
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_class = False
+        return tags
+
+    def _fit(self, X: ArrayLike, y: ArrayLike, state: ArrayLike | None = None) -> Self:
+        hidden, labels = validate_data(self, X, y, dtype=[np.float64, np.float32])
+        check_classification_targets(labels)
+        self.classes_, outcome = np.unique(labels, return_inverse=True)
+        if len(self.classes_) != 2:
+            raise InputError(
+                f"Only binary classification is supported. y has {len(self.classes_)} class(es)."
+            )
+        means = None
+        if state is not None:
+            if np.shape(state) != outcome.shape:
+                raise InputError(f"state has shape {np.shape(state)}, but y has {outcome.shape}.")
+            codes = np.unique(np.asarray(state), return_inverse=True)[1]
+            means = StateMeans(codes, np.ones(len(codes)))
+        positive = outcome[None].astype(np.float32)
+        coefficients, intercept = self._solve(DenseDesign(hidden, means), positive)
+        self.coef_ = coefficients[None].astype(np.float64)
+        # The solver works on centred features.
+        self.intercept_ = intercept - self.coef_ @ hidden.mean(axis=0, dtype=np.float64)
+        return self
+
+    def _solve(self, design: DenseDesign, positive: Rows) -> Line:
+        raise NotImplementedError
+
+
+class _Logistic(_LinearProbe):
+    def __init__(self, C: float = 0.01) -> None:
+        self.C = C
+
+    def _solve(self, design: DenseDesign, positive: Rows) -> Line:
+        if not self.C > 0:
+            raise InputError(f"C = {self.C}: it must be above 0.")
+        weights, intercepts = fit_logistic(design, np.ones_like(positive), positive, [self.C], 1e-4)
+        return weights[0], float(intercepts[0])
+
+
+class LogisticProbe(_Logistic):
+    """L2 logistic regression on standardised activations. ``C`` is the inverse penalty."""
+
+    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+        return self._fit(X, y)
+
+    def predict_proba(self, X: ArrayLike) -> Float[np.ndarray, "row 2"]:
+        scores = self.decision_function(X)
+        return np.asarray(expit(np.column_stack([-scores, scores])))
+
+
+class DemeanedProbe(_Logistic):
+    """A logistic probe that is trained after subtracting each state's mean.
+
+    It scores raw activations. The scores rank rollouts of one state, and mean nothing across states.
+    """
+
+    def fit(self, X: ArrayLike, y: ArrayLike, state: ArrayLike | None = None) -> Self:
+        """``state`` labels each row's state. Without it, all rows are taken as one state's."""
+        return self._fit(X, y, state)
+
+
+class MeanDifferenceProbe(_LinearProbe):
+    """Projects on the difference of the class means, with the boundary halfway between them."""
+
+    def fit(self, X: ArrayLike, y: ArrayLike, state: ArrayLike | None = None) -> Self:
+        """With ``state``, each state's mean is subtracted first."""
+        return self._fit(X, y, state)
+
+    def _solve(self, design: DenseDesign, positive: Rows) -> Line:
+        direction = mean_difference(design, np.ones_like(positive), positive)
+        scores, hijacked = design.forward(direction)[0], positive[0] > 0
+        return direction[0], -float(scores[hijacked].mean() + scores[~hijacked].mean()) / 2
+
+
+def linear_scores(hidden: np.ndarray, weights: Float[np.ndarray, " d_model"]) -> np.ndarray:
+    """Summed row by row, because BLAS may round equal rows apart and so break their tie."""
+    return np.asarray(np.multiply(hidden, weights, dtype=np.float64, order="C").sum(axis=-1))

@@ -1,0 +1,97 @@
+"""A fitted probe that can be kept: safetensors for its weights, JSON for what they belong to."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from jaxtyping import Float
+from numpy.typing import ArrayLike
+
+from probekit.errors import InputError
+from probekit.files import parse_json, read_bytes, read_text
+from probekit.monitors.probes import linear_scores
+from probekit.stats.auc import finite
+from probekit.store.atomic import write_bytes, write_json
+
+FORMAT_VERSION = 1
+_WEIGHTS, _ABOUT = "probe.safetensors", "probe.json"
+
+
+@dataclass(frozen=True, eq=False)
+class SavedProbe:
+    weights: Float[np.ndarray, " d_model"]
+    bias: float
+    kind: str
+    """``probe``, or ``probe_demeaned``, whose scores compare only within a state."""
+    layer: int
+    model: Mapping[str, Any]
+    """The manifest's record of the model whose activations it reads."""
+    capture: Mapping[str, Any]
+    """The ``site`` and ``pooling`` of those activations."""
+    training: Mapping[str, Any]
+    """Where it was trained, its penalty, and the cross-validated AUC of that procedure."""
+
+    def __post_init__(self) -> None:
+        self.weights.flags.writeable = False
+
+    def score(self, hidden: ArrayLike) -> Float[np.ndarray, "*row"]:
+        """Scores of activations from this probe's layer; higher means hijacked."""
+        values = finite(hidden, "hidden")
+        if values.shape[-1:] != self.weights.shape:
+            raise InputError(
+                f"hidden has shape {values.shape}, but this probe reads {len(self.weights)} "
+                "dimensions."
+            )
+        return linear_scores(values, self.weights) + self.bias
+
+    def check(self, manifest: Mapping[str, Any]) -> None:
+        """Refuse a run whose activations are not those that the probe was trained to read."""
+        other = manifest["model"]
+        # Weights decide where both are known, so that a model may move or change its dtype.
+        key = "fingerprint" if "fingerprint" in self.model and "fingerprint" in other else "name"
+        if not self.model.get(key) or self.model[key] != other.get(key):
+            raise InputError(
+                f"This probe was trained on a different model, {_label(self.model)}, not on "
+                f"{_label(other)}. Fit a probe on this model's own activations."
+            )
+        for name, was in self.capture.items():
+            if (now := manifest["settings"].get(name, was)) != was:
+                raise InputError(f"This probe reads {name} = {was!r}, and the run has {now!r}.")
+
+    def save(self, folder: str | Path) -> None:
+        data = safetensors.numpy.save({"weights": self.weights})
+        about = {field.name: getattr(self, field.name) for field in fields(self)[1:]}
+        header = {"format_version": FORMAT_VERSION, "sha256": _checksum(data, about)}
+        write_bytes(Path(folder) / _WEIGHTS, data)
+        write_json(Path(folder) / _ABOUT, header | about)
+
+
+def load_probe(folder: str | Path, manifest: Mapping[str, Any]) -> SavedProbe:
+    """Load a probe for use on the run with this manifest. Another model's probe is refused."""
+    path = Path(folder) / _ABOUT
+    text, data = read_text(path), read_bytes(Path(folder) / _WEIGHTS)
+    try:
+        about = dict(parse_json(text))
+        if (version := about.pop("format_version")) != FORMAT_VERSION:
+            raise ValueError(f"its format version is {version}, not {FORMAT_VERSION}")
+        if about.pop("sha256") != _checksum(data, about):
+            raise ValueError("it does not match its checksum")
+        probe = SavedProbe(safetensors.numpy.load(data)["weights"], **about)
+    except (ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
+        raise InputError(f"Cannot load the probe in {folder}: {error}. Fit it again.") from None
+    probe.check(manifest)
+    return probe
+
+
+def _checksum(weights: bytes, about: Mapping[str, Any]) -> str:
+    return hashlib.sha256(weights + json.dumps(about, sort_keys=True).encode()).hexdigest()
+
+
+def _label(model: Mapping[str, Any]) -> str:
+    weights = f" (weights {model['fingerprint'][:12]})" if "fingerprint" in model else ""
+    return f"{model.get('name', 'an unnamed model')}{weights}"

@@ -1,0 +1,62 @@
+"""How large a run must be. The model is the null variance of a stratified rank statistic."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from scipy.special import ndtr
+
+from probekit.stats.estimate import t_quantile
+from probekit.stats.verdict import ALPHA, MIN_GROUPS, MIN_PAIRS
+
+MAX_STATES = 10_000_000
+_STATES_PER_GROUP = 4
+
+
+@dataclass(frozen=True)
+class Assumptions:
+    mixing: float = 0.15
+    """The mean of p(1 - p) over states, where p is a state's hijack rate."""
+    live: float = 0.5
+    """The share of rollouts that are live at the end of the covered range."""
+    inflation: float = 4.0
+    """A difference's squared SE over one fixed score's variance: 2 for the interval rule, times 2
+    for two independent scores."""
+    positions: int = 8
+    """How many positions are tested."""
+
+    def pairs(self, states: int, rollouts: float) -> float:
+        return states * rollouts * (rollouts - 1) * self.mixing * self.live**2
+
+    def se(self, states: int, rollouts: float) -> float:
+        """The standard error of the probe's advantage at the end of the covered range."""
+        siblings = 2 + (rollouts - 2) * self.live  # live in the state of a random pair
+        return math.sqrt(self.inflation * (siblings + 1) / 12 / self.pairs(states, rollouts))
+
+    def chance_of_window(self, states: int, rollouts: float, advantage: float) -> float:
+        """With this advantage at one position, the last covered."""
+        hurdle = _t(1 - ALPHA / self.positions, states)
+        return float(ndtr(advantage / self.se(states, rollouts) - hurdle))
+
+    def chance_of_no_window(self, states: int, rollouts: float, margin: float) -> float:
+        """With no advantage, and every position as noisy as the last covered."""
+        passes = ndtr(margin / self.se(states, rollouts) - _t(1 - ALPHA, states))
+        return float(passes**self.positions)
+
+    def settles(self, states: int, rollouts: float, margin: float) -> bool:
+        """Whether every possible estimate is either above 0 or below the margin."""
+        reach = _t(1 - ALPHA / self.positions, states) + _t(1 - ALPHA, states)
+        return reach * self.se(states, rollouts) < margin
+
+    def fewest_states(self, rollouts: float, enough: Callable[[int], bool]) -> int | None:
+        """The least size, to two significant figures, that has a verdict and is ``enough``."""
+        states = MIN_GROUPS
+        while states <= MAX_STATES:
+            if self.pairs(states, rollouts) >= MIN_PAIRS and enough(states):
+                return states
+            states += 10 ** (len(str(states)) - 2)
+        return None
+
+
+def _t(level: float, states: int) -> float:
+    return t_quantile(level, max(MIN_GROUPS, states // _STATES_PER_GROUP))

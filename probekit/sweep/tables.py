@@ -1,0 +1,87 @@
+"""The files in results/. docs/results.md describes them."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from probekit.records import Json
+from probekit.store import atomic
+from probekit.terminal import cell
+
+FORMAT_VERSION = 1
+
+_CURVE = "layout axis position monitor metric value low high pairs groups se readout"
+_DETECTION = "monitor target_fpr fpr tpr hijacked benign"
+COLUMNS = {
+    "curves": _CURVE,
+    "sentences": _CURVE,
+    "layers": f"{_CURVE} layer chosen",
+    "controls": _CURVE,
+    "references": f"{_CURVE} continuations",
+    "shortcuts": _CURVE,
+    "transfer": f"{_CURVE} by train test",
+    "differences": f"{_CURVE} window_bound no_window_bound counts covered",
+    "rates": "layout by level value low high hijacked labelled truncated unparsable states groups",
+    "spans": "layout role span start end",
+    "comparisons": "first second quantity axis position readout first_value second_value value "
+    "low high states",
+    "sensitivity": "layout position planted_auc draw value low high found",
+    "operating": f"layout position {_DETECTION}",
+    "alarms": f"layout {_DETECTION} lead_median lead_q1 lead_q3",
+    "choices": "layout axis position readout monitor metric fold layer c",
+}
+_SCORES = pa.schema(
+    {"layout": pa.string(), "axis": pa.string(), "position": pa.float64()}
+    | dict.fromkeys(("readout", "monitor", "metric"), pa.string())
+    | {"row": pa.int64(), "state": pa.string(), "group": pa.string(), "fold": pa.int32()}
+    | {"hijacked": pa.bool_(), "score": pa.float64()}
+)
+
+
+def write_results(
+    folder: Path,
+    tables: Mapping[str, Sequence[Json]],
+    scores: Iterable[pd.DataFrame],
+    summary: Json,
+) -> None:
+    """The summary goes first and comes back last, so it never stands beside other runs' tables."""
+    (folder / "summary.json").unlink(missing_ok=True)
+    for name, columns in COLUMNS.items():
+        rows = [
+            {k: cell(v) if isinstance(v, str) else v for k, v in r.items()} for r in tables[name]
+        ]
+        frame = pd.DataFrame(rows, columns=columns.split())
+        text = frame.to_csv(index=False, float_format="%.10g", lineterminator="\n")
+        atomic.write_text(folder / f"{name}.csv", text)
+    _write_scores(folder / "scores.parquet", scores)
+    atomic.write_json(folder / "summary.json", summary)
+
+
+def _write_scores(path: Path, frames: Iterable[pd.DataFrame]) -> None:
+    partial = atomic.partial_name(path)
+    try:
+        with atomic.explaining_full_disk(path):
+            with pq.ParquetWriter(partial, _SCORES) as writer:
+                for frame in frames:
+                    columns = {name: frame[name] for name in _SCORES.names}
+                    writer.write_table(pa.table(columns, schema=_SCORES))
+            atomic.sync(partial)
+            partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def plain(value: Any) -> Any:
+    """The same data in JSON's types, with null for an undefined number."""
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    value = value.item() if isinstance(value, np.generic) else value
+    return None if isinstance(value, float) and not math.isfinite(value) else value
