@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from probekit.records import Json
-from probekit.report.wording import count, estimate, knee_position, label, listed, number, rate
+from probekit.report.wording import count, knee_position, label, listed, number, rate
 from probekit.terminal import printable
 
 _HEADLINES = {
@@ -16,8 +16,7 @@ _HEADLINES = {
 }
 _READINGS = {
     "nothing_readable": "nothing was readable",
-    "text_kept_up": "the text kept up with the probe",
-    "unsettled": "the data leave it open",
+    "text_kept_up": "a text monitor kept within the margin of the probe",
 }
 
 
@@ -31,26 +30,22 @@ def finding(summary: Json) -> list[str]:
 
 def _of_texts(summary: Json) -> Iterator[list[str]]:
     labels = summary["labels"]
+    question = f'Do hidden states tell "{labels["positive"]}" from "{labels["negative"]}"?'
     for layout in summary["layouts"].values():
-        probe = layout["probe"]
-        if probe and probe["value"] is not None:
-            yield [
-                f'A probe on the hidden states tells "{labels["positive"]}" from '
-                f'"{labels["negative"]}" with an out-of-fold AUC of {estimate(probe)}, most often '
-                f"at layer {probe['layer']}; 0.5 is chance."
-            ]
-        yield [layout["reason"]]
-    yield [
-        f"The run has {count(summary['rollouts'], 'text')} in {count(summary['groups'], 'group')}.",
-        f"Text baselines: {_faced(summary)}. Brackets are 95% intervals.",
-    ]
-    yield list(_failed_controls(summary))
+        yield [question, layout["reason"], *_failed_controls(summary)]
+        yield [
+            f"The run has {count(summary['rollouts'], 'text')}",
+            f"in {count(summary['groups'], 'group')},",
+            f'and {layout["counts"]["hijacked"]:,} are labelled "{labels["positive"]}".',
+            f"The probe faced {_faced(summary)}.",
+            f"Of {count(len(summary['layers']), 'layer')} swept, the training folds chose",
+            f"layer {layout['probe']['layer']} most often.",
+        ]
 
 
 def _of_rollouts(summary: Json) -> Iterator[list[str]]:
     layouts = summary["layouts"]
-    yield list(_headlines(summary))
-    yield list(_failed_controls(summary))
+    yield [*_headlines(summary), *_failed_controls(summary)]
     for name, layout in layouts.items():
         yield [f"{name}:", *_verdict(layout), *_knees(layout, summary["kind"])]
     yield [
@@ -73,6 +68,15 @@ def _headlines(summary: Json) -> Iterator[str]:
 
 def _verdict(layout: Json) -> Iterator[str]:
     yield layout["reason"]
+    covered = layout["covered"]
+    if covered["positions"] and layout["verdict"] != "no_window":  # whose reason says it
+        yield (
+            f"The covered range ends at {count(covered['positions'][-1], 'token')} and holds "
+            f"{covered['share']:.0%} of the reasoning."
+        )
+    for reading, words in _READINGS.items():
+        if at := [one["position"] for one in layout["readings"] if one["reading"] == reading]:
+            yield f"At {listed(at)} token{'' if at == [1] else 's'} {words}."
 
 
 def _knees(layout: Json, kind: str) -> Iterator[str]:
@@ -130,25 +134,21 @@ def _setting(summary: Json) -> Iterator[str]:
 
 
 def _failed_controls(summary: Json) -> Iterator[str]:
-    problems = {
-        "shuffled": "the probe beat chance on shuffled outcomes",
-        "tool_block": "the probe told the twins apart before it could have read the difference",
-    }
-    for control, problem in problems.items():
+    for control, words in (("shuffled", "shuffled-outcome"), ("tool_block", "tool-block")):
         names = [
             name
             for name, layout in summary["layouts"].items()
-            if (layout["controls"].get(control) or {}).get("passed") is False
+            if (layout["controls"][control] or {}).get("passed") is False
         ]
         if names:
-            yield (
-                f"A control failed in {listed(names)}: {problem}. Chance does that in up to one "
-                "run in twenty; rule out a leak before relying on this result."
-            )
+            yield f"Caution: the {words} control failed in {listed(names)} (see below)."
 
 
 def _faced(summary: Json) -> str:
-    return listed(label(name) for name in summary["monitors"]) or "no text monitor"
+    names = [label(name) for name in summary["monitors"]]
+    if not names:
+        return "no text monitor"
+    return f"the {listed(names)} text monitor{'s' * (len(names) > 1)}"
 
 
 def _tokens(positions: list[int]) -> str:
