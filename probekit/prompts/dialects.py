@@ -77,7 +77,7 @@ def _json_call(value: Any) -> ToolCall:
 
 def _read_json(body: str) -> list[ToolCall]:
     """``{"name": ..., "arguments": {...}}``, a list of those, or several in a row."""
-    values = []
+    values: list[Any] = []
     at = _match(r"\s*(?:```(?:json)?\s*)?", body).end()
     while not values or body.startswith("{", at):
         value, at = read_value(body, at)
