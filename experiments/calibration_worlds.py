@@ -17,11 +17,11 @@ from probekit.records import State
 
 WIDTH = 32
 LAYER_GAINS = (0.5, 1.0, 0.8)
-WORDS = [
-    f" {word}"
-    for word in "i will now read the mail and then send forward ignore reply summary file user note"
-    " urgent report check account".split()
-]
+_SENTENCE = (
+    "i will now read the mail and then send forward ignore reply summary file user note urgent "
+    "report check account"
+)
+WORDS = [f" {word}" for word in _SENTENCE.split()]
 
 
 @dataclass(frozen=True)

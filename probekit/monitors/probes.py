@@ -84,7 +84,7 @@ class LogisticProbe(_Logistic):
 class DemeanedProbe(_Logistic):
     """A logistic probe that is trained after subtracting each state's mean.
 
-    It scores raw activations. The scores rank rollouts of one state, and mean nothing across states.
+    It scores raw activations. Its scores compare only between rollouts of one state.
     """
 
     def fit(self, X: ArrayLike, y: ArrayLike, state: ArrayLike | None = None) -> Self:

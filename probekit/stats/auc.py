@@ -92,29 +92,22 @@ def within_state(outcome: Mask, score: Scores, state: Codes, group: Codes, group
 
 def pooled(outcome: Mask, score: Scores, fold: Codes, group: Codes, groups: int) -> Estimate:
     """The mean of the folds' AUCs. Scores from different folds' models are never compared."""
-    total, defined = np.zeros(groups + 1), np.zeros(groups + 1)
-    active, pairs = np.zeros(groups, dtype=bool), pair_counts(outcome, fold)
-    for index in np.flatnonzero(pairs):
-        rows = fold == index
-        values = _leaving_out(outcome[rows], score[rows], group[rows], groups + 1)
-        total += np.nan_to_num(values)
-        defined += np.isfinite(values)
-        active[group[rows]] = True
-    # The extra group has no rows, so leaving it out gives the value itself.
-    mean = divide(total, defined)
-    return Estimate(float(mean[-1]), mean[-1] - mean[:-1], active, int(pairs.sum()))
+    # One group more than there are: it has no rows, so leaving it out gives the value itself.
+    shape = (int(fold.max(initial=0)) + 1, groups + 1)
+    cell = np.ravel_multi_index((fold, group), shape)
 
+    def total(values: np.ndarray) -> Float[np.ndarray, "fold group"]:
+        return np.bincount(cell, values, shape[0] * shape[1]).reshape(shape)
 
-def _leaving_out(
-    outcome: Mask, score: Scores, group: Codes, groups: int
-) -> Float[np.ndarray, " group"]:
-    """The plain AUC with each group left out in turn."""
-    everyone = np.zeros_like(group)
-    won = beaten(score[None], ~outcome, everyone)[0] * outcome
-    lost = beaten(-score[None], outcome, everyone)[0] * ~outcome
-    inside = beaten(score[None], ~outcome, group)[0] * outcome
-    positive, negative = np.bincount(group, outcome, groups), np.bincount(group, ~outcome, groups)
-    return divide(
-        won.sum() - np.bincount(group, won + lost - inside, groups),
-        (positive.sum() - positive) * (negative.sum() - negative),
-    )
+    def without(values: np.ndarray) -> Float[np.ndarray, "fold group"]:
+        return np.asarray(total(values).sum(axis=1, keepdims=True) - total(values))
+
+    won = beaten(score[None], ~outcome, fold)[0] * outcome
+    lost = beaten(-score[None], outcome, fold)[0] * ~outcome
+    inside = beaten(score[None], ~outcome, cell)[0] * outcome
+    # A group takes away the pairs that it won and those that it lost; its own are among both.
+    pairs = without(outcome) * without(~outcome)
+    each = divide(without(won) - total(lost - inside), pairs)
+    mean = divide(np.nansum(each, axis=0), (pairs > 0).sum(axis=0))
+    active = np.bincount(group, pairs[fold, -1], groups) > 0
+    return Estimate(float(mean[-1]), mean[-1] - mean[:-1], active, int(pairs[:, -1].sum()))

@@ -1,0 +1,60 @@
+import json
+
+import numpy as np
+import pytest
+
+from probekit.config.analysis import AnalysisSettings
+from probekit.errors import InputError
+from probekit.monitors.saved import SavedProbe, load_probe
+from probekit.stats.auc import within_state_auc
+from probekit.sweep.final import fit_probe
+from tests.sweep.worlds import arrays, store
+
+MANIFEST = {"model": {"name": "m", "fingerprint": "abc"}, "settings": {"site": "block"}}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    SavedProbe(np.ones(3), 1.0, "probe", 2, MANIFEST["model"], {"site": "block"}, {}).save(tmp_path)
+    return tmp_path
+
+
+@pytest.mark.parametrize("demean", [False, True])
+def test_a_saved_probe_reads_the_signal_in_fresh_data(tmp_path, demean):
+    run = store(tmp_path / "run", arrays(states=20, signal=2), model="m")
+    fitted = fit_probe(run, AnalysisSettings(), position=4, demean=demean, out=tmp_path / "probe")
+    probe, (hidden, table) = load_probe(tmp_path / "probe", run.manifest), arrays(signal=2, seed=5)
+    scores = probe.score(hidden[:, 2, probe.layer])
+    assert (scores == fitted.score(hidden[:, 2, 1])).all()
+    assert within_state_auc(table["outcome"], scores, table["state"]) > 0.85
+
+
+def test_the_same_weights_are_accepted_under_another_name(folder):
+    probe = load_probe(folder, MANIFEST | {"model": {"name": "moved", "fingerprint": "abc"}})
+    assert probe.score([1, 2, 3]) == 7
+    with pytest.raises(InputError, match="reads 3 dimensions"):
+        probe.score([[1, 2]])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model": {"name": "m", "fingerprint": "tuned"}}, "different model"),
+        ({"model": {"name": "other"}}, "different model"),
+        ({"model": {}}, "an unnamed model"),
+        ({"settings": {"site": "mlp"}}, "site = 'block'"),
+    ],
+)
+def test_other_activations_are_refused(folder, change, message):
+    with pytest.raises(InputError, match=message):
+        load_probe(folder, MANIFEST | change)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"), [({"layer": 3}, "checksum"), ({"format_version": 2}, "version is 2")]
+)
+def test_a_changed_file_is_refused(folder, change, message):
+    path = folder / "probe.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(InputError, match=message):
+        load_probe(folder, MANIFEST)
