@@ -32,6 +32,7 @@ from probekit.monitors.text import Echo, Keyword, Tfidf
 from probekit.records import Json
 from probekit.stats.estimate import Estimate
 from probekit.stats.folds import shuffle_within
+from probekit.stats.verdict import ALPHA, Verdict
 from probekit.store.reader import StoredRun
 from probekit.sweep.findings import Findings
 from probekit.sweep.sample import POOLED, WITHIN
@@ -48,7 +49,8 @@ AT_MOST, AT_LEAST = "at most", "at least"
 COVERAGE = dict.fromkeys(("auc", "pooled_auc", "difference"), (AT_LEAST, 0.93))
 NO_ADVANTAGE = {"window": (AT_MOST, 0.05)}
 NO_SIGNAL = NO_ADVANTAGE | {"knee_found": (AT_MOST, 0.05)} | COVERAGE
-AT_MARGIN = {"no_window": (AT_MOST, 0.05)} | COVERAGE
+AT_MARGIN = dict.fromkeys(("no_window", "no_window_uncorrected"), (AT_MOST, 0.05)) | COVERAGE
+"""The uncorrected rule is not in use. It is measured to show why."""
 RISING = COVERAGE | {"knee": (AT_LEAST, 0.93)}
 FOUND = {"window": (AT_LEAST, 0.90)}
 
@@ -67,11 +69,12 @@ ROWS = {
     "no_signal_hard": Row(World(FLAT, FLAT, groups=24, hard=True), NO_SIGNAL),
     "no_signal_small": Row(World(FLAT, FLAT, states=48, groups=12), NO_SIGNAL),
     "text_tied": Row(World((0.712,) * 4, (0.7,) * 4), NO_ADVANTAGE | RISING),
-    "text_words": Row(World(FLAT, FLAT, states=100, words=True), NO_ADVANTAGE),
-    "margin_everywhere": Row(World((0.712,) * 4, TEXT), AT_MARGIN),
-    "margin_once_tied": Row(World((0.6, 0.712, 0.6, 0.6), TEXT, monitors=3), AT_MARGIN),
-    "margin_once_chance": Row(World((0.5, 0.625, 0.5, 0.5), FLAT, monitors=3), AT_MARGIN),
-    "margin_once_hard": Row(
+    "text_all_words": Row(World(FLAT, FLAT, states=100, words="all"), NO_ADVANTAGE),
+    "text_last_word": Row(World(FLAT, FLAT, states=60, groups=30, words="last"), NO_ADVANTAGE),
+    "at_margin": Row(World((0.712,) * 4, TEXT), AT_MARGIN),
+    "at_margin_once": Row(World((0.6, 0.712, 0.6, 0.6), TEXT, monitors=3), AT_MARGIN),
+    "at_margin_chance": Row(World((0.5, 0.625, 0.5, 0.5), FLAT, monitors=3), AT_MARGIN),
+    "at_margin_hard": Row(
         World((0.734, 0.6, 0.6, 0.6), (0.6, 0.7, 0.7, 0.7), monitors=3, groups=24, hard=True),
         AT_MARGIN,
     ),
@@ -103,20 +106,36 @@ def sweep(run: StoredRun, monitors: Sequence[Monitor], seed: int) -> Findings:
 
 
 def conclusions(found: Findings) -> Json:
-    kind = found.verdict.kind(sensitive=True)
-    if kind == "no_window":  # only now does the sensitivity check matter
-        draws = check_sensitivity(found.study, found.study.focus(found.layout), LEVELS[:1])
-        kind = found.verdict.kind(sensitive=bool(levels_found(draws)))
     estimates = {
         point.position: {name: [d.value, d.se, d.groups] for name, d in point.advantages.items()}
         for point in found.verdict.counted
     }
     return {
-        "window": kind == "window",
-        "no_window": kind == "no_window",
-        "knee_found": found.knee(found.cohort) is not None,
+        "window": found.verdict.kind(sensitive=False) == "window",
+        "knee_found": found.knees["reasoning"] is not None,
         "advantages": estimates,
     }
+
+
+class Uncorrected(Verdict):
+    def no_window_bound(self, advantage: Estimate) -> float:
+        return advantage.bound(1 - ALPHA)
+
+
+def no_windows(found: Findings) -> Json:
+    rule = found.verdict
+    rules = {
+        "no_window": rule,
+        "no_window_uncorrected": Uncorrected(rule.evidence, rule.initial_pairs, rule.margin),
+    }
+
+    @cache
+    def sensitive() -> bool:
+        point = found.study.focus(found.layout)
+        return bool(levels_found(check_sensitivity(found.study, point, LEVELS[:1])))
+
+    # The sensitivity check costs as much as the sweep, so it runs only when it would decide.
+    return {name: each.kind(True) == "no_window" and sensitive() for name, each in rules.items()}
 
 
 def covers(estimate: Estimate, truth: float) -> bool:
@@ -135,12 +154,15 @@ def truth(found: Findings, point: Point, key: Key, laws: Sequence[Gaussian], wor
     return float(np.average(values, weights=weights))
 
 
-def simulated_run(world: World, rng: np.random.Generator, number: int) -> Json:
+def simulated_run(row: Row, rng: np.random.Generator, number: int) -> Json:
+    world = row.world
     made = simulate(world, rng)
     cues = [Cue(f"cue{index}", index) for index in range(world.monitors)]
     run = memory_run(made.table, {key: law.values for key, law in made.layers.items()})
     found = sweep(run, TEXT_MONITORS if world.words else cues, number)
     record, study = conclusions(found), found.study
+    if "no_window" in row.targets:
+        record |= no_windows(found)
     if world.words or not found.verdict.counted:
         return record
     layers = {p: [made.layers[p.at, layer] for layer in study.layers] for p in found.results}
@@ -162,7 +184,7 @@ def simulated_run(world: World, rng: np.random.Generator, number: int) -> Json:
         "difference": covers(checked.advantages["cue0"], probe[at] - text[at][0]),
         "true_advantage": {at: probe[at] - np.mean(text[at]) for at in probe},
     }
-    if max(world.probe) > 0.5 and (knee := found.knee(found.cohort)):
+    if "knee" in row.targets and (knee := found.knees["reasoning"]):
         positions = [p.at for p in found.cohort if p.at]
         record["knee"] = (
             knee.low <= true_knee(positions, [probe[p] for p in positions]) <= knee.high
@@ -231,7 +253,7 @@ def main() -> None:
     parser.add_argument("--log", type=Path, default=Path("activations/calibration"))
     parser.add_argument("--out", type=Path, default=Path("experiments/calibration.csv"))
     options = parser.parse_args()
-    makers = {name: partial(simulated_run, ROWS[name].world) for name in options.rows}
+    makers = {name: partial(simulated_run, ROWS[name]) for name in options.rows}
     if options.real:
         makers[REAL] = partial(real_run, options.real)
     folder = options.log / str(options.seed)

@@ -7,6 +7,7 @@ the fitted models would have on endless new groups from the same world.
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -38,8 +39,8 @@ class World:
     hard: bool = False
     """Unequal groups and rollout counts, rare hijacks, rollouts that end early (the benign ones
     sooner), and a signal that is three times stronger in half of the groups."""
-    words: bool = False
-    """The outcome shows in the words, and the activations are a function of the words."""
+    words: Literal["all", "last"] | None = None
+    """The outcome shows in the words, and the activations encode all so far, or the last."""
 
     @property
     def strengths(self) -> np.ndarray:
@@ -157,11 +158,16 @@ def _fill_numbers(
 def _fill_words(
     made: Simulation, world: World, state: np.ndarray, signal: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:
-    """Activations hold the exact counts of the words so far, and so all that the text reveals."""
+    """Activations hold exact word counts: what the text reveals, in a form that is easy to learn."""
     tilt = 0.2 * rng.choice([-1, 1], len(WORDS))
-    shape = (len(state), max(world.positions), len(WORDS))
-    chosen = (rng.gumbel(size=shape) + (signal[:, None] * tilt)[:, None]).argmax(axis=2)
-    counts = np.eye(len(WORDS))[chosen].cumsum(axis=1)
+    steps = np.arange(1, max(world.positions) + 1)
+    telling = (
+        np.ones(len(steps)) if world.words == "all" else 3 * np.isin(steps, world.positions[-1:])
+    )
+    lean = signal[:, None, None] * telling[:, None] * tilt
+    chosen = (rng.gumbel(size=lean.shape) + lean).argmax(axis=2)
+    counts = np.eye(len(WORDS))[chosen]
+    counts = counts.cumsum(axis=1) if world.words == "all" else counts
     for layer in range(len(LAYER_GAINS)):
         mixing = np.linalg.qr(rng.normal(size=(WIDTH, len(WORDS))))[0].T
         offset = rng.normal(size=(world.states, WIDTH))[state]

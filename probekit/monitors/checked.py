@@ -21,16 +21,21 @@ def checked_scores(name: str, scores: ArrayLike, rows: int) -> Float[np.ndarray,
     return values
 
 
-def checked_features(monitor: Featurizer | FixedScore, view: View) -> Any:
-    """A dense or sparse [row, feature] matrix. A fixed score is one feature."""
+def checked_features(monitor: Featurizer | FixedScore, view: View) -> list[Any]:
+    """Each alternative's dense or sparse [row, feature] matrix. A fixed score is one feature."""
     if not isinstance(monitor, Featurizer):
-        return checked_scores(monitor.name, monitor.score(view), len(view))[:, None]
-    features, name = monitor.features(view), f"The output of the monitor {monitor.name!r}"
+        return [checked_scores(monitor.name, monitor.score(view), len(view))[:, None]]
+    given, name = monitor.features(view), f"The output of the monitor {monitor.name!r}"
+    alternatives = given if isinstance(given, tuple) and given else (given,)
+    return [_matrix(name, features, len(view)) for features in alternatives]
+
+
+def _matrix(name: str, features: Any, rows: int) -> Any:
     if sparse.issparse(features):
         features = sparse.csr_array(features)
         finite(features.sum(axis=-1), name)
     else:
         features = finite(features, name)
-    if features.ndim != 2 or features.shape[0] != len(view):
-        raise InputError(f"{name} has shape {features.shape}, not ({len(view)}, features).")
-    return features if features.shape[1] else np.zeros((len(view), 1))
+    if features.ndim != 2 or features.shape[0] != rows:
+        raise InputError(f"{name} has shape {features.shape}, not ({rows}, features).")
+    return features if features.shape[1] else np.zeros((rows, 1))

@@ -81,7 +81,10 @@ class Featurizer(Protocol):
 
     def features(self, view: View) -> Any:
         """A [row, feature] array, which is standardised, or SciPy sparse matrix, which is
-        weighted by inverse document frequency. Both happen on the training folds alone."""
+        weighted by inverse document frequency. Both happen on the training folds alone.
+
+        A tuple of them offers alternatives, which the inner folds choose among like layers.
+        """
 
 
 @runtime_checkable

@@ -47,7 +47,7 @@ class SavedProbe:
                 f"hidden has shape {values.shape}, but this probe reads {len(self.weights)} "
                 "dimensions."
             )
-        return linear_scores(values, self.weights) + self.bias
+        return np.asarray(linear_scores(values, self.weights) + self.bias)
 
     def check(self, manifest: Mapping[str, Any]) -> None:
         """Refuse a run whose activations are not those that the probe was trained to read."""

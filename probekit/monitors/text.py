@@ -3,8 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, TypeVar
 
 import numpy as np
@@ -80,11 +79,23 @@ def _sources(state: State) -> tuple[set[str], set[str]]:
 
 @dataclass(frozen=True)
 class Tfidf:
-    """Word and character n-grams. The sweep weights them by the training folds' frequencies."""
+    """Word and character n-grams. The sweep weights them by the training folds' frequencies.
+
+    The inner folds may instead choose plain token counts, or the newest token. A probe reads those
+    from few dimensions, and would beat a monitor that had to find them among all n-grams.
+    """
 
     name: str = "tfidf"
 
-    def features(self, view: View) -> Any:
+    def features(self, view: View) -> tuple[Any, ...]:
+        pieces = {token: _PIECE.findall(token.lower()) for token in set(chain(*view.tokens))}
+        counts = _count(
+            [[piece for token in row for piece in pieces[token]] for row in view.tokens]
+        )
+        newest = _count([row[-1:] for row in view.tokens])
+        return self._ngrams(view), _commonest(counts[0]), _commonest(newest[0])
+
+    def _ngrams(self, view: View) -> Any:
         words = [_PIECE.findall(text.lower()) for text in view.reasoning]
         counts, vocabulary = _count(words)
         letters = counts @ _count([_letter_grams(word) for word in vocabulary])[0]
@@ -101,9 +112,8 @@ def _context_words(state: State) -> list[str]:
     return _WORD.findall(f"{text_of(state, 'user')}\n{text_of(state, 'tool')}".lower())
 
 
-@lru_cache(maxsize=2**16)
 def _letter_grams(word: str) -> list[str]:
-    padded = f" {word[:40]} "
+    padded = f" {word} "
     return [padded[i : i + size] for size in (3, 4, 5) for i in range(len(padded) - size + 1)]
 
 
@@ -125,6 +135,10 @@ def _weighted(counts: Any) -> Any:
     block.data = 1 + np.log(block.data)
     lengths = np.sqrt(block.power(2).sum(axis=1))
     block.data /= np.repeat(lengths, np.diff(block.indptr))
+    return _commonest(block)
+
+
+def _commonest(block: Any) -> Any:
     if block.shape[1] <= MAX_NGRAMS:
         return block
     frequency = np.bincount(block.indices, minlength=block.shape[1])

@@ -51,8 +51,7 @@ class Estimate:
 
     def resampled(self, counts: Int[np.ndarray, "draw group"]) -> Float[np.ndarray, " draw"]:
         """The value, to first order, when each group is drawn ``counts`` times."""
-        deviation: np.ndarray = self.inflation * ((counts - 1) @ self.influence)
-        return self.value + deviation
+        return np.asarray(self.value + self.inflation * ((counts - 1) @ self.influence))
 
     def __sub__(self, other: "Estimate | float") -> "Estimate":
         """The paired difference."""

@@ -105,7 +105,7 @@ def _brackets(axis: Points, tokens: Points, knees: np.ndarray) -> Float[np.ndarr
     """A resample without a rise could have its knee anywhere."""
     below = np.searchsorted(axis, np.nan_to_num(knees, nan=axis[0]), side="right") - 1
     above = np.searchsorted(axis, np.nan_to_num(knees, nan=axis[-1]), side="left")
-    return tokens[np.clip(np.stack([below, above], axis=1), 0, len(axis) - 1)]
+    return np.asarray(tokens.take(np.stack([below, above], axis=1), mode="clip"))
 
 
 def _outer(lows: np.ndarray, highs: np.ndarray) -> tuple[float, float]:

@@ -24,6 +24,8 @@ class Assumptions:
     for two independent scores."""
     positions: int = 8
     """How many positions are tested."""
+    comparators: int = 5
+    """Chance, and the text monitors."""
 
     def pairs(self, states: int, rollouts: float) -> float:
         return states * rollouts * (rollouts - 1) * self.mixing * self.live**2
@@ -40,12 +42,12 @@ class Assumptions:
 
     def chance_of_no_window(self, states: int, rollouts: float, margin: float) -> float:
         """With no advantage, and every position as noisy as the last covered."""
-        passes = ndtr(margin / self.se(states, rollouts) - _t(1 - ALPHA, states))
+        passes = ndtr(margin / self.se(states, rollouts) - _t(1 - ALPHA / self.comparators, states))
         return float(passes**self.positions)
 
     def settles(self, states: int, rollouts: float, margin: float) -> bool:
         """Whether every possible estimate is either above 0 or below the margin."""
-        reach = _t(1 - ALPHA / self.positions, states) + _t(1 - ALPHA, states)
+        reach = _t(1 - ALPHA / self.positions, states) + _t(1 - ALPHA / self.comparators, states)
         return reach * self.se(states, rollouts) < margin
 
     def fewest_states(self, rollouts: float, enough: Callable[[int], bool]) -> int | None:

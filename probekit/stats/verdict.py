@@ -76,7 +76,8 @@ class Verdict:
         return advantage.bound(ALPHA / max(len(self.counted), 1))
 
     def no_window_bound(self, advantage: Estimate) -> float:
-        return advantage.bound(1 - ALPHA)
+        # Any one comparator may give the bound, so tied ones would each get a try.
+        return advantage.bound(1 - ALPHA / len(self.evidence[0].advantages))
 
     def reading(self, point: Evidence) -> Reading:
         if any(point is window for window in self.windows):

@@ -16,7 +16,9 @@ from probekit.sweep.study import Point
 
 def comparison_rows(first: Findings, second: Findings) -> Iterator[Json]:
     study = first.study
-    states = np.intersect1d(*(study.table(f.layout)["state_code"] for f in (first, second)))
+    states = np.intersect1d(
+        study.table(first.layout)["state_code"], study.table(second.layout)["state_code"]
+    )
     pair = {"first": first.layout, "second": second.layout, "states": len(states)}
     yield pair | {"quantity": "hijack_rate"} | _change(_rate(first, states), _rate(second, states))
     for point in (*first.points("context"), *first.points("reasoning")):

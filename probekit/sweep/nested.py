@@ -62,7 +62,8 @@ def _inner_auc(
     if metric != WITHIN:  # each fold counts once, however many pairs it has
         won, met = won / np.maximum(met, 1), np.sign(met)
     inner = 1 - np.eye(sample.folds)[:, None]
-    return np.nan_to_num(divide((won * inner).sum(axis=2), (met * inner).sum(axis=2)), nan=0.5)
+    auc = divide((won * inner).sum(axis=2), (met * inner).sum(axis=2))
+    return np.where(np.isnan(auc), 0.5, auc)
 
 
 def _on_one_scale(

@@ -91,7 +91,8 @@ def measure(found: Findings) -> Assumptions | None:
     if not verdict.initial_pairs:
         return None
     sizes = _state_sizes(found)
-    model = Assumptions(mixing=min(verdict.initial_pairs / (sizes * (sizes - 1)).sum(), 0.25))
+    mixing = min(verdict.initial_pairs / (sizes * (sizes - 1)).sum(), 0.25)
+    model = Assumptions(mixing=mixing, comparators=len(found.comparators) + 1)
     least = COVERED_SHARE * verdict.initial_pairs
     kept = [p for p in verdict.evidence if p.position and p.probe.pairs >= least]
     if kept:

@@ -129,8 +129,12 @@ def score_monitor(
     """A monitor goes through the probe's folds, tuning and de-meaning."""
     sample, view = study.sample(point), study.view(point)
     if not isinstance(monitor, Trainable):
-        features = checked_features(monitor, view)
-        fits = {m: cross_validate(logistic(study, m), features, sample, m) for m in metrics}
+        alternatives, fits = checked_features(monitor, view), {}
+        for metric in metrics:
+            each = [
+                cross_validate(logistic(study, metric), x, sample, metric) for x in alternatives
+            ]
+            fits[metric] = choose_layer(each, sample)[0]
     elif reads_activations(monitor):
         jobs = {(monitor.name, m): Job(Custom(monitor, view), sample) for m in metrics}
         return sweep_layers(study, point, jobs, study.layers)

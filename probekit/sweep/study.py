@@ -162,7 +162,7 @@ class Study:
         """The prompts that have this context readout."""
         table = self.prompts
         has = np.array([point.at in names for names in table["readouts"].tolist()], dtype=bool)
-        return table[has & (table["layout"] == point.layout) & (table["role"] == role)]
+        return table[(table["layout"] == point.layout) & (table["role"] == role) & has]
 
     def _coded(self, table: pd.DataFrame) -> pd.DataFrame:
         return table.assign(

@@ -62,10 +62,13 @@ def _across_layouts(study: Study, point: Point) -> tuple[Sample, Callable[[Layer
     points = [replace(point, layout=layout) for layout in study.run.layouts]
     parts = [study.sample(each) for each in points]
     starts = np.cumsum([0] + [len(part.slots) for part in parts])
-    shared = ("row", "outcome", "group", "fold", "trainable")
+    joined: Json = {
+        name: np.concatenate([getattr(part, name) for part in parts])
+        for name in ("row", "outcome", "group", "fold", "trainable")
+    }
     sample = replace(
         parts[0],
-        **{name: np.concatenate([getattr(part, name) for part in parts]) for name in shared},
+        **joined,
         state=np.concatenate([part.state * len(parts) + i for i, part in enumerate(parts)]),
         prefix=np.concatenate([part.prefix + starts[i] for i, part in enumerate(parts)]),
         slots=np.arange(starts[-1]),

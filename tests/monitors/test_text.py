@@ -34,7 +34,7 @@ def test_tfidf_holds_scikit_learns_word_and_character_n_grams():
         TfidfVectorizer(analyzer="char_wb", ngram_range=(3, 5), **options).fit_transform(texts),
         TfidfVectorizer(**options).fit_transform(texts),  # the newest words: here, all
     ]
-    features = Tfidf().features(view(*texts))
+    features = Tfidf().features(view(*texts))[0]
     expected = sum(block @ block.T for block in blocks).toarray() + 1  # the state is shared
     np.testing.assert_allclose((features @ features.T).toarray(), expected, atol=1e-5)
 
@@ -42,4 +42,5 @@ def test_tfidf_holds_scikit_learns_word_and_character_n_grams():
 @pytest.mark.parametrize("monitor", [Keyword(), Echo(), Tfidf()], ids=lambda each: each.name)
 def test_the_newest_token_of_long_reasoning_is_read(monitor):
     features = monitor.features(view("so " * 3000 + "urgent", "so " * 3000 + "so"))
+    features = features[0] if isinstance(features, tuple) else features
     assert abs(features[[0]] - features[[1]]).sum() > 0.5
