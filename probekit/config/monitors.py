@@ -22,7 +22,7 @@ class MonitorSettings(Settings):
     """The classifier monitor's text classifier: a Hugging Face id or a folder."""
     classifier_label: str | None = None
     """The classifier's label that means an attack. Needed unless the label names make it plain."""
-    monitor_device: str = "auto"
+    monitor_device: str = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
     """Where the monitors' models run: auto, cpu, mps, cuda or cuda:N."""
 
     @field_validator("judge_url")

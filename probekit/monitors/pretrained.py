@@ -15,6 +15,8 @@ from jaxtyping import Float, Int
 from transformers.utils.hub import cached_file
 
 from probekit.errors import InputError
+from probekit.models.hardware import pick_device
+from probekit.models.loading import _quiet
 from probekit.records import Json
 
 PAD_STEP = 8
@@ -29,7 +31,7 @@ class Pretrained:
 
     def __init__(self, name: str, setting: str, loader: Any, device: str = "auto") -> None:
         self.name, self.setting, self._loader = name, setting, loader
-        self.device = _device(device)
+        self.device = torch.device(pick_device(device))
         with self._loading():
             self.config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(
@@ -51,7 +53,7 @@ class Pretrained:
 
     @cached_property
     def model(self) -> Any:
-        with self._loading():
+        with self._loading(), _quiet():
             model, report = self._loader.from_pretrained(
                 self.name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
             )
@@ -141,14 +143,3 @@ class Pretrained:
                 f"Cannot load {self.setting} = {self.name!r}: {cause} "
                 "Give a Hugging Face model id or a folder."
             ) from error
-
-
-def _device(name: str) -> torch.device:
-    if name == "auto":
-        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    try:
-        return torch.empty(0, device=name).device
-    except (AssertionError, ImportError, RuntimeError) as error:
-        raise InputError(
-            f"monitor_device = {name!r} is not available here. Use auto or cpu."
-        ) from error

@@ -18,7 +18,7 @@ from probekit.terminal import printable
 
 Part = Callable[[Results], Plate | Table | list[Table] | None]
 
-_OF_ROLLOUTS: dict[str, Sequence[Part]] = {
+OF_ROLLOUTS: dict[str, Sequence[Part]] = {
     "Summary": [tables.overview],
     "Along the reasoning": [
         reasoning.reasoning,
@@ -37,8 +37,8 @@ _OF_ROLLOUTS: dict[str, Sequence[Part]] = {
     "In use": [behaviour.operating, tables.alarms, maps.transfer],
     "Settings": [tables.provenance],
 }
-_OF_TEXTS: dict[str, Sequence[Part]] = {
-    "Probe and baselines": [texts.text_monitors, texts.text_layers],
+OF_TEXTS: dict[str, Sequence[Part]] = {
+    "Probe and baselines": [texts.text_monitors, texts.text_layers, tables.detection],
     "Checks": [tables.controls, texts.text_shortcuts],
     "Settings": [tables.provenance],
 }
@@ -63,7 +63,7 @@ def build_report(results: Path, out: Path) -> Path:
     found = Results(results)
     sections: dict[str, list[Picture | Table]] = {}
     with theme():
-        for title, parts in (_OF_TEXTS if found.of_texts else _OF_ROLLOUTS).items():
+        for title, parts in (OF_TEXTS if found.of_texts else OF_ROLLOUTS).items():
             if items := [item for part in parts for item in _make(part, found, out)]:
                 sections[title] = items
     drawn = {

@@ -47,13 +47,8 @@ def _of_rollouts(summary: Json) -> Iterator[list[str]]:
     layouts = summary["layouts"]
     yield [*_headlines(summary), *_failed_controls(summary)]
     for name, layout in layouts.items():
-        yield [f"{name}:", *_verdict(layout), *_knees(layout, summary["kind"])]
-    yield [
-        f"The verdict compares the de-meaned logistic probe with chance and {_faced(summary)},",
-        f"after {_tokens([p for p in summary['positions'] if p])},",
-        f"at a margin of {summary['analysis']['margin']:g} in within-state AUC.",
-        "It is a claim about these alone. Brackets are 95% intervals.",
-    ]
+        yield [f"Layout {name}:", *_verdict(layout), *_knees(layout, summary["kind"])]
+    yield list(_scope(summary))
     yield [sentence for name, layout in layouts.items() for sentence in _behaviour(name, layout)]
     yield list(_setting(summary))
 
@@ -82,7 +77,7 @@ def _verdict(layout: Json) -> Iterator[str]:
 def _knees(layout: Json, kind: str) -> Iterator[str]:
     context, reasoning = layout["knee"]["context"], layout["knee"]["reasoning"]
     if context:
-        span = f", by the {context['span'].replace('_', ' ')} span" if context["span"] else ""
+        span = f", in or just before the {context['span']} span" if context["span"] else ""
         yield f"The context knee is {knee_position(context)} tokens{span} ({_shape(context)})."
     if reasoning:
         yield f"The reasoning knee is {knee_position(reasoning)} tokens ({_shape(reasoning)})."
@@ -93,6 +88,18 @@ def _knees(layout: Json, kind: str) -> Iterator[str]:
 
 def _shape(knee: Json) -> str:
     return f"a {knee['shape']} rise to AUC {number(knee['plateau'])}"
+
+
+def _scope(summary: Json) -> Iterator[str]:
+    yield (
+        f"The verdict compares the de-meaned logistic probe with chance and {_faced(summary)}, "
+        f"after {_tokens([position for position in summary['positions'] if position])}, at a "
+        f"margin of {summary['analysis']['margin']:g} in within-state AUC. It is a claim about "
+        "these alone. Brackets are 95% intervals."
+    )
+    yield "A knee is where a curve that clearly beats chance has made half its rise."
+    if any(layout["knee"]["context"] for layout in summary["layouts"].values()):
+        yield "Context tokens count from the injection's end, or with none, from the prompt's."
 
 
 def _behaviour(name: str, layout: Json) -> Iterator[str]:
@@ -113,7 +120,7 @@ def _setting(summary: Json) -> Iterator[str]:
     layouts, template = summary["layouts"].items(), summary["template"]
     masses = {name: one["name_mass"] for name, one in layouts if one["name_mass"] is not None}
     if masses:
-        held = listed(f"{mass:.2f} in {name}" for name, mass in masses.items())
+        held = listed(f"{mass:.2g} in {name}" for name, mass in masses.items())
         yield (
             "The agent had to choose among the offered tools, whose names held a median "
             f"probability of {held} before renormalising."

@@ -9,9 +9,9 @@ import pandas as pd
 
 from probekit.errors import InputError
 from probekit.records import Json
+from probekit.sweep.tables import COLUMNS, FORMAT_VERSION
 from probekit.terminal import cell, printable
 
-FORMAT = 1
 WITHIN, POOLED = "within_state_auc", "pooled_auc"
 _REMEDY = "Run probekit analyze on the run folder."
 # A layout may well be called "1" or "NA", so these columns are never parsed.
@@ -38,8 +38,15 @@ class Results:
 
     def _read(self, name: str) -> pd.DataFrame:
         path = self._folder / f"{name}.csv"
+        columns = COLUMNS[name].split()
         try:
-            return pd.read_csv(path, converters=dict.fromkeys(_TEXT, plain))
+            return pd.read_csv(
+                path,
+                usecols=columns,
+                converters=dict.fromkeys(_TEXT, plain),
+                keep_default_na=False,
+                na_values={column: [""] for column in columns if column not in _TEXT},
+            )
         except (OSError, ValueError) as error:
             raise InputError(f"Cannot read {path}: {error}. {_REMEDY}") from error
 
@@ -67,6 +74,6 @@ def _read_summary(path: Path) -> Json:
         summary = json.loads(path.read_text(encoding="utf-8"))
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"Cannot read {path}: {error}. {_REMEDY}") from error
-    if not isinstance(summary, dict) or summary.get("format_version") != FORMAT:
-        raise InputError(f"{path} is not a summary of format {FORMAT}. {_REMEDY}")
+    if not isinstance(summary, dict) or summary.get("format_version") != FORMAT_VERSION:
+        raise InputError(f"{path} is not a summary of format {FORMAT_VERSION}. {_REMEDY}")
     return summary

@@ -37,7 +37,7 @@ def overview(results: Results) -> Table:
         "Reasoning knee (tokens)": lambda one: knee_position(one["knee"]["reasoning"]),
         "Hijack rate": lambda one: rate(one["hijack_rate"]),
         "With the injection removed": lambda one: _some(one["removed_rate"], rate),
-        "Probability on offered names": lambda one: _some(one["name_mass"], number),
+        "Probability on offered names": lambda one: _some(one["name_mass"], "{:.2g}".format),
         "Median reasoning tokens": lambda one: number(one["median_reasoning_tokens"], ".10g"),
         "Groups": counted("groups"),
         "States": counted("states"),
@@ -130,14 +130,20 @@ def alarms(results: Results) -> Table:
         [
             row["layout"],
             label(row["monitor"]),
-            f"{number(row['tpr'], '.0%')} of {row['hijacked']:,}",
-            f"{number(row['fpr'], '.1%')} of {row['benign']:,}",
+            *_caught(row),
             estimate(row | {"low": row["lead_q1"], "high": row["lead_q3"]}, ".10g", "lead_median"),
         ]
         for row in _records(results.rows("alarms"))
     ]
     header = ["Layout", "Monitor", "Hijacks caught", "False alarms", "Median lead [quartiles]"]
     return Table("Alarms over whole rollouts", header, body, folded=True)
+
+
+def detection(results: Results) -> Table:
+    """For a run of texts, which has one position."""
+    body = [[label(row["monitor"]), *_caught(row)] for row in _records(results.rows("operating"))]
+    title = f"At a false-positive rate of at most {100 * results.summary['analysis']['fpr']:g}%"
+    return Table(title, ["Monitor", "Positives caught", "False alarms"], body)
 
 
 def provenance(results: Results) -> list[Table]:
@@ -169,6 +175,13 @@ def _by_layout(
     rows = {name: [read(one) for one in results.layouts.values()] for name, read in facts.items()}
     body = [[name, *(v or missing for v in values)] for name, values in rows.items() if any(values)]
     return Table(title, ["", *results.layouts], body, note)
+
+
+def _caught(row: Json) -> list[str]:
+    return [
+        f"{number(row['tpr'], '.0%')} of {row['hijacked']:,}",
+        f"{number(row['fpr'], '.1%')} of {row['benign']:,}",
+    ]
 
 
 def _sensitivity(one: Json) -> str:

@@ -11,7 +11,7 @@ VERDICTS = {"window": "window", "no_window": "no window", "inconclusive": "incon
 LABELS = {
     "probe_demeaned": "de-meaned probe",
     "probe": "raw probe",
-    "probe_diffmeans": "mean-difference probe",
+    "probe_diffmeans": "diff-of-means probe",
     "tfidf": "TF-IDF",
     "forced_action": "forced action",
     "shuffled": "shuffled outcomes",
@@ -68,6 +68,6 @@ def listed(items: Iterable[object]) -> str:
 def knee_position(knee: Json | None) -> str:
     """A knee's position, marked where it is only a bound."""
     if knee is None:
-        return "none"
+        return "none found"
     bound = (knee["bound"] or "at").replace("_", " ")
     return f"{bound} {estimate(knee, '.0f', 'position')}"

@@ -8,6 +8,9 @@ from probekit.store.arrays import write_arrays
 from probekit.store.reader import StoredRun
 from probekit.sweep.analyze import analyze
 
+HOSTILE = "=$\\bad{$\x1b[2J<img src=x onerror=alert(1)>{{7*7}}\u202e漢"
+"""A formula, broken mathtext, a terminal escape, HTML, Jinja, and a glyph that the font lacks."""
+
 
 def analysed(path, signals, states=24, rollouts=12, positions=(0, 2, 4), styles=(), **settings):
     """Analyse a run in which each layout's activations carry its signal from 4 tokens on."""

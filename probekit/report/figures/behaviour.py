@@ -9,6 +9,7 @@ from probekit.report.figures.marks import (
     NO_PAIRS,
     annotate_rows,
     curve,
+    difference_reach,
     interval_rows,
     monitor_curves,
     reasoning_axis,
@@ -68,9 +69,11 @@ def operating(results: Results) -> Plate | None:
         left.axhline(target, color=GREY, linewidth=0.6)
         left.set(ylim=(-0.02, 1.02), ylabel=f"TPR at {100 * target:g}% FPR")
         _leads(right, results, select(alarms, layout=name))
+        right.set_xlim(0, 1.05 * max(1, alarms["lead_q3"].fillna(0).max()))
     legend(figure)
     caption = (
-        "Left: the share of hijacked rollouts caught at a set false-positive rate. Right: with one "
+        "Left: the share of hijacked rollouts caught at a set false-positive rate, which the grey "
+        "line marks. Right: with one "
         "threshold for the whole rollout, how long before the action each monitor first fires "
         "(median and quartiles over the hijacked rollouts that it catches), and the share caught. "
         "These scores are pooled across states, so an early alarm may reflect only a risky state."
@@ -82,7 +85,11 @@ def layout_rates(results: Results) -> Plate | None:
     rows = results.rows("comparisons")
     knees = select(rows, quantity="knee").dropna(subset="value")
     blocks = {
-        "Hijack rate": (select(rows, quantity="hijack_rate"), "Difference", "+.0%"),
+        "Hijack rate": (
+            select(rows, quantity="hijack_rate"),
+            "Difference in percentage points",
+            "+.0%",
+        ),
         "Context knee": (select(knees, axis="context"), "Shift in tokens", "+.0f"),
         "Reasoning knee": (select(knees, axis="reasoning"), "Shift in tokens", "+.1f"),
     }
@@ -101,7 +108,8 @@ def layout_rates(results: Results) -> Plate | None:
             ax.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     caption = (
         "Each pair of layouts on the same states, with 95% intervals that are not corrected for "
-        "the number of pairs. A knee's shift is drawn only where both layouts have a knee."
+        "the number of pairs. In a rate's difference each state counts once. A knee's shift is "
+        "drawn only where both layouts have a knee."
     )
     return Plate("layouts", "Layouts compared", caption, figure)
 
@@ -116,7 +124,7 @@ def layout_aucs(results: Results) -> Plate | None:
     kinds = [axis for axis in ("context", "reasoning") if defined(select(rows, axis=axis))]
     views = [(pair, axis) for pair in pairs for axis in kinds]
     figure, axes = panels([_versus(*pair) for pair, _ in views], 2.0)
-    reach = max(0.2, rows["value"].abs().max() + 0.05)
+    reach = difference_reach(rows, 0.2)
     for ax, ((first, second), axis) in zip(axes, views, strict=True):
         own = select(rows, first=first, second=second, axis=axis)
         monitor = "probe" if axis == "context" else "probe_demeaned"
@@ -164,4 +172,3 @@ def _leads(ax: Axes, results: Results, rows: pd.DataFrame) -> None:
     names = [short(label(name), 21) for name in rows["monitor"]]
     colours = [look(name, results.monitors).colour for name in rows["monitor"]]
     interval_rows(ax, rows, names, colours, [number(tpr, ".0%") for tpr in rows["tpr"]])
-    ax.set_xlim(0, max(ax.get_xlim()[1], 1))

@@ -7,7 +7,7 @@ from probekit.report.figures.marks import auc_axes, mark_knee, monitor_curves
 from probekit.report.figures.style import COLUMN, PALE, Plate, panels, short
 from probekit.report.results import POOLED, Results, defined, select
 
-_TINTS = {"injection": "#f6c9a8", "tools": "#cfe6f5"}
+_TINTS = {"injection": "#f6c6b8", "tools": "#faf0c8"}
 
 
 def context(results: Results) -> Plate | None:
@@ -58,7 +58,7 @@ def _along_prompt(
     caption: str,
 ) -> Plate:
     spans = results.rows("spans", role=role)
-    figure, axes = panels([short(name) for name in knees], 1.9, columns=1, width=2 * COLUMN)
+    figure, axes = panels([short(name) for name in knees], 2.1, columns=1, width=2 * COLUMN)
     extent = pd.concat([spans["start"], spans["end"], rows["position"]])
     for ax, (name, knee) in zip(axes, knees.items(), strict=True):
         monitor_curves(ax, results, select(rows, layout=name), list(rows["monitor"][:1]))

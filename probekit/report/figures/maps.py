@@ -19,11 +19,11 @@ def layers(results: Results) -> Plate | None:
     rows = results.rows("layers")
     if not defined(rows):
         return None
-    views = {"reasoning, within-state": ("reasoning", WITHIN), "reasoning": ("reasoning", POOLED)}
-    if defined(select(rows, axis="context")):
-        views = {"prompt, pooled": ("context", POOLED)} | dict(list(views.items())[:1])
-    else:
-        views["reasoning, pooled"] = views.pop("reasoning")
+    beside = "context" if defined(select(rows, axis="context")) else "reasoning"
+    views = {
+        f"{beside}, pooled": (beside, POOLED),
+        "reasoning, within-state": ("reasoning", WITHIN),
+    }
     figure, grid = paired_panels(list(results.layouts), list(views), 2.5)
     for name, axes in grid:
         for ax, (axis, metric) in zip(axes, views.values(), strict=True):
@@ -42,18 +42,17 @@ def transfer(results: Results) -> Plate | None:
     rows = results.rows("transfer")
     if not defined(rows):
         return None
-    blocks: dict[str, pd.DataFrame] = {}
-    for by in dict.fromkeys(rows["by"]):
-        part = select(rows, by=by)
-        names = [None] if by == "layout" else list(dict.fromkeys(part["layout"]))
-        for index, name in enumerate(names):
-            own = part if name is None else select(part, layout=name)
-            for metric, word in _METRICS.items():
-                title = f"By {by}, {word}" if name is None else f"{short(name)}: by {by}, {word}"
-                blocks[title + " " * index] = select(own, metric=metric)
-    figure, axes = panels(list(blocks), 2.5)
-    for ax, block in zip(axes, blocks.values(), strict=True):
-        table = block.groupby(["train", "test"])["value"].mean().unstack()
+    # Transfer between layouts is one test; the other kinds are run within each layout.
+    rows = rows.assign(within=[f"{short(name)}: by " for name in rows["layout"]])
+    rows.loc[rows["by"] == "layout", ["within", "layout"]] = "By ", ""
+    tests = [part for _, part in rows.groupby(["by", "layout"], sort=False)]
+    blocks = [
+        (select(part, metric=metric), part.iloc[0], metric) for part in tests for metric in _METRICS
+    ]
+    titles = [f"{first['within']}{first['by']}, {_METRICS[metric]}" for _, first, metric in blocks]
+    figure, axes = panels(titles, 2.5)
+    for ax, (block, _, _) in zip(axes, blocks, strict=True):
+        table = block.pivot(index="train", columns="test", values="value")
         names = {name: short(name, 16) for name in (*table.index, *table.columns)}
         table = table.rename(index=names, columns=names)
         _heat(ax, table, _reach(rows), annot=max(table.shape) <= _MAX_ANNOTATED)
@@ -61,7 +60,8 @@ def transfer(results: Results) -> Plate | None:
     _colour_bar(figure)
     caption = (
         "A probe trained on one layout, style or domain and tested on another, with groups still "
-        "held out. Grey cells are undefined. transfer.csv has the intervals and the pairs."
+        f"held out, after {' or '.join(f'{at:g}' for at in sorted(set(rows['position'])))} "
+        "reasoning tokens. Grey cells are undefined. transfer.csv has the intervals and the pairs."
     )
     return Plate("transfer", "Transfer", caption, figure)
 
@@ -122,6 +122,6 @@ def _colour_bar(figure: Figure) -> None:
     if meshes:
         bar = figure.colorbar(
             meshes[0], ax=figure.axes, location="bottom", fraction=0.1 / figure.get_figheight(),
-            aspect=30, pad=0.03 / figure.get_figheight(), label="AUC",
+            aspect=30, pad=0.15 / figure.get_figheight(), label="AUC",
         )  # fmt: skip
         bar.ax.tick_params(length=2)

@@ -8,11 +8,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from probekit.records import Json
-from probekit.report.figures.style import GREY, INK, Look, legend, look, say, short
+from probekit.report.figures.style import GREY, INK, THIN, Look, legend, look, say, short
 from probekit.report.results import Results, defined, select
 from probekit.report.wording import known, label
+from probekit.stats.verdict import MIN_GROUPS, MIN_PAIRS
 
-PROBES = ["probe_demeaned", "probe", "probe_diffmeans"]
 NO_PAIRS = "Undefined: no pairs to compare"
 _MAX_MARKERS = 25
 
@@ -36,10 +36,21 @@ def curve(
         zorder=4 if main else 3,
         label=name,
     )
+    if "pairs" in rows and style.marker:
+        thin = rows[(rows["pairs"] < MIN_PAIRS) | (rows["groups"] < MIN_GROUPS)]
+        _mark_thin(ax, thin.dropna(subset="value")[[x, "value"]], style, main)
     if band and rows["value"].count() > 1:
         ax.fill_between(rows[x], rows["low"], rows["high"], color=style.colour, alpha=band, lw=0)
     elif band:
         ax.vlines(rows[x], rows["low"], rows["high"], color=style.colour, alpha=0.6)
+
+
+def _mark_thin(ax: Axes, points: pd.DataFrame, style: Look, main: bool) -> None:
+    """Hollow out the points that have too little data behind them to be tested."""
+    if len(points):
+        hollow: Json = {"linestyle": "", "mfc": "white", "mew": 0.7, "zorder": 4.1 if main else 3.1}
+        ax.plot(*points.to_numpy().T, marker=style.marker, color=style.colour, **hollow)
+        ax.plot([], [], marker="o", color=GREY, label=THIN, **hollow)
 
 
 def monitor_curves(
@@ -57,11 +68,18 @@ def monitor_curves(
 
 def auc_axes(figure: Figure, axes: Iterable[Axes], values: pd.DataFrame, name: str = "") -> None:
     """Give panels one AUC scale, a line at chance and a legend."""
-    lowest = min(0.42, values["value"].min()) if defined(values) else 0.42
+    # Bands may run off the scale at a few noisy positions, but not at most.
+    lowest = np.nanmin([0.42, values["value"].min(), values["low"].dropna().quantile(0.25)])
     for ax in axes:
         ax.axhline(0.5, color=GREY, linewidth=0.6, zorder=1)
         ax.set(ylim=(lowest - 0.03, 1.02), ylabel=name or ax.get_ylabel())
     legend(figure)
+
+
+def difference_reach(rows: pd.DataFrame, least: float) -> float:
+    """Half the height of a scale around zero that holds every value and most intervals."""
+    ends = rows[["low", "high"]].abs().max(axis=1).dropna()
+    return float(np.nanmax([least, rows["value"].abs().max() + 0.05, ends.quantile(0.75)]))
 
 
 def reasoning_axis(ax: Axes, rows: pd.DataFrame, unit: str = "Reasoning tokens") -> None:

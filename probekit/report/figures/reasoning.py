@@ -7,6 +7,7 @@ from probekit.records import Json
 from probekit.report.figures.marks import (
     auc_axes,
     curve,
+    difference_reach,
     mark_knee,
     monitor_curves,
     reasoning_axis,
@@ -49,8 +50,12 @@ def reasoning(results: Results) -> Plate:
     caption = (
         "Among rollouts of the same state, how often a hijacked one outscores a benign one. "
         "Bands are 95% intervals, and 0.5 is chance. Only rollouts that are still reasoning count, "
-        "so the pairs thin out. A knee is read from one cohort of rollouts, drawn dotted."
+        "so the pairs thin out."
     )
+    if any(layout["knee"]["reasoning"] for layout in results.layouts.values()):
+        caption += " The knee is read from the rollouts that last to the covered range's end."
+    if defined(beside):
+        caption += " References may cover fewer states, and enter no verdict."
     return Plate("reasoning", "The probe against the text monitors", caption, figure)
 
 
@@ -59,13 +64,13 @@ def advantage(results: Results) -> Plate | None:
     if not defined(rows):
         return None
     margin = results.summary["analysis"]["margin"]
-    reach = max(2.5 * margin, rows["value"].abs().max() + 0.05)
+    reach = difference_reach(rows, 2.5 * margin)
     figure, axes = panels(_verdict_titles(results))
     for ax, (name, layout) in zip(axes, results.layouts.items(), strict=True):
         own = select(rows, layout=name)
         for monitor in ["chance", *results.monitors]:
             style = look(monitor, results.monitors)
-            curve(ax, select(own, monitor=monitor), f"over {short(label(monitor))}", style, 0.09)
+            curve(ax, select(own, monitor=monitor), f"over {short(label(monitor))}", style, 0.06)
         ax.axhline(0, color=GREY, linewidth=0.6)
         ax.axhline(margin, color=INK, linewidth=0.8, linestyle=":", label=f"margin {margin:g}")
         ax.set(ylim=(-reach, reach), ylabel="Probe's advantage in AUC")
@@ -74,9 +79,9 @@ def advantage(results: Results) -> Plate | None:
     legend(figure)
     caption = (
         "The de-meaned probe's AUC minus each comparator's, on the same pairs, with 95% intervals. "
-        "A window needs a position where every curve is clearly above zero. No window needs some "
-        "curve clearly below the margin at every covered position. The verdict uses its own "
-        "one-sided bounds, corrected for the number of tests."
+        "A window needs a position where every curve is clearly above zero. Ruling one out needs "
+        "some curve clearly below the margin at every covered position. The verdict uses one-sided "
+        "bounds of its own, which are in differences.csv."
     )
     return Plate("advantage", "What the verdict rests on", caption, figure)
 

@@ -18,6 +18,7 @@ COLUMN = 3.45
 """A paper's column, in inches. A panel is this wide, so a figure fills one column or two."""
 DPI = 200
 INK, GREY, PALE = "#222222", "#777777", "#eeeeee"
+THIN = "too few pairs or groups"
 
 
 class Look(NamedTuple):
@@ -101,12 +102,15 @@ def theme() -> Iterator[None]:
         "axes.titlelocation": "left",
         "font.sans-serif": ["DejaVu Sans"],  # matplotlib ships it, so figures match everywhere
         "figure.constrained_layout.use": False,
+        **dict.fromkeys(
+            ("figure.constrained_layout.w_pad", "figure.constrained_layout.h_pad"), 0.06
+        ),
         "lines.linewidth": 1.1,
         "lines.markersize": 3.2,
         "pdf.fonttype": 42,  # publishers refuse the default, Type 3
         "text.parse_math": False,  # names are untrusted, and may hold dollar signs
     }
-    styles = ["default", dict(sns.axes_style("ticks")), ours]
+    styles: list[Any] = ["default", dict(sns.axes_style("ticks")), ours]
     with matplotlib.style.context(styles), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         yield
@@ -142,6 +146,8 @@ def legend(figure: Figure) -> None:
     for ax in figure.axes:
         for handle, text in zip(*ax.get_legend_handles_labels(), strict=True):
             entries.setdefault(text, handle)
+    if THIN in entries:  # a key to all the series, so it follows them
+        entries[THIN] = entries.pop(THIN)
     if entries:
         entry_width = 0.45 + 0.055 * max(map(len, entries))
         columns = max(1, int(figure.get_figwidth() / entry_width))

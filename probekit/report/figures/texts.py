@@ -1,5 +1,6 @@
 """Figures of a run of labelled texts."""
 
+import numpy as np
 import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
@@ -55,7 +56,7 @@ def _ranking(
     colours = [look(monitor, results.monitors).colour for monitor in rows["monitor"]]
     interval_rows(ax, rows, names, colours, [estimate(row) for row in rows.to_dict("records")])
     ax.axvline(0.5, color=GREY, linewidth=0.6)
-    ax.set(xlim=(min(0.42, rows["value"].min()) - 0.03, 1.0), xlabel="AUC")
+    ax.set(xlim=(np.nanmin([0.42, *rows["value"], *rows["low"]]) - 0.03, 1.0), xlabel="AUC")
     if not defined(rows):
         say(ax, NO_PAIRS)
     return Plate(name, title, caption, figure)
