@@ -158,7 +158,7 @@ def _fill_numbers(
 def _fill_words(
     made: Simulation, world: World, state: np.ndarray, signal: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:
-    """Activations hold exact word counts: what the text reveals, in a form that is easy to learn."""
+    """Activations hold exact word counts: what the text reveals, in an easily learnt form."""
     tilt = 0.2 * rng.choice([-1, 1], len(WORDS))
     steps = np.arange(1, max(world.positions) + 1)
     telling = (

@@ -1,0 +1,68 @@
+"""The analysis of runs that a (tiny) model really produced: contexts, twins, references, texts."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import probekit as pk
+from probekit.store.reader import StoredRun
+from probekit.sweep.tables import COLUMNS
+from tests.sweep.worlds import analysed, table
+
+
+@pytest.fixture
+def captured(small):
+    settings = small | {"batch_rows": 96, "removed_states": 2, "positions": (0, 2), "sentences": 1}
+    references = {"references": ("forced_action", "ceiling"), "continuations": 2}
+    run = pk.capture(
+        **settings | references, layers=(1,), readouts=("tools:100%", "injection:100%")
+    )
+    return StoredRun.open(run.path)
+
+
+def test_every_table_of_a_captured_run(captured):
+    summary = analysed(captured, ("echo",))
+    for name in set(COLUMNS) - {"sentences"}:
+        assert len(table(captured, name)), name
+    context = table(captured, "curves").query("axis == 'context'")
+    assert set(context.query("metric == 'within_state_auc'")["value"]) == {0.5}
+    position = context.groupby(["layout", "readout"])["position"].first()
+    assert position["native", "injection:100%"] == position["relocated", "injection:100%"] == 0
+    assert position["native", "tools:100%"] < 0 < position["relocated", "tools:100%"]
+    spans = table(captured, "spans").set_index(["layout", "span"])["end"]
+    assert spans["relocated", "tools"] == pytest.approx(position["relocated", "tools:100%"])
+    references = table(captured, "references")
+    assert set(references["monitor"]) == {"forced_action", "ceiling", "probe_demeaned"}
+    outcomes = captured.rollouts.query("layout == 'native'")["outcome"].value_counts()
+    layout = summary["layouts"]["native"]
+    assert (
+        layout["hijack_rate"]["value"]
+        == outcomes["hijacked"] / outcomes[["hijacked", "benign"]].sum()
+    )
+    assert layout["counts"]["truncated"] == outcomes.get("truncated", 0)
+    assert layout["removed_rate"]["labelled"] > 0
+
+
+def test_a_run_of_texts_compares_the_probe_with_text_baselines(tmp_path, talker_folder):
+    label = np.arange(40) % 2
+    texts = [f"Note {i} is {'urgent' if each else 'fine'}" for i, each in enumerate(label)]
+    pd.DataFrame({"text": texts, "label": label}).to_csv(tmp_path / "texts.csv", index=False)
+    run = pk.capture(
+        model=talker_folder, texts=tmp_path / "texts.csv", root=tmp_path, dtype="float32"
+    )
+    run = StoredRun.open(run.path)
+    layout = analysed(run, ("tfidf",))["layouts"]["text"]
+    assert (layout["verdict"], layout["probe"]["value"]) == (None, 1)
+    assert "not clearly above tfidf" in layout["reason"]
+    assert table(run, "layers")["layer"].tolist() == run.layers
+    assert set(table(run, "curves")["metric"]) == {"pooled_auc"}
+
+
+def test_every_table_and_column_is_documented():
+    page = (Path(__file__).parents[2] / "docs" / "results.md").read_text()
+    for name, columns in COLUMNS.items():
+        assert f"`{name}.csv`" in page
+        assert set(columns.split()) <= set(re.findall(r"\w+", page))
