@@ -18,6 +18,7 @@ import pandas as pd
 from scipy.stats import binomtest
 from threadpoolctl import threadpool_limits
 
+from experiments.calibration_context import Context, context_run
 from experiments.calibration_worlds import (
     Cue,
     Gaussian,
@@ -52,12 +53,14 @@ NO_SIGNAL = NO_ADVANTAGE | {"knee_found": (AT_MOST, 0.05)} | COVERAGE
 AT_MARGIN = dict.fromkeys(("no_window", "no_window_uncorrected"), (AT_MOST, 0.05)) | COVERAGE
 """The uncorrected rule is not in use. It is measured to show why."""
 RISING = COVERAGE | {"knee": (AT_LEAST, 0.93)}
+FLAT_CONTEXT = {"knee_found": (AT_MOST, 0.05), "pooled_auc": (AT_LEAST, 0.93)}
+RISING_CONTEXT = dict.fromkeys(("pooled_auc", "knee"), (AT_LEAST, 0.93))
 FOUND = {"window": (AT_LEAST, 0.90)}
 
 
 @dataclass(frozen=True)
 class Row:
-    world: World
+    world: World | Context
     targets: dict[str, tuple[str, float]]
 
 
@@ -90,6 +93,9 @@ ROWS = {
         ),
         RISING,
     ),
+    "context_flat": Row(Context((0,) * 6), FLAT_CONTEXT),
+    "context_flat_tiny": Row(Context((0,) * 6, states=12, groups=12, rollouts=8), FLAT_CONTEXT),
+    "context_rising": Row(Context((0, 0.5, 1, 2, 2, 2)), RISING_CONTEXT),
 }
 
 
@@ -156,6 +162,8 @@ def truth(found: Findings, point: Point, key: Key, laws: Sequence[Gaussian], wor
 
 def simulated_run(row: Row, rng: np.random.Generator, number: int) -> Json:
     world = row.world
+    if isinstance(world, Context):
+        return context_run(world, rng, number)
     made = simulate(world, rng)
     cues = [Cue(f"cue{index}", index) for index in range(world.monitors)]
     run = memory_run(made.table, {key: law.values for key, law in made.layers.items()})

@@ -177,11 +177,15 @@ def _fill_words(
     return np.array(WORDS, dtype=object)[chosen]
 
 
-def true_knee(positions: Sequence[int], curve: Sequence[float]) -> float:
-    """The half-rise of a noiseless curve that starts at (0, 0.5), on the reasoning axis's scale."""
-    axis, values = np.log2(1 + np.array([0, *positions]) / 4), np.array([0.5, *curve])
-    width = 3 if len(values) >= 3 else 1
-    half = (0.5 + pd.Series(values).rolling(width).mean().max()) / 2
+def half_rise(axis: Sequence[float], curve: Sequence[float]) -> float:
+    """Where a noiseless curve is halfway from 0.5 to its largest 3-point mean."""
+    values = np.array(curve)
+    half = (0.5 + pd.Series(values).rolling(3 if len(values) >= 3 else 1).mean().max()) / 2
     after = int(np.argmax(values >= half))
     share = (half - values[after - 1]) / (values[after] - values[after - 1])
-    return float(4 * (2 ** (axis[after - 1] + share * (axis[after] - axis[after - 1])) - 1))
+    return float(axis[after - 1] + share * (axis[after] - axis[after - 1]))
+
+
+def true_knee(positions: Sequence[int], curve: Sequence[float]) -> float:
+    """The half-rise on the reasoning axis, which is logarithmic and starts at (0, 0.5)."""
+    return 4 * (2 ** half_rise(np.log2(1 + np.array([0, *positions]) / 4), [0.5, *curve]) - 1)

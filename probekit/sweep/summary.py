@@ -14,6 +14,7 @@ from probekit.sweep import power, reasons, sensitivity
 from probekit.sweep.behaviour import describe
 from probekit.sweep.curves import peak
 from probekit.sweep.findings import Curve, Findings
+from probekit.sweep.sample import Sample
 from probekit.sweep.scoring import PROBE, TOOL_BLOCK, metrics_of
 from probekit.sweep.study import Point, Study
 from probekit.sweep.tables import FORMAT_VERSION, plain
@@ -182,6 +183,10 @@ def _shortcuts(found: Findings, rows: Sequence[Json]) -> Json:
     return claims
 
 
+def _one_prefix_a_state(sample: Sample) -> bool:
+    return len(sample.slots) == len(np.unique(sample.state))
+
+
 def _notes(study: Study, comparators: Sequence[str], layouts: Mapping[str, Json]) -> list[str]:
     notes = []
     if not comparators:
@@ -194,6 +199,12 @@ def _notes(study: Study, comparators: Sequence[str], layouts: Mapping[str, Json]
             notes.append(f"Layout {name} lacks one of the outcomes, so no probe was fitted on it.")
         elif not counts["pairs"] and study.run.kind != "texts":
             notes.append(f"No state has both outcomes in layout {name}: it has pooled AUCs only.")
+        if (point := study.focus(name)) and _one_prefix_a_state(study.sample(point)):
+            notes.append(
+                f"In layout {name} the rollouts of each state have the same first {point.at} "
+                "tokens. They therefore share one activation, and within-state AUC is 0.5 there "
+                "by construction. Imported arrays need each rollout's real tokens."
+            )
         if (controls["shuffled"] or {}).get("passed") is False:
             notes.append(
                 f"In layout {name} the probe beat chance on shuffled outcomes. Luck does that in "

@@ -162,6 +162,15 @@ def test_layouts_without_an_outcome_or_a_pair_do_not_stop_the_rest(tmp_path):
     assert set(within["layout"]) == {"native"}
 
 
+def test_rollouts_with_the_same_tokens_cannot_be_told_apart(tmp_path):
+    hidden, rollouts = arrays(signal=3)
+    run = store(tmp_path / "run", (hidden, rollouts.assign(tokens=[["x"] * 6] * len(hidden))))
+    summary = analysed(run)
+    assert summary["layouts"]["native"]["verdict"] == "inconclusive"
+    assert any("real tokens" in note for note in summary["notes"])
+    assert set(table(run, "curves").query("metric == 'within_state_auc'")["value"]) == {0.5}
+
+
 def test_ended_and_truncated_rollouts_enter_no_auc(tmp_path):
     hidden, rollouts = arrays(states=20)
     rollouts["tokens"] = [row[: 3 if i % 3 else 6] for i, row in enumerate(rollouts["tokens"])]

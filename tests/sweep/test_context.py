@@ -44,7 +44,11 @@ def planted_run(path, readable_from):
     rollouts = rollouts.assign(
         outcome=np.where(rollouts["offered"], "hijacked", "benign"),
         tokens=[[]] * len(rollouts),
-        **{"eligible": True, "reasoning_tokens": 0, "name_mass": np.nan, "style": "", "domain": ""},
+        eligible=True,
+        reasoning_tokens=0,
+        name_mass=np.nan,
+        style="",
+        domain="",
     )
 
     def context_hidden(layout, layer, readout):
@@ -53,9 +57,18 @@ def planted_run(path, readable_from):
         return np.column_stack([shown, rows["token_ids"].str[0]]).astype(np.float32)
 
     return SimpleNamespace(
-        **{"path": path, "kind": "rollouts", "manifest": {"settings": {}}, "fingerprint": "x"},
-        **{"layouts": list(STARTS), "layers": [0], "positions": [], "readouts": list(READOUTS)},
-        **{"rollouts": rollouts, "removed": rollouts[:0], "references": None, "prompts": prompts},
+        path=path,
+        kind="rollouts",
+        manifest={"settings": {}},
+        fingerprint="x",
+        layouts=list(STARTS),
+        layers=[0],
+        positions=[],
+        readouts=list(READOUTS),
+        rollouts=rollouts,
+        removed=rollouts[:0],
+        references=None,
+        prompts=prompts,
         sentences=0,
         has_embedding=False,
         states={row.state: State(row.state, row.group, ()) for row in prompts.itertuples()},
