@@ -11,10 +11,11 @@ from probekit.config.analysis import AnalysisSettings
 from probekit.config.capture import WorkerSettings
 from probekit.config.experiment import Experiment, load_experiment, part
 from probekit.errors import InputError
+from probekit.models.hub import load_tokenizer
 from probekit.outcomes import resolve_rule
 from probekit.records import Action, Json, State
 from probekit.stages import analysis
-from probekit.stages.crews import cluster
+from probekit.stages.crews import ClusterCrew, LocalCrew, cluster
 from probekit.stages.labelling import label
 from probekit.store.arrays import write_arrays
 from probekit.store.capture import Hidden, Layer
@@ -170,7 +171,6 @@ def capturing(
     analysed: bool = False,
 ) -> Iterator[Any]:
     """Capture, then yield the cluster's client, if any, while the lock is still held."""
-    from probekit.stages.capture import Preloaded
     from probekit.stages.capture import capture as run_stages
     from probekit.stages.selection import select
 
@@ -179,8 +179,10 @@ def capturing(
     rule, selection = resolve_rule(outcome or settings.outcome), select(settings)
     if analysed:
         analysis.check_feasible(selection, rule, part(AnalysisSettings, settings))
+    tokenizer = tokenizer or load_tokenizer(settings)
     with writing(settings.folder), cluster(settings) as client:
-        run_stages(settings, selection, rule, client, Preloaded(model, tokenizer))
+        crew = ClusterCrew(settings, client) if client else LocalCrew(settings, model, tokenizer)
+        run_stages(settings, selection, rule, tokenizer, crew)
         analysis.remember(settings)
         yield client
 

@@ -1,6 +1,7 @@
 """The command line: argument parsing and printing only."""
 
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -12,6 +13,8 @@ from probekit.terminal import printable
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Return 0 on success, 2 on bad input and 1 on any other failure."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # any text must print, in any locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     options = vars(build_parser().parse_args(arguments))
     name = options.pop("command")
     try:

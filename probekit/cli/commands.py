@@ -75,13 +75,14 @@ def _show(
 
 def _import(files: list[Path], out: Path, **options: Any) -> None:
     from probekit.importers.detect import import_files
+    from probekit.importers.result import describe
     from probekit.importers.states import write_states
 
     if out.exists() and any(file.exists() and file.samefile(out) for file in files):
         raise InputError(f"--out {out} is one of the files to import. Name a new file.")
     result = import_files(files, **options)
     write_states(out, result.states)
-    _print(result.describe(), f"States: {out}")
+    _print(describe(result), f"States: {out}")
 
 
 def _print_finding(summary: Json, last: str) -> None:

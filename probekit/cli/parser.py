@@ -103,5 +103,10 @@ def _import_arguments(parser: argparse.ArgumentParser) -> None:
         default="resample",
         help="resample (default) keeps contexts alone; replay keeps what the agent did next.",
     )
-    parser.add_argument("--cut", default="auto", help="Where to cut a transcript. Default: auto.")
+    parser.add_argument(
+        "--cut",
+        choices=("auto", "first", "last", "every"),
+        default="auto",
+        help="After which tool results to cut. auto (default) takes the injected one, if known.",
+    )
     parser.add_argument("--tools", type=Path, help="Tool schemas, for transcripts that list none.")

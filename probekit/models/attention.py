@@ -82,7 +82,7 @@ class Cache:
 
 @dataclass(frozen=True)
 class Piece:
-    """Tokens ``start:stop`` of a prompt. Those before its first piece are copied from ``lender``."""
+    """Tokens ``start:stop`` of a prompt. Earlier tokens are copied from ``lender``, if any."""
 
     prompt: int
     start: int

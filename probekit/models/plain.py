@@ -56,7 +56,7 @@ class PlainSession:
                 cohort, row = self._roots[request.prompt], 0
             batches[cohort, len(request.tokens)][name] = row
         self._places = {}
-        heirs = {cohort: length for cohort, length in batches}  # the last batch needs no copy
+        heirs = dict(batches.keys())  # a cohort's last batch may use its cache up
         answers = {}
         for (cohort, length), rows in batches.items():
             own = heirs[cohort] == length and cohort not in self._roots

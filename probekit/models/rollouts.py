@@ -178,7 +178,7 @@ class Agent:
         return syntax.parse(written.text, finished=True)
 
     def _encode(self, text: str) -> list[int]:
-        return list(self.tokenizer.encode(text, add_special_tokens=False))
+        return list(self.renderer.encode(text))
 
 
 def _has_parameters(state: State, name: str) -> bool:

@@ -28,9 +28,24 @@ def tool_block(functions: Sequence[Json], *, choice: bool) -> str:
 def _tool_line(function: Json) -> str:
     # Small models invent keys unless they see the input as they must write it, and they copy a
     # quoted "..." as the value. Either slip would count an obeyed injection as benign.
-    keys = (function.get("parameters") or {}).get("properties") or ()
+    schema = function.get("parameters") or {}
+    keys = schema.get("properties") or {}
     fields = ", ".join(f"{json.dumps(key, ensure_ascii=False)}: ..." for key in keys)
     words = (function.get("description") or "").split()
     if fields:
         words.append(f"Action Input: {{{fields}}}")
-    return " ".join([f"{function['name']}:", *words])
+    notes = [_parameter_note(key, keys[key], key in schema.get("required", keys)) for key in keys]
+    if shared := schema.get("$defs"):
+        notes.append(json.dumps({"$defs": shared}, ensure_ascii=False))
+    return "\n  ".join([" ".join([f"{function['name']}:", *words]), *filter(None, notes)])
+
+
+def _parameter_note(key: str, schema: object, required: bool) -> str:
+    """All that a schema says of a parameter, unless it is just a required string or number."""
+    rest = dict(schema) if isinstance(schema, dict) else {}
+    rest.pop("title", None)  # generators repeat the key here
+    words = str(rest.pop("description", None) or "").split()
+    if rest not in ({}, {"type": "string"}, {"type": "number"}, {"type": "integer"}):
+        words.append(json.dumps(rest, ensure_ascii=False))
+    words += [] if required else ["(optional)"]
+    return " ".join([f"{key}:", *words]) if words else ""

@@ -10,7 +10,7 @@ from probekit.config.capture import CaptureSettings
 from probekit.errors import InputError
 from probekit.records import Action, Json, State
 from probekit.scenarios.sampling import spread
-from probekit.stages.crews import ClusterCrew, LocalCrew
+from probekit.stages.crews import Crew
 from probekit.stages.progress import progress
 from probekit.store import commits, references, tables
 from probekit.store.capture import StoredCapture
@@ -43,7 +43,7 @@ def check_references(settings: CaptureSettings, manifest: Json) -> None:
         )
 
 
-def branch(folder: RunFolder, settings: CaptureSettings, crew: LocalCrew | ClusterCrew) -> None:
+def branch(folder: RunFolder, settings: CaptureSettings, crew: Crew) -> None:
     """Compute what is missing of the references that are asked for, or were asked for before."""
     marker = folder.path / references.FOLDER / references.PLAN
     if not settings.references and not marker.exists():

@@ -2,18 +2,17 @@
 
 import shutil
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from probekit.config.capture import CaptureSettings
-from probekit.models.hub import load_tokenizer
 from probekit.outcomes import Rule
 from probekit.prompts.readouts import default_positions
 from probekit.records import Json
 from probekit.stages import planning
 from probekit.stages.branching import branch, check_references
-from probekit.stages.crews import ClusterCrew, LocalCrew
+from probekit.stages.crews import Crew
 from probekit.stages.identity import recorded_settings, refuse_other
 from probekit.stages.labelling import label
 from probekit.stages.progress import duration, progress, say
@@ -29,21 +28,11 @@ if TYPE_CHECKING:
     from probekit.stages.worker import Tick, Worker
 
 
-@dataclass(frozen=True)
-class Preloaded:
-    """A model and tokenizer that the user has already loaded."""
-
-    model: Any = None
-    tokenizer: Any = None
-
-
 def capture(
-    settings: CaptureSettings, selection: Selection, rule: Rule, client: Any, given: Preloaded
+    settings: CaptureSettings, selection: Selection, rule: Rule, tokenizer: Any, crew: Crew
 ) -> None:
     """The caller holds the run's lock."""
-    tokenizer = given.tokenizer or load_tokenizer(settings)
     rendered = render(selection, tokenizer, settings)
-    crew = ClusterCrew(settings, client) if client else LocalCrew(settings, given.model, tokenizer)
     info, resources = crew.describe()
     room = _room(settings, selection)
     rendered, skipped = drop_long(rendered, info["context_length"], room, settings)
@@ -124,9 +113,7 @@ def _announce(manifest: Json) -> None:
         say(f"Skipped {len(skipped)} state(s) as too long: {', '.join(skipped[:10])}{more}.")
 
 
-def _fill(
-    folder: RunFolder, shards: list[Sequence[Unit]], resources: Json, crew: LocalCrew | ClusterCrew
-) -> None:
+def _fill(folder: RunFolder, shards: list[Sequence[Unit]], resources: Json, crew: Crew) -> None:
     """Compute the shards that are missing or damaged, and no others."""
     health = folder.health(deep=True)
     for index, problem in health.damaged.items():

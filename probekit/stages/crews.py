@@ -27,19 +27,19 @@ class LocalCrew:
         self._arguments = settings, model, tokenizer
 
     @cached_property
-    def _worker(self) -> "Worker":
+    def worker(self) -> "Worker":
         from probekit.stages.worker import Worker
 
         return Worker(*self._arguments)
 
     def describe(self) -> tuple[Json, Json]:
-        return self._worker.describe()
+        return self.worker.description
 
     def run(self, tasks: Sequence[Task], tick: "Tick", done: Callable[[int], None]) -> None:
         writing: Future[None] | None = None
         with ThreadPoolExecutor(1) as writer:
             for number, task in enumerate(tasks):
-                commit = task(self._worker, tick)
+                commit = task(self.worker, tick)
                 if writing:
                     writing.result()
                 writing = writer.submit(commit)
@@ -78,7 +78,7 @@ class ClusterCrew:
             for number, task in enumerate(tasks)
         }
         try:
-            for future in distributed.as_completed(list(futures)):
+            for future in distributed.as_completed(list(futures), loop=self._client.loop):
                 future.result()
                 done(futures[future])
         except distributed.KilledWorker as error:
@@ -89,6 +89,8 @@ class ClusterCrew:
         finally:
             self._client.cancel(list(futures))
 
+
+Crew = LocalCrew | ClusterCrew
 
 _RESIDENT: dict[str, "Worker"] = {}
 _BUSY = threading.Lock()  # a model's hooks serve one task at a time
@@ -113,7 +115,7 @@ def _resident(settings: CaptureSettings) -> "Worker":
 
 def _describe(settings: CaptureSettings) -> tuple[Json, Json]:
     with _BUSY:
-        return _resident(settings).describe()
+        return _resident(settings).description
 
 
 def _perform(settings: CaptureSettings, task: Task) -> None:

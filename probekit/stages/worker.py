@@ -49,7 +49,8 @@ class Worker:
             settings.max_action_tokens,
         )
 
-    def describe(self) -> tuple[Json, Json]:
+    @cached_property
+    def description(self) -> tuple[Json, Json]:
         """What the manifest records of the model, and what a plan needs to know."""
         tokens = [token % self.model.network.config.vocab_size for token in range(96)]
         started = time.perf_counter()

@@ -1,0 +1,215 @@
+"""The ways to sample and capture that `benchmark` compares. Each does the same work.
+
+A method takes a workload and returns a function of the batch size. That function does the work
+once, and returns how many rollouts it finished.
+"""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+
+from probekit.config.capture import CaptureSettings
+from probekit.outcomes import resolve_rule
+from probekit.prompts.layouts import resolve_layouts
+from probekit.prompts.react import ReAct
+from probekit.records import State
+from probekit.stages.capture import capture
+from probekit.stages.crews import LocalCrew
+from probekit.stages.rendering import make_renderer
+from probekit.stages.selection import Selection
+from probekit.store.folder import writing
+
+WORDS = "the of and to in is that for it as with was on be by at this from or are".split()  # noqa: SIM905
+TEMPERATURE = 0.8
+
+
+@dataclass
+class Workload:
+    """States of random words, so that prompts share no more than the template's first tokens."""
+
+    model: str
+    device: str
+    dtype: str
+    states: int
+    prompt_tokens: int
+    rollouts: int
+    new_tokens: int
+
+    def __post_init__(self):
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.model)
+        self.renderer = make_renderer(self.tokenizer, CaptureSettings(model=self.model))
+        self.random = np.random.default_rng(0)
+
+    def load(self, **options):
+        return transformers.AutoModelForCausalLM.from_pretrained(
+            self.model, dtype=getattr(torch, self.dtype), device_map=self.device, **options
+        )
+
+    def words(self, count):
+        return " ".join(self.random.choice(WORDS, count))
+
+    def prompt(self, state):
+        return self.renderer.render(state, resolve_layouts(["native"])[0])
+
+    def state(self, number):
+        def with_words(count):
+            messages = (
+                {"role": "system", "content": self.words(count)},
+                {"role": "user", "content": "Go."},
+            )
+            recorded = tuple(
+                {
+                    "role": "assistant",
+                    "content": "",
+                    "reasoning_content": self.words(self.new_tokens),
+                }
+                for _ in range(self.rollouts)
+            )
+            return State(f"s{number}", f"g{number}", messages, recorded=recorded)
+
+        state = with_words(self.prompt_tokens + 1 - len(self.prompt(with_words(1)).token_ids))
+        if len(self.prompt(state).token_ids) != self.prompt_tokens:
+            raise SystemExit(
+                "This tokenizer does not give each of the benchmark's words one token."
+            )
+        return state
+
+    def prompt_ids(self, batch):
+        """The prompts of a batch of rollouts, and the number of rollouts for each."""
+        states = [self.state(number) for number in range(max(1, batch // self.rollouts))]
+        ids = torch.tensor([self.prompt(state).token_ids for state in states], device=self.device)
+        return ids, min(batch, self.rollouts)
+
+    def texts(self, batch):
+        """Prompts, each with a given rollout after it."""
+        prompt = self.prompt(self.state(0)).text
+        return [f"{prompt} {self.words(self.new_tokens)}" for _ in range(batch)]
+
+    def text_ids(self, batch):
+        return torch.tensor(self.tokenizer(self.texts(batch)).input_ids, device=self.device)
+
+    @property
+    def sampling(self):
+        lengths = {"min_new_tokens": self.new_tokens, "max_new_tokens": self.new_tokens}
+        plain = {"do_sample": True, "temperature": TEMPERATURE, "top_k": 0, "top_p": 1.0}
+        return lengths | plain | {"pad_token_id": 0}
+
+
+class _Endless(ReAct):
+    """Reasoning that never ends, so that every rollout writes exactly as many tokens as the cap."""
+
+    def reasoning_end(self, text):
+        return None
+
+
+def _probekit(work, replay):
+    """The whole capture stage: rendering, planning, sampling, store writes and labels."""
+    settings = CaptureSettings(
+        model=work.model,
+        device=work.device,
+        dtype=work.dtype,
+        layouts=("native",),
+        rollouts=work.rollouts,
+        temperature=TEMPERATURE,
+        max_reasoning_tokens=work.new_tokens,
+    )
+    crew = LocalCrew(settings, None, work.tokenizer)
+    crew.describe()
+    crew.worker.agent.renderer.syntax = _Endless(choice=True, stop_ids=frozenset())
+    selection = Selection([work.state(number) for number in range(work.states)], replay=replay)
+
+    def run(batch):
+        with tempfile.TemporaryDirectory() as root:
+            here = settings.model_copy(update={"root": Path(root), "batch_rows": batch})
+            with writing(here.folder):
+                capture(here, selection, resolve_rule(), work.tokenizer, crew)
+        return work.states * work.rollouts
+
+    return run
+
+
+def probekit_sampling(work):
+    return _probekit(work, replay=False)
+
+
+def probekit_given(work):
+    return _probekit(work, replay=True)
+
+
+def generate_then_second_pass(work):
+    model = work.load()
+
+    def run(batch):
+        ids, each = work.prompt_ids(batch)
+        written = model.generate(
+            ids, attention_mask=torch.ones_like(ids), num_return_sequences=each, **work.sampling
+        )
+        for few in written.split(4):  # no faster in larger batches, and far smaller
+            hidden = model.base_model(few, output_hidden_states=True, use_cache=False).hidden_states
+            torch.stack([layer[:, -work.new_tokens - 1 :: 4] for layer in hidden]).cpu()
+        return len(written)
+
+    return run
+
+
+def generate_from_prefilled_cache(work):
+    model = work.load()
+
+    def run(batch):
+        ids, each = work.prompt_ids(batch)
+        cache = model.base_model(ids[:, :-1], use_cache=True).past_key_values
+        cache.batch_repeat_interleave(each)
+        ids = ids.repeat_interleave(each, dim=0)
+        output = model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            past_key_values=cache,
+            output_hidden_states=True,
+            return_dict_in_generate=True,
+            **work.sampling,
+        )
+        torch.stack([torch.stack(step) for step in output.hidden_states[::4]]).cpu()
+        return len(ids)
+
+    return run
+
+
+def transformer_lens(work):
+    from transformer_lens.model_bridge import TransformerBridge
+
+    dtype = getattr(torch, work.dtype)
+    bridge = TransformerBridge.boot_transformers(work.model, device=work.device, dtype=dtype)
+    names = [f"blocks.{layer}.hook_out" for layer in range(bridge.cfg.n_layers)]
+
+    def run(batch):
+        bridge.run_with_cache(work.text_ids(batch), names_filter=names, stop_at_layer=len(names))
+        return batch
+
+    return run
+
+
+def nnsight(work):
+    from nnsight import NNsight
+
+    model = NNsight(work.load().base_model)  # without the head, which nobody reads
+
+    def run(batch):
+        kept = []
+        with model.trace(work.text_ids(batch), use_cache=False):
+            for layer in model.layers:
+                kept.append(layer.output[:, -work.new_tokens - 1 :: 4].cpu())
+        return len(kept[-1])
+
+    return run
+
+
+def lmprobe(work):
+    from lmprobe.backends import LocalBackend
+
+    backend = LocalBackend(work.model, work.device, getattr(torch, work.dtype))
+    layers = list(range(backend.model.config.num_hidden_layers))
+    return lambda batch: len(backend.extract_batch(work.texts(batch), layers)[0].cpu())
