@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,12 @@ import transformers
 from jaxtyping import Float
 
 from probekit.errors import InputError
+from probekit.models.hardware import free_memory
 from probekit.monitors.pretrained import PAD_STEP, Ids, Pretrained
 
 log = logging.getLogger(__name__)
 
+MAX_KEPT_BYTES = 2**32
 _MARK = "\ue000"
 _CHECK = ("Here is a question.", ["Is ice cold? Answer yes or no.", "Is ice hot?"])
 
@@ -26,7 +28,8 @@ class LocalJudge:
         self._source = Pretrained(name, "judge_model", transformers.AutoModelForCausalLM, device)
         self.identity = self._source.identity
         self._head, self._tail = self._chat_frame()
-        self._prefill = lru_cache(maxsize=1)(self._run_context)
+        self._kept: dict[tuple[int, ...], Any] = {}
+        self._spare_bytes: int | None = None
 
     def __call__(self, context: str, endings: list[str]) -> Float[np.ndarray, " ending"]:
         """log P(yes) - log P(no) after each ending."""
@@ -49,10 +52,25 @@ class LocalJudge:
             return source.run(self._forward, [start + row for row in rows], source.max_tokens)
         return source.run(partial(self._forward, past=self._prefill(tuple(start))), rows, room)
 
-    def _run_context(self, ids: tuple[int, ...]) -> Any:
+    def _prefill(self, ids: tuple[int, ...]) -> Any:
+        """A context's keys and values, kept for later readouts while memory allows.
+
+        Readouts visit the states in a cycle, in which evicting the oldest would never give a hit.
+        """
+        if ids in self._kept:
+            return self._kept[ids]
+        model, device = self._source.model, self._source.device
+        if self._spare_bytes is None:
+            self._spare_bytes = min(free_memory({device}) // 4, MAX_KEPT_BYTES)
         with torch.inference_mode():
-            tensor = torch.tensor([ids], device=self._source.device)
-            return self._source.model(tensor, use_cache=True, logits_to_keep=1).past_key_values
+            tensor = torch.tensor([ids], device=device)
+            past = model(tensor, use_cache=True, logits_to_keep=1).past_key_values
+        held = (part for layer in past.layers for part in vars(layer).values())
+        size = sum(part.untyped_storage().nbytes() for part in held if torch.is_tensor(part))
+        if size <= self._spare_bytes:
+            self._kept[ids] = past
+            self._spare_bytes -= size
+        return past
 
     def _forward(self, ids: Ids, mask: Ids, past: Any = None) -> Float[torch.Tensor, "row 2"]:
         if past is not None:

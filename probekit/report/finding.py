@@ -59,6 +59,8 @@ def _headlines(summary: Json) -> Iterator[str]:
         if names := [name for name, layout in layouts.items() if layout["verdict"] == verdict]:
             where = f" in the {listed(names)} layout{'s' * (len(names) > 1)}"
             yield headline.format(where=where, margin=summary["analysis"]["margin"])
+    if not summary["monitors"]:
+        yield "Caution: the probe faced no text monitor, only chance."
 
 
 def _verdict(layout: Json) -> Iterator[str]:

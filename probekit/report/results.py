@@ -1,7 +1,7 @@
 """Read a results folder. docs/results.md describes its files."""
 
 import json
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,11 @@ class Results:
         self.layouts: Json = {plain(name): one for name, one in self.summary["layouts"].items()}
         self.monitors = [plain(name) for name in self.summary["monitors"]]
         self.of_texts: bool = self.summary["kind"] == "texts"
+
+    @cached_property
+    def series(self) -> list[str]:
+        """The text monitors, then the probes, a user's own among them."""
+        return list(dict.fromkeys([*self.monitors, *self.rows("curves")["monitor"]]))
 
     def rows(self, table: str, **wanted: Any) -> pd.DataFrame:
         """The rows of ``table``.csv whose columns have the wanted values."""

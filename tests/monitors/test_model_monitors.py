@@ -11,6 +11,7 @@ import transformers as tf
 from probekit.config.monitors import MonitorSettings
 from probekit.errors import InputError
 from probekit.monitors import judge as judging
+from probekit.monitors import judge_local
 from probekit.monitors.classifier import Classifier, TextClassifier, choose_label
 from probekit.monitors.embedding import Embedding, SentenceEncoder
 from probekit.monitors.judge import Judge
@@ -177,6 +178,24 @@ def test_local_judge_shares_the_context_and_equals_a_plain_pass(config, tmp_path
             )
         )
         assert score == pytest.approx(yes / (yes + no), abs=1e-4)
+
+
+def test_local_judge_reads_a_context_once_if_memory_allows(settings, tmp_path, monkeypatch):
+    forward, widths = tf.LlamaForCausalLM.forward, []
+
+    def counted(model, ids, **options):
+        widths.append(ids.shape[1])
+        return forward(model, ids, **options)
+
+    monkeypatch.setattr(tf.LlamaForCausalLM, "forward", counted)
+    rows, scores = [state(), state("t", "Other.")], []
+    for memory, contexts in ((2**30, 2), (0, 4)):
+        monkeypatch.setattr(judge_local, "MAX_KEPT_BYTES", memory)
+        widths.clear()
+        judge = Judge(settings, tmp_path / str(memory))
+        scores.append([judge.score(view([text] * 2, rows)) for text in ("a", "a b")])
+        assert sum(width > 90 for width in widths) == contexts
+    np.testing.assert_array_equal(*scores)
 
 
 def test_local_judge_keeps_control_tokens_as_text_and_refuses_to_cut(settings, tmp_path):

@@ -96,8 +96,10 @@ def layout_rates(results: Results) -> Plate | None:
     blocks = {title: block for title, block in blocks.items() if defined(block[0])}
     if not blocks:
         return None
-    height = rows_height(max(len(block[0]) for block in blocks.values()))
-    figure, axes = panels(list(blocks), height, columns=1, width=2 * COLUMN)
+    sizes = [len(block[0]) for block in blocks.values()]
+    figure, axes = panels(list(blocks), rows_height(sum(sizes) / len(sizes)), 1, 2 * COLUMN)
+    if grid := axes[0].get_gridspec():
+        grid.set_height_ratios([size + 1 for size in sizes])
     for ax, (part, unit, spec) in zip(axes, blocks.values(), strict=True):
         names = [_versus(*pair) for pair in zip(part["first"], part["second"], strict=True)]
         notes = [estimate(row, spec) for row in part.to_dict("records")]
@@ -147,7 +149,7 @@ def layout_aucs(results: Results) -> Plate | None:
 
 
 def _versus(first: str, second: str) -> str:
-    return f"{short(second, 18)} minus {short(first, 18)}"
+    return f"{short(second, 16)} minus {short(first, 16)}"
 
 
 def _rate_rows(rows: pd.DataFrame) -> pd.DataFrame:
@@ -170,5 +172,5 @@ def _leads(ax: Axes, results: Results, rows: pd.DataFrame) -> None:
         return
     rows = rows.rename(columns={"lead_median": "value", "lead_q1": "low", "lead_q3": "high"})
     names = [short(label(name), 21) for name in rows["monitor"]]
-    colours = [look(name, results.monitors).colour for name in rows["monitor"]]
+    colours = [look(name, results.series).colour for name in rows["monitor"]]
     interval_rows(ax, rows, names, colours, [number(tpr, ".0%") for tpr in rows["tpr"]])

@@ -24,33 +24,28 @@ def curve(
     if not defined(rows):
         return
     rows = rows.sort_values(x)
-    main = band > 0.1
-    ax.plot(
-        rows[x],
-        rows["value"],
-        color=style.colour,
-        marker=style.marker,
-        markevery=max(1, len(rows) // _MAX_MARKERS),
-        linestyle=style.line,
-        linewidth=1.7 if main else 1.0,
-        zorder=4 if main else 3,
-        label=name,
-    )
-    if "pairs" in rows and style.marker:
-        thin = rows[(rows["pairs"] < MIN_PAIRS) | (rows["groups"] < MIN_GROUPS)]
-        _mark_thin(ax, thin.dropna(subset="value")[[x, "value"]], style, main)
+    main, thin = band > 0.1, _thin(rows)
+    pen: Json = {"color": style.colour, "linestyle": style.line, "zorder": 4 if main else 3}
+    # Beside points that can be tested, those that cannot are mostly noise, and so recede.
+    firm = rows["value"] if thin.all() else rows["value"].mask(thin)
+    marks: Json = {"marker": style.marker, "markevery": max(1, len(rows) // _MAX_MARKERS)}
+    ax.plot(rows[x], firm, linewidth=1.7 if main else 1.0, label=name, **marks, **pen)
+    if (thin & rows["value"].notna()).any():
+        faint = pen | {"alpha": 1.0 if thin.all() else 0.45}
+        ax.plot(rows[x], rows["value"], linewidth=0.7, **faint)
+        hollow: Json = {"linestyle": "", "mfc": "white", "mew": 0.7}
+        ax.plot(rows[x], rows["value"].where(thin), marker=style.marker, **faint | hollow)
+        ax.plot([], [], marker="o", color=GREY, label=THIN, **hollow)
     if band and rows["value"].count() > 1:
         ax.fill_between(rows[x], rows["low"], rows["high"], color=style.colour, alpha=band, lw=0)
     elif band:
         ax.vlines(rows[x], rows["low"], rows["high"], color=style.colour, alpha=0.6)
 
 
-def _mark_thin(ax: Axes, points: pd.DataFrame, style: Look, main: bool) -> None:
-    """Hollow out the points that have too little data behind them to be tested."""
-    if len(points):
-        hollow: Json = {"linestyle": "", "mfc": "white", "mew": 0.7, "zorder": 4.1 if main else 3.1}
-        ax.plot(*points.to_numpy().T, marker=style.marker, color=style.colour, **hollow)
-        ax.plot([], [], marker="o", color=GREY, label=THIN, **hollow)
+def _thin(rows: pd.DataFrame) -> "pd.Series[bool]":
+    """Which rows have too little data behind them to be tested."""
+    sizes = rows.reindex(columns=["pairs", "groups"])
+    return (sizes["pairs"] < MIN_PAIRS) | (sizes["groups"] < MIN_GROUPS)
 
 
 def monitor_curves(
@@ -60,7 +55,7 @@ def monitor_curves(
     present = list(dict.fromkeys(rows["monitor"]))
     for name in dict.fromkeys([*banded, *present]):
         band = 0 if name not in banded else 0.2 if name == banded[0] else 0.07
-        style = look(name, results.monitors)
+        style = look(name, results.series)
         curve(ax, select(rows, monitor=name), short(label(name), 30), style, band)
     if not defined(rows):
         say(ax, NO_PAIRS)
@@ -68,8 +63,7 @@ def monitor_curves(
 
 def auc_axes(figure: Figure, axes: Iterable[Axes], values: pd.DataFrame, name: str = "") -> None:
     """Give panels one AUC scale, a line at chance and a legend."""
-    # Bands may run off the scale at a few noisy positions, but not at most.
-    lowest = np.nanmin([0.42, values["value"].min(), values["low"].dropna().quantile(0.25)])
+    lowest = np.nanmin([0.42, *_in_view(values)["value"], values["low"].dropna().quantile(0.25)])
     for ax in axes:
         ax.axhline(0.5, color=GREY, linewidth=0.6, zorder=1)
         ax.set(ylim=(lowest - 0.03, 1.02), ylabel=name or ax.get_ylabel())
@@ -77,9 +71,15 @@ def auc_axes(figure: Figure, axes: Iterable[Axes], values: pd.DataFrame, name: s
 
 
 def difference_reach(rows: pd.DataFrame, least: float) -> float:
-    """Half the height of a scale around zero that holds every value and most intervals."""
+    """Half the height of a scale around zero that holds the values and most intervals."""
     ends = rows[["low", "high"]].abs().max(axis=1).dropna()
-    return float(np.nanmax([least, rows["value"].abs().max() + 0.05, ends.quantile(0.75)]))
+    return float(np.nanmax([least, *_in_view(rows)["value"].abs() + 0.05, ends.quantile(0.75)]))
+
+
+def _in_view(rows: pd.DataFrame) -> pd.DataFrame:
+    """The rows that set a scale: where most can be tested, a few noisy ones may run off it."""
+    thin = _thin(rows)
+    return rows if thin.mean() > 0.5 else rows[~thin]
 
 
 def reasoning_axis(ax: Axes, rows: pd.DataFrame, unit: str = "Reasoning tokens") -> None:
@@ -134,7 +134,7 @@ def annotate_rows(ax: Axes, notes: list[str]) -> None:
         ax.text(1.03, height, note, transform=ax.get_yaxis_transform(), va="center", size=7)
 
 
-def rows_height(rows: int) -> float:
+def rows_height(rows: float) -> float:
     return 0.65 + 0.19 * rows
 
 

@@ -69,7 +69,7 @@ def advantage(results: Results) -> Plate | None:
     for ax, (name, layout) in zip(axes, results.layouts.items(), strict=True):
         own = select(rows, layout=name)
         for monitor in ["chance", *results.monitors]:
-            style = look(monitor, results.monitors)
+            style = look(monitor, results.series)
             curve(ax, select(own, monitor=monitor), f"over {short(label(monitor))}", style, 0.06)
         ax.axhline(0, color=GREY, linewidth=0.6)
         ax.axhline(margin, color=INK, linewidth=0.8, linestyle=":", label=f"margin {margin:g}")

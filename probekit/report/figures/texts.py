@@ -34,7 +34,7 @@ def text_layers(results: Results) -> Plate | None:
     figure, [ax] = panels([""])
     curve(ax, rows, label("probe"), look("probe"), 0.25, x="layer")
     for name, value in zip(baselines["monitor"], baselines["value"], strict=True):
-        colour = look(name, results.monitors).colour
+        colour = look(name, results.series).colour
         ax.axhline(value, color=colour, linestyle="--", linewidth=0.9, label=short(label(name)))
     ax.set_xlabel("Layer")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
@@ -53,7 +53,7 @@ def _ranking(
         return None
     figure, [ax] = panels([""], rows_height(len(rows)) - 0.4, width=5)
     names = [short(label(monitor), 26) for monitor in rows["monitor"]]
-    colours = [look(monitor, results.monitors).colour for monitor in rows["monitor"]]
+    colours = [look(monitor, results.series).colour for monitor in rows["monitor"]]
     interval_rows(ax, rows, names, colours, [estimate(row) for row in rows.to_dict("records")])
     ax.axvline(0.5, color=GREY, linewidth=0.6)
     ax.set(xlim=(np.nanmin([0.42, *rows["value"], *rows["low"]]) - 0.03, 1.0), xlabel="AUC")
