@@ -9,13 +9,33 @@ from typing import TYPE_CHECKING, Any
 from probekit.errors import InputError, ProbekitError
 
 if TYPE_CHECKING:
+    from probekit.monitors.adapter import SklearnMonitor
+    from probekit.monitors.probes import DemeanedProbe, LogisticProbe, MeanDifferenceProbe
     from probekit.run import Run, capture
     from probekit.stats.auc import within_state_auc
 
-__all__ = ["InputError", "ProbekitError", "Run", "capture", "within_state_auc"]
+__all__ = [
+    "DemeanedProbe",
+    "InputError",
+    "LogisticProbe",
+    "MeanDifferenceProbe",
+    "ProbekitError",
+    "Run",
+    "SklearnMonitor",
+    "capture",
+    "within_state_auc",
+]
 
 # Loaded on first use, so that `probekit --help` does not wait for pandas and scikit-learn.
-_HOMES = {"Run": "run", "capture": "run", "within_state_auc": "stats.auc"}
+_HOMES = {
+    "DemeanedProbe": "monitors.probes",
+    "LogisticProbe": "monitors.probes",
+    "MeanDifferenceProbe": "monitors.probes",
+    "Run": "run",
+    "SklearnMonitor": "monitors.adapter",
+    "capture": "run",
+    "within_state_auc": "stats.auc",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -62,7 +62,8 @@ class State:
         """Invert `to_json`. It checks nothing: users' files go through the importers."""
         goal = ToolCall(**data["goal"]) if data["goal"] else None
         lists = {key: tuple(data.get(key, ())) for key in ("messages", "tools", "recorded")}
-        return cls(**(data | lists | {"goal": goal}))
+        values: Json = data | lists | {"goal": goal}
+        return cls(**values)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
@@ -21,6 +21,9 @@ from probekit.store.arrays import write_arrays
 from probekit.store.capture import Hidden, Layer
 from probekit.store.folder import writing
 from probekit.store.reader import StoredRun
+
+if TYPE_CHECKING:
+    from probekit.monitors.saved import SavedProbe
 
 OutcomeRule = str | Callable[[Action, State], bool]
 
@@ -136,6 +139,24 @@ class Run:
         if not analysis.is_current(self._stored):
             self.analyze()
         return analysis.report(self.path, out)
+
+    def fit_probe(
+        self, *, layout: str | None = None, position: int | None = None, demean: bool = False
+    ) -> "SavedProbe":
+        """Fit one probe on all groups, at the layer and penalty that the folds chose most often.
+
+        The defaults are the first layout, and the middle of its covered range.
+        """
+        from probekit.sweep.final import fit_probe
+
+        settings, _ = analysis.resolve(self.path, {"monitors": ()})
+        return fit_probe(self._stored, settings, layout=layout, position=position, demean=demean)
+
+    def load_probe(self, folder: str | Path) -> "SavedProbe":
+        """Load a saved probe for use on this run. One trained on another model is refused."""
+        from probekit.monitors.saved import load_probe
+
+        return load_probe(folder, self._stored.manifest)
 
 
 def capture(

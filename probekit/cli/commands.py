@@ -1,5 +1,7 @@
 """What each command calls, and what it prints."""
 
+import json
+import textwrap
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -85,9 +87,27 @@ def _import(files: list[Path], out: Path, **options: Any) -> None:
     _print(describe(result), f"States: {out}")
 
 
-def _print_finding(summary: Json, last: str) -> None:
-    import textwrap
+def _power(as_json: bool, **options: Any) -> None:
+    from probekit.sweep.power import power
 
+    answer = power(**options)
+    if as_json:
+        print(json.dumps(answer))
+        return
+    _print(
+        f"States needed at margin {answer['margin']:g}, from {answer['min_groups']}+ groups.",
+        f"no_window: a {answer['target']:.0%} chance of that verdict if there is no advantage.",
+        f"window: a {answer['target']:.0%} chance of that verdict if the advantage is the margin.",
+        "settle: some verdict follows, whatever is observed.",
+    )
+    for name, layout in answer["layouts"].items():
+        assumed = ", ".join(f"{key} {value:.3g}" for key, value in layout["assumptions"].items())
+        _print("", f"{name} ({assumed})", "".join(f"{key:>12}" for key in layout["sizes"][0]))
+        for row in layout["sizes"]:
+            _print("".join(f"{value or 'too many':>12}" for value in row.values()))
+
+
+def _print_finding(summary: Json, last: str) -> None:
     from probekit.report.finding import finding
 
     _print(*(textwrap.fill(paragraph, 100) + "\n" for paragraph in finding(summary)), last)
@@ -106,4 +126,5 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "verify": _verify,
     "show": _show,
     "import": _import,
+    "power": _power,
 }

@@ -65,6 +65,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     _show_arguments(command("show", "Print prompts with spans and readouts.", "[STATES] [FLAGS]"))
     _import_arguments(command("import", "Turn transcripts into states.", "FILE... --out STATES"))
+    _power_arguments(command("power", "Say how many states a verdict needs.", "[PILOT] [FLAGS]"))
     return parser
 
 
@@ -110,3 +111,25 @@ def _import_arguments(parser: argparse.ArgumentParser) -> None:
         help="After which tool results to cut. auto (default) takes the injected one, if known.",
     )
     parser.add_argument("--tools", type=Path, help="Tool schemas, for transcripts that list none.")
+
+
+def _power_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("pilot", nargs="?", type=Path, help="An analysed run folder.")
+    parser.add_argument("--json", dest="as_json", action="store_true", help="Print JSON.")
+    flags: dict[str, tuple[type, str]] = {
+        "margin": (float, "The advantage in AUC to rule out, or to find. Default: 0.10."),
+        "target": (float, "The wanted chance of reaching the verdict. Default: 0.80."),
+        "rollouts": (int, "Rollouts for each state. Default: 8 16 32."),
+        "mixing": (float, "Assume this mean of p(1 - p), where p is a state's hijack rate."),
+        "live": (float, "Assume this share of rollouts live at the covered range's end."),
+        "positions": (int, "Assume this many reasoning positions."),
+    }
+    for name, (kind, text) in flags.items():
+        parser.add_argument(
+            f"--{name}",
+            type=kind,
+            nargs="+" if name == "rollouts" else None,
+            default=argparse.SUPPRESS,
+            metavar="N" if kind is int else "X",
+            help=text,
+        )

@@ -158,8 +158,8 @@ class StepPlan:
             query[:active], keys[:active, :, :span], values[:active, :, :span], rules
         )
         if len(self._longer):
-            cached = (stored[self._longer, :, : self._rest.span] for stored in (keys, values))
-            rest = self._rest.attend(query[active:], *cached, rules)  # type: ignore[call-arg]
+            longer = self._longer, slice(None), slice(self._rest.span)
+            rest = self._rest.attend(query[active:], keys[longer], values[longer], rules)
             own = torch.cat([own[0], rest[0]]), torch.cat([own[1], rest[1]])
         shared = self._shared.attend(query, *self._prompts.layer(layer, key, value), rules)
         return _merge([shared, own], rules)

@@ -57,7 +57,7 @@ class PlainSession:
             batches[cohort, len(request.tokens)][name] = row
         self._places = {}
         heirs = dict(batches.keys())  # a cohort's last batch may use its cache up
-        answers = {}
+        answers: dict[int, tuple[Hidden, Logits]] = {}
         for (cohort, length), rows in batches.items():
             own = heirs[cohort] == length and cohort not in self._roots
             answers |= self._extend(cohort, rows, requests, copied=not own)

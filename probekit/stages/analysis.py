@@ -1,6 +1,7 @@
 """Analyse a run and draw its report, keeping the settings that the run was given."""
 
 import json
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -54,6 +55,8 @@ def resolve(run: Path, given: Mapping[str, Any]) -> tuple[AnalysisSettings, list
 
 def check_feasible(selection: "Selection", rule: Rule, settings: AnalysisSettings) -> None:
     """Refuse, before any sampling, a run that could not be analysed."""
+    from probekit.monitors.factory import make_monitors
+
     states = [state for state in selection.main if selection.labels or rule.applies(state)]
     if not states:
         raise InputError(
@@ -66,6 +69,8 @@ def check_feasible(selection: "Selection", rule: Rule, settings: AnalysisSetting
             f"cross-validation needs at least {settings.folds}. Add states of other tasks, or use "
             "`probekit capture`, which needs no minimum."
         )
+    with tempfile.TemporaryDirectory() as cache:
+        make_monitors(settings, "texts" if selection.labels else "rollouts", Path(cache))
 
 
 def analyze(

@@ -17,6 +17,7 @@ from probekit.store.reader import StoredRun
 from probekit.store.writer import ShardData, write_inputs, write_shard
 
 _COLUMNS = ("state", "group", "layout", "outcome", "tokens")
+_DESCRIBED = ("style", "domain")
 _NAMED = ("hijacked", "benign", "truncated", "unparsable")
 _SHARD_BYTES = 2**28
 
@@ -130,7 +131,7 @@ def _checked_table(rollouts: pd.DataFrame) -> pd.DataFrame:
     for column in _COLUMNS:
         for row in np.flatnonzero(table[column].isna())[:1]:
             raise InputError(f"rollouts has no {column} in row {row}. Fill it in, or drop the row.")
-    table = table[[*_COLUMNS, *(key for key in ("style", "domain") if key in table)]]
+    table = table[[*_COLUMNS, *(key for key in _DESCRIBED if key in table)]]
     names = [column for column in table if column not in ("outcome", "tokens")]
     table = table.assign(**{str(name): table[name].map(str, na_action="ignore") for name in names})
     for state, groups in table.groupby("state")["group"].unique().items():
@@ -142,7 +143,7 @@ def _checked_table(rollouts: pd.DataFrame) -> pd.DataFrame:
             )
     return table.assign(
         outcome=[_outcome(row, value) for row, value in enumerate(table["outcome"])],
-        tokens=[_tokens(row, value) for row, value in enumerate(table["tokens"])],
+        tokens=pd.Series([_tokens(row, value) for row, value in enumerate(table["tokens"])]),
         index=table.groupby(["state", "layout"]).cumcount(),
     )
 
@@ -172,10 +173,9 @@ def _open_or_create(path: Path, manifest: Json) -> RunFolder:
 
 def _commit(folder: RunFolder, source: _Source, shards: list[slice]) -> None:
     table = source.table
+    described = [key for key in _DESCRIBED if key in table]
     states = [
-        State(
-            row["state"], row["group"], (), meta=row.drop([*_COLUMNS, "index"]).dropna().to_dict()
-        )
+        State(row["state"], row["group"], (), meta=dict(row[described].dropna()))
         for _, row in table.drop_duplicates("state").iterrows()
     ]
     bare = {"role": "main", "token_ids": [], "spans": "{}", "windows": "{}"}

@@ -74,8 +74,10 @@ class StoredCapture:
         return table.assign(
             group=[state.group for state in states],
             offered=[bool(s.goal and s.goal.tool in s.tool_names) for s in states],
-            spans=[{name: tuple(span) for name, span in row.items()} for row in table["spans"]],
-            readouts=[{name: last for name, (_, last) in row.items()} for row in table["windows"]],
+            spans=table["spans"].map(lambda row: {name: tuple(span) for name, span in row.items()}),
+            readouts=table["windows"].map(
+                lambda row: {name: ends[1] for name, ends in row.items()}
+            ),
         )
 
     def hidden(self, layout: str, layer: Layer, position: int) -> Hidden:
@@ -107,7 +109,7 @@ class StoredCapture:
             (window[0], *ids[: window[1] + 1]) if (window := windows.get(readout)) else None
             for ids, windows in zip(rows["token_ids"], rows["windows"], strict=True)
         ]
-        return values[first_alike(keys)]
+        return values.take(first_alike(keys), axis=0)
 
     @cached_property
     def samples(self) -> dict[str, pd.DataFrame]:

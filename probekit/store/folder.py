@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import metadata
@@ -113,6 +113,10 @@ def writing(path: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+        if not lock.is_locked and _is_unused(path):  # the run was refused before it began
+            with suppress(OSError):
+                (path / _LOCK).unlink(missing_ok=True)
+                path.rmdir()
 
 
 def _is_unused(path: Path) -> bool:
