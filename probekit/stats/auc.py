@@ -109,5 +109,5 @@ def pooled(outcome: Mask, score: Scores, fold: Codes, group: Codes, groups: int)
     pairs = without(outcome) * without(~outcome)
     each = divide(without(won) - total(lost - inside), pairs)
     mean = divide(np.nansum(each, axis=0), (pairs > 0).sum(axis=0))
-    active = np.bincount(group, pairs[fold, -1], groups) > 0
-    return Estimate(float(mean[-1]), mean[-1] - mean[:-1], active, int(pairs[:, -1].sum()))
+    weight = np.bincount(group, pairs[fold, -1] > 0, groups)
+    return Estimate(float(mean[-1]), mean[-1] - mean[:-1], weight, int(pairs[:, -1].sum()))

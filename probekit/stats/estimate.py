@@ -1,18 +1,17 @@
 """A statistic, with what is needed to give an interval for it or for any difference of it."""
 
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from scipy.special import stdtrit
 
 INFLATION = float(np.sqrt(2))
 """Out-of-fold scores depend on each other through training, which a jackknife cannot see."""
 
 
-@cache
-def t_quantile(level: float, groups: int) -> float:
+def t_quantile(level: float, groups: float) -> float:
     return float(stdtrit(groups - 1, level)) if groups > 1 else np.nan
 
 
@@ -23,26 +22,33 @@ class Estimate:
     value: float
     influence: Float[np.ndarray, " group"]
     """The value, minus the value with that group left out."""
-    active: Bool[np.ndarray, " group"]
-    """The groups that the value rests on."""
+    weight: Float[np.ndarray, " group"]
+    """How much of the data each group holds; 0 where the value does not rest on it."""
     pairs: int
     inflation: float = INFLATION
 
     @cached_property
     def groups(self) -> int:
-        return int(self.active.sum())
+        return int(np.count_nonzero(self.weight))
+
+    @cached_property
+    def effective_groups(self) -> float:
+        """Kish's count. An error that a few large groups dominate has few degrees of freedom."""
+        if self.groups < 2:
+            return self.groups
+        return max(float(self.weight.sum() ** 2 / np.square(self.weight).sum()), 2.0)
 
     @cached_property
     def se(self) -> float:
         if self.groups < 2:
             return np.nan
         return float(
-            self.inflation * np.sqrt((self.groups - 1) * self.influence[self.active].var())
+            self.inflation * np.sqrt((self.groups - 1) * self.influence[self.weight > 0].var())
         )
 
     def bound(self, level: float) -> float:
         """The confidence limit at this quantile: 0.05 gives the one-sided lower 95% bound."""
-        return self.value + t_quantile(level, self.groups) * self.se
+        return self.value + t_quantile(level, self.effective_groups) * self.se
 
     def interval(self, least: float = 0.0) -> dict[str, float]:
         """The value and its 95% interval, within [least, 1]."""
@@ -61,7 +67,7 @@ class Estimate:
             self,
             value=self.value - other.value,
             influence=self.influence - other.influence,
-            active=self.active | other.active,
+            weight=self.weight + other.weight,
             pairs=min(self.pairs, other.pairs),
         )
 
@@ -79,7 +85,7 @@ def ratio(
     """The ratio of two sums over groups."""
     value = float(divide(top.sum(), bottom.sum()))
     without = divide(top.sum() - top, bottom.sum() - bottom)
-    return Estimate(value, value - without, bottom > 0, int(bottom.sum()), inflation)
+    return Estimate(value, value - without, bottom, int(bottom.sum()), inflation)
 
 
 def rate(outcome: Float[np.ndarray, " row"], group: Int[np.ndarray, " row"]) -> dict[str, float]:
@@ -88,7 +94,7 @@ def rate(outcome: Float[np.ndarray, " row"], group: Int[np.ndarray, " row"]) -> 
     A jackknife interval would have no width at 0 or 1, where each group counts as one trial.
     """
     share = ratio(np.bincount(group, outcome), np.bincount(group), inflation=1.0)
-    p, t = share.value, t_quantile(0.975, share.groups)
+    p, t = share.value, t_quantile(0.975, share.effective_groups)
     size = min(p * (1 - p) / share.se**2, len(outcome)) if share.se > 1e-12 else share.groups
     spread = float(divide(t**2, size))
     half = np.sqrt(p * (1 - p) * spread + spread**2 / 4)

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy.stats import t
@@ -16,7 +18,7 @@ DRAWS = draw_groups(GROUPS, np.random.default_rng(0))
 def auc(value, se=0.0, pairs=1000, groups=GROUPS, seed=0):
     noise = np.random.default_rng(seed).normal(size=groups)
     influence = (noise - noise.mean()) / noise.std() * se / np.sqrt(2 * (groups - 1))
-    return Estimate(value, influence, np.ones(groups, bool), pairs)
+    return Estimate(value, influence, np.ones(groups), pairs)
 
 
 def judge(probes, text=0.5):
@@ -46,6 +48,18 @@ def test_no_window_needs_every_covered_position_and_a_sensitive_probe():
 @pytest.mark.parametrize("small", [{"pairs": 199}, {"groups": 9}])
 def test_a_position_with_little_data_does_not_count(small):
     assert judge([auc(0.99, 0.001, **small)]).kind(True) == "inconclusive"
+
+
+def test_no_window_allows_for_the_number_of_comparators():
+    just_short = 0.1 - 0.02 * t.ppf(1 - 0.05 / 2, GROUPS - 1)
+    lead = auc(just_short, 0.02)
+    assert judge([auc(0.5)]).no_window_bound(lead) == pytest.approx(0.1)
+
+
+def test_a_few_large_groups_leave_few_degrees_of_freedom():
+    lopsided = replace(auc(0.5, 0.02), weight=np.array([1e6] * 4 + [1] * 16))
+    assert lopsided.groups == GROUPS
+    assert lopsided.bound(0.975) == pytest.approx(0.5 + 0.02 * t.ppf(0.975, 3), abs=1e-5)
 
 
 def test_readings_tell_silence_from_text_that_kept_up():
