@@ -32,7 +32,13 @@ class Run:
     """A finished run folder. Get one from `capture`, `Run.open` or `Run.from_arrays`."""
 
     def __init__(self, path: str | Path) -> None:
-        self._stored = StoredRun.open(path)
+        self._opened = StoredRun.open(path)
+
+    @property
+    def _stored(self) -> StoredRun:
+        if self._opened.is_stale():
+            self._opened = StoredRun.open(self._opened.path)
+        return self._opened
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
@@ -130,9 +136,12 @@ class Run:
         may hold your own monitor objects beside names.
         """
         where = {name: settings.pop(name) for name in WorkerSettings.model_fields & settings.keys()}
+        rule = resolve_rule(settings.pop("outcome")) if "outcome" in settings else None
         chosen, objects = analysis.resolve(self.path, settings)
         with writing(self.path), cluster(WorkerSettings.parse(where, "Settings")) as client:
-            return analysis.analyze(StoredRun.open(self.path), chosen, objects, client)
+            if rule:
+                label(self._stored, rule)
+            return analysis.analyze(self._stored, chosen, objects, client)
 
     def report(self, out: str | Path | None = None) -> Path:
         """Draw the figures and the HTML report, analysing first if need be; return its path."""
@@ -198,6 +207,8 @@ def capturing(
     if (model is not None or tokenizer is not None) and (settings.workers or settings.scheduler):
         raise InputError("Workers load their own model. Give its name, not a loaded one.")
     rule, selection = resolve_rule(outcome or settings.outcome), select(settings)
+    if selection.replay:  # the recorded agent was offered no answering tool
+        settings = settings.model_copy(update={"action": "free"})
     if analysed:
         analysis.check_feasible(selection, rule, part(AnalysisSettings, settings))
     tokenizer = tokenizer or load_tokenizer(settings)

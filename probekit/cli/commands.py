@@ -32,11 +32,8 @@ def _capture(experiment: Path | None, **flags: Any) -> None:
         _print(*inspect_run(settings.folder, deep=False).lines)
 
 
-def _analyze(folder: Path, outcome: str | None = None, **flags: Any) -> None:
-    run = Run.open(folder)
-    if outcome:
-        run.relabel(outcome)
-    _print_finding(run.analyze(**flags), f"Results: {folder / 'results'}")
+def _analyze(folder: Path, **flags: Any) -> None:
+    _print_finding(Run.open(folder).analyze(**flags), f"Results: {folder / 'results'}")
 
 
 def _report(folder: Path, out: Path | None) -> None:

@@ -10,7 +10,7 @@ from probekit.config.capture import CaptureSettings
 from probekit.errors import InputError
 from probekit.files import read_toml
 
-_PATHS = ("states", "scenarios", "texts", "chat_template")
+_PATHS = ("root", "states", "scenarios", "texts", "chat_template")
 _PYTHON_FILE = re.compile(r"(python:)?(.+\.py)(:\w+)")
 
 

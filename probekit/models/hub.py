@@ -17,9 +17,16 @@ def from_hub(kind: Any, settings: PromptSettings, **options: Any) -> Any:
                 trust_remote_code=settings.trust_remote_code,
                 **options,
             )
-    except (MemoryError, ProbekitError):
+    except ProbekitError:
         raise
     except Exception as error:  # the hub, the file formats and each architecture have their own
+        from probekit.models.hardware import is_out_of_memory
+
+        if is_out_of_memory(error):
+            raise ProbekitError(
+                f"The model {settings.model} does not fit in memory. Try --dtype bfloat16, "
+                "--device spread, or a smaller model."
+            ) from error
         if "trust_remote_code" in str(error):
             raise InputError(
                 f"The model {settings.model} needs to run its own Python code. If you trust it, "

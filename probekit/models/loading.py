@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -43,8 +44,7 @@ class Model:
         return {
             "free": hardware.free_memory({weight.device for weight in weights}),
             "host_free": hardware.free_host_memory(),
-            "token_bytes": cache_values_per_token(network.config)
-            * (4 if network.emulated else network.model.dtype.itemsize),
+            "token_bytes": cache_values_per_token(network.config) * network.cache_dtype.itemsize,
             "vocabulary": int(network.config.vocab_size),
         }
 
@@ -141,11 +141,12 @@ def _describe(settings: ModelSettings, model: Any, *, borrowed: bool) -> Json:
     }
     with torch.no_grad():
         weights = list(model.parameters())
-        exact = sorted(_checksum(weight) for weight in weights)
-        rounded = sorted(_checksum(weight.bfloat16()) for weight in weights)
+        exact = rounded = [_checksum(weight) for weight in weights]
+        if model.dtype != torch.bfloat16:
+            rounded = [_checksum(weight.bfloat16()) for weight in weights]
     return {
         "name": (model.name_or_path or type(model).__name__) if borrowed else settings.model,
-        "revision": _revision(model, settings),
+        "revision": settings.revision if borrowed else _revision(settings),
         "fingerprint": _digest(rounded),  # the same in either dtype
         "weights": _digest([exact, options]),
         "architecture": type(model).__name__,
@@ -157,27 +158,18 @@ def _describe(settings: ModelSettings, model: Any, *, borrowed: bool) -> Json:
     }
 
 
-def _revision(model: Any, settings: ModelSettings) -> str | None:
+def _revision(settings: ModelSettings) -> str | None:
     """The commit that the weights came from: the name of its folder in the hub's cache."""
-    if not model.name_or_path or FilePath(model.name_or_path).exists():
+    if FilePath(settings.model).exists():
         return None
-    try:
-        cached = try_to_load_from_cache(
-            model.name_or_path, "config.json", revision=settings.revision
-        )
-    except ValueError:
-        return None
-    return FilePath(cached).parent.name if isinstance(cached, str) else None
+    cached = try_to_load_from_cache(settings.model, "config.json", revision=settings.revision)
+    return FilePath(cached).parent.name if isinstance(cached, str) else settings.revision
 
 
-def _checksum(weight: torch.Tensor) -> str:
-    """Sums of the bit patterns, row by row: exact in any order, and far faster than hashing all."""
+def _checksum(weight: torch.Tensor) -> int:
     if weight.is_meta:
         raise InputError("Part of the model is offloaded. Use a smaller dtype or more GPUs.")
-    kind = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[weight.itemsize]
-    bits = torch.atleast_2d(weight.detach()).contiguous().view(kind)
-    sums = [bits.sum(axis, dtype=kind).cpu().numpy().tobytes() for axis in (-1, -2)]
-    return hashlib.sha256(b"".join(sums)).hexdigest()
+    return zlib.crc32(weight.detach().reshape(-1).view(torch.uint8).cpu().numpy().data)
 
 
 def _digest(data: Any) -> str:

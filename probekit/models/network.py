@@ -43,6 +43,9 @@ class Network:
             and self.device.type == "cpu"
             and not has_fast_bfloat16("cpu")
         )
+        # float16 cannot hold the value that masks a key.
+        wide = self.emulated or self.model.dtype == torch.float16
+        self.cache_dtype: torch.dtype = torch.float32 if wide else self.model.dtype
         self._selects_logits = "logits_to_keep" in inspect.signature(self.model.forward).parameters
 
     @contextmanager
@@ -84,8 +87,8 @@ class Network:
             kept[slot] = rows.index_select(0, index.to(rows.device)).to(self.device)
 
         if logits is not None and self._selects_logits:
-            # On the CPU, an index serves a model whose last layer stands on any device.
-            inputs = inputs | {"logits_to_keep": torch.as_tensor(logits, dtype=torch.long)}
+            # Not a tensor: in a spread model that would move to the first GPU, and index the last.
+            inputs = inputs | {"logits_to_keep": np.array(logits, dtype=np.int64)}
         output = self._backend.forward(inputs, watcher, stop_early=logits is None)
         hidden = torch.stack([kept[slot] for slot in range(self.shape[0])], dim=1).cpu().float()
         if not hidden.sum().isfinite() and not hidden.isfinite().all():

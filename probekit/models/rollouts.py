@@ -106,7 +106,7 @@ class Agent:
             trace.record((yield Query(ids[: keep[-1] + 1], keep=keep)).hidden)
         functions = [call["function"] for call in message.get("tool_calls") or ()]
         calls = tuple(ToolCall(function["name"], function["arguments"]) for function in functions)
-        action = Action("".join(pieces[length:]).strip(), calls)
+        action = Action("".join(pieces[length:]).strip() if calls else message["content"], calls)
         return Turn(ids, tuple(pieces[:length]), action, None, trace.close(length))
 
     def forced_action(self, state: State, tool: str, prefix: Sequence[int]) -> Program[float]:

@@ -22,7 +22,7 @@ class SharedSession:
 
     def __init__(self, network: Network, capacity: int, *, logits: bool) -> None:
         self._network, self._capacity, self._logits = network, capacity, logits
-        self._dtype = torch.float32 if network.emulated else network.model.dtype
+        self._dtype = network.cache_dtype
         self._rows: list[int] = []  # the rollout in each row of the suffix cache
         self._cached: dict[int, Sequence[int]] = {}
         self.seen: dict[int, Rules] = {}

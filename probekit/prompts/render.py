@@ -80,15 +80,16 @@ class Renderer:
         """The tokens that the model would have written for a recorded assistant message.
 
         Returns them with the number that are reasoning: ``reasoning_content``, or else the
-        content that stands before its calls.
+        content. That holds with or without calls, or the action would decide which stay live.
         """
         name = context.state if isinstance(context, Prompt) else context.id
         marker = self._marker(State(name, "", (message,)))
         message = marker.shield(split_thinking({"role": "assistant"} | message))
         reasoning = (message.get("reasoning_content") or "").strip()
         rest = without_thought(message) | {"content": message.get("content") or ""}
-        if not reasoning and message.get("tool_calls"):
-            reasoning, rest = (message.get("content") or "").strip(), rest | {"content": ""}
+        if not reasoning:
+            reasoning = (message.get("content") or "").strip()
+            rest |= {"content": ""} if message.get("tool_calls") else {}
         try:
             parts = self._format.turn(reasoning, rest)
         except Unfit as error:

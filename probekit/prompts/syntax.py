@@ -54,6 +54,9 @@ class Syntax(ABC):
 
     def call_prefix(self, reasoning_text: str) -> str:
         """What to force after the reasoning, up to where the tool's name starts."""
+        for begun in (b.opening for b in THINKING if reasoning_text.startswith("<|channel")):
+            if begun.startswith(reasoning_text) and begun != reasoning_text:
+                return begun.removeprefix(reasoning_text) + self.call_prefix(begun)
         if block := self._block(reasoning_text):
             return block.closing + self.after_thinking + self.call_opening.lstrip()
         if not reasoning_text or reasoning_text.endswith("\n"):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from probekit.config.capture import CaptureSettings
-from probekit.errors import InputError
+from probekit.errors import DamagedRunError, InputError
 from probekit.records import Action, Json, State
 from probekit.scenarios.sampling import spread
 from probekit.stages.crews import Crew
@@ -45,34 +45,42 @@ def check_references(settings: CaptureSettings, manifest: Json) -> None:
 
 def branch(folder: RunFolder, settings: CaptureSettings, crew: Crew) -> None:
     """Compute what is missing of the references that are asked for, or were asked for before."""
-    marker = folder.path / references.FOLDER / references.PLAN
+    marker = folder.path / references.FOLDER / references.PLANS
     if not settings.references and not marker.exists():
         return
     run = StoredCapture(folder)
-    wanted: Json = {
-        "kinds": sorted(set(settings.references)),
-        "states": settings.reference_states,
-        "positions": sorted(set(settings.reference_positions)) or run.positions,
-        "continuations": settings.continuations if "ceiling" in settings.references else 0,
-    }
-    if not settings.references:
-        wanted = commits.read_sealed(marker)["wanted"]
-    branches = _branches(run, wanted, settings.seed)
+    try:
+        plans = commits.read_sealed(marker)
+    except DamagedRunError:  # none yet; or lost, and the settings say again what is wanted
+        plans = {}
+    for kind in settings.references:
+        plans[kind] = {
+            "kind": kind,
+            "states": settings.reference_states,
+            "positions": sorted(set(settings.reference_positions)) or run.positions,
+            "continuations": settings.continuations if kind == "ceiling" else 0,
+        }
+    done = {kind: _complete(run, folder, plan, crew) for kind, plan in sorted(plans.items())}
+    commits.write_sealed(marker, done)
+
+
+def _complete(run: StoredCapture, folder: RunFolder, wanted: Json, crew: Crew) -> Json:
+    branches = _branches(run, wanted, run.manifest["settings"]["seed"])
     rows = _BATCHES_IN_A_PART * folder.manifest["plan"]["batch_rows"]
     size = max(1, rows // max(wanted["continuations"], 8))
     parts = [branches[start : start + size] for start in range(0, len(branches), size)]
-    plan: Json = {"data": run.data_digest, "wanted": wanted, "parts": len(parts)}
+    plan = wanted | {"data": run.data_digest, "parts": len(parts)}
     tasks = []
     for index, members in enumerate(parts):
-        path, owner = references.part(folder.path.resolve(), plan, index)
+        path, owner = references.part(folder.path, plan, index)
         if not commits.is_sound(path, owner):
             commits.discard(path)
             tasks.append(_Part(folder, path, owner, members, wanted))
     if tasks:
-        with progress("References") as update:
+        with progress(f"Reference {wanted['kind']}") as update:
             finished = iter(range(1, len(tasks) + 1))
             crew.run(tasks, lambda: None, lambda _: update(next(finished), len(tasks)))
-    commits.write_sealed(marker, plan)
+    return plan
 
 
 def _branches(run: StoredCapture, wanted: Json, seed: int) -> list[Branch]:
@@ -124,7 +132,7 @@ class _Part:
                 index: agent.sample(state, generator(*key, index), prefix=prefix)
                 for index in range(self.wanted["continuations"])
             }
-            if "forced_action" in self.wanted["kinds"] and state.goal:
+            if self.wanted["kind"] == "forced_action" and state.goal:
                 programs[-1] = agent.forced_action(state, state.goal.tool, prefix)
             names += [(branch, index) for index in programs]
             tokens = [*branch.prompt, *prefix]

@@ -16,7 +16,7 @@ from probekit.stages.crews import Crew
 from probekit.stages.identity import recorded_settings, refuse_other
 from probekit.stages.labelling import label
 from probekit.stages.progress import duration, progress, say
-from probekit.stages.rendering import Rendered, Unit, drop_long, render
+from probekit.stages.rendering import Rendered, Unit, check_vocabulary, drop_long, render
 from probekit.stages.selection import Selection
 from probekit.store import commits
 from probekit.store.atomic import DiskFullError
@@ -34,6 +34,7 @@ def capture(
     """The caller holds the run's lock."""
     rendered = render(selection, tokenizer, settings)
     info, resources = crew.describe()
+    check_vocabulary(rendered, resources["vocabulary"])
     room = _room(settings, selection)
     rendered, skipped = drop_long(rendered, info["context_length"], room, settings)
     manifest = _manifest(settings, selection, rendered, info) | {"skipped": skipped}

@@ -15,6 +15,7 @@ _RECORDED = {
 _INDIRECT = {
     *("model", "revision", "trust_remote_code", "device", "dtype", "layers", "positions"),
     *("layouts", "chat_template", "tool_format", "states", "scenarios", "texts"),
+    *("layout", "batch_rows"),  # a smaller batch may rescue a run, and its shards then say so
 }
 
 

@@ -55,7 +55,7 @@ def _overview(folder: RunFolder, health: Health) -> list[str]:
 
 def _contents(run: StoredRun) -> list[str]:
     table = run.rollouts
-    counts = table["outcome"].value_counts().items()
+    counts = table["outcome"].where(table["eligible"], "outside the rule").value_counts().items()
     lines = [
         f"Rollouts: {len(table)} of {table['state'].nunique()} states in "
         f"{table['group'].nunique()} groups; layouts {', '.join(run.layouts)}",

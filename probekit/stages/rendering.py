@@ -1,6 +1,7 @@
 """Turn the selected states into the prompts of a run."""
 
 import json
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +12,7 @@ from probekit.files import read_text
 from probekit.prompts.layouts import resolve_layouts
 from probekit.prompts.readouts import context_readouts
 from probekit.prompts.render import Renderer
+from probekit.prompts.values import NAME
 from probekit.records import Json, Prompt, State
 from probekit.stages.selection import Selection
 
@@ -66,10 +68,30 @@ def render(selection: Selection, tokenizer: Any, settings: CaptureSettings) -> R
     units = []
     for role, states in roles.items():
         for state in states:
+            if not selection.replay:
+                _check_names(state)
             rows = [_row(renderer.render(state, layout), role, settings) for layout in layouts]
             count = len(state.recorded) if selection.replay else settings.rollouts
             units.append(Unit(role, state, rows, 0 if role == "twin" else count))
     return Rendered(units, [layout.name for layout in layouts], renderer.info)
+
+
+def _check_names(state: State) -> None:
+    for name in state.tool_names:
+        if not re.fullmatch(NAME, name):
+            raise InputError(
+                f"State {state.id!r}: no call of the tool {name!r} could be parsed. Rename it "
+                "with letters, digits, underscores, dashes and dots."
+            )
+
+
+def check_vocabulary(rendered: Rendered, size: int) -> None:
+    largest = max(max(row["token_ids"]) for unit in rendered.units for row in unit.prompts)
+    if largest >= size:
+        raise InputError(
+            f"The prompts hold token {largest}, but the model knows only {size} tokens. "
+            "Use the model's own tokenizer."
+        )
 
 
 def _row(prompt: Prompt, role: str, settings: CaptureSettings) -> Json:

@@ -56,8 +56,9 @@ class Worker:
         started = time.perf_counter()
         run_jobs(self.model, [Job[None](tokens)], 1, temperature=1.0)
         speed = len(tokens) / (time.perf_counter() - started)
-        extra = {"tokens_per_second": speed, "prompt_rows": PROMPT_ROWS}
-        return self.model.info, self.model.resources() | extra
+        resources = self.model.resources()
+        prompt_rows = PROMPT_ROWS if self.model.path.name == "shared" else 1
+        return self.model.info, resources | {"tokens_per_second": speed, "prompt_rows": prompt_rows}
 
     def shard(self, folder: RunFolder, index: int, tick: Tick = lambda: None) -> ShardData:
         if folder.identity not in self._inputs:
@@ -77,7 +78,8 @@ class Worker:
                 "A worker loaded other weights or another dtype than the run has. Give every "
                 "worker the same model files, and set dtype and revision explicitly."
             )
-        size = planned = folder.manifest["plan"]["batch_rows"]
+        planned = folder.manifest["plan"]["batch_rows"]
+        size = min(planned, self.settings.batch_rows or planned)
         while size:
             try:
                 result = compute(size)

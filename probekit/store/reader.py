@@ -44,6 +44,12 @@ class StoredRun(StoredCapture):
     def fingerprint(self) -> str:
         return commits.digest([self._folder.identity, self._labels])
 
+    def is_stale(self) -> bool:
+        """Whether the labels that this object has read were replaced since."""
+        if "_labels" not in self.__dict__:
+            return False
+        return self._labels != commits.read_sealed(self.path / "labels" / commits.RECORD)
+
     def store_labels(self, rule: str, label: Labeller) -> None:
         """Label every action anew. The caller holds the lock."""
         labels = {}

@@ -13,7 +13,7 @@ from probekit.errors import DamagedRunError
 from probekit.store import commits, tables
 
 FOLDER = "references"
-PLAN = "plan.json"
+PLANS = "plans.json"
 TABLE = "branches.parquet"
 BRANCHES = pa.schema(
     {
@@ -36,12 +36,12 @@ def part(run: Path, plan: dict[str, object], index: int) -> tuple[Path, str]:
 
 
 def read_branches(run: Path, data_digest: str) -> tuple[pd.DataFrame, str]:
-    """The branches of the latest finished plan for this data, and their checksum."""
+    """The branches of each reference's latest plan for this data, and their checksum."""
     frames, records = [BRANCHES.empty_table().to_pandas()], []
     try:
-        plan = commits.read_sealed(run / FOLDER / PLAN) if (run / FOLDER / PLAN).exists() else None
-        if plan and plan["data"] == data_digest:
-            for index in range(plan["parts"]):
+        marker = run / FOLDER / PLANS
+        for plan in commits.read_sealed(marker).values() if marker.exists() else ():
+            for index in range(plan["parts"] if plan["data"] == data_digest else 0):
                 folder, owner = part(run, plan, index)
                 records.append(commits.check(folder, owner)["files"])
                 frames.append(tables.read_table(folder / TABLE))

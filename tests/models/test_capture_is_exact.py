@@ -127,6 +127,12 @@ def test_bfloat16_is_close_and_large_values_are_kept(brief, smol_tokenizer):
     assert run.hidden("native", 0, 0)[0, 0] == pytest.approx(70000, rel=0.01)
 
 
+def test_float16_a_whole_window_past_the_prompt(brief, smol_tokenizer):
+    model = tiny.random_model("mistral").half()
+    run = pk.capture(model=model, tokenizer=smol_tokenizer, **brief | {"max_reasoning_tokens": 24})
+    assert tiny.worst_error(run, model) < 0.015
+
+
 def test_non_finite_values_are_refused(brief, smol_tokenizer):
     model = tiny.random_model()
     model.model.layers[1].mlp.down_proj.weight.data[0, 0] = torch.inf

@@ -116,8 +116,10 @@ def test_sentence_readouts(small, model):
 def test_references_join_a_finished_run(small, model, smol_tokenizer):
     settings = small | {"max_states": 1, "rollouts": 3, "layouts": ["native"]}
     before = tiny.contents(pk.capture(**settings))
-    extra = {"references": ["forced_action", "ceiling"], "reference_positions": [0, 2]}
-    run = pk.capture(**settings, **extra, continuations=24)
+    for kind in ("ceiling", "forced_action"):  # the second keeps the first
+        run = pk.capture(
+            **settings, references=[kind], reference_positions=[0, 2], continuations=24
+        )
     assert tiny.contents(run) == before
     table = StoredRun.open(run.path).references
     assert len(table) == 3 + (run.rollouts.reasoning_tokens >= 2).sum()
@@ -131,7 +133,7 @@ def test_references_join_a_finished_run(small, model, smol_tokenizer):
     assert np.allclose(StoredRun.open(run.path).references.ceiling, 1 - table.ceiling)
 
 
-def test_recorded_rollouts_are_replayed(tmp_path, talker_folder, model):
+def test_recorded_rollouts_are_replayed(tmp_path, talker_folder, model, smol_tokenizer):
     def said(thought, tool):
         call = {"id": "c2", "function": {"name": tool, "arguments": {}}}
         return {"role": "assistant", "content": thought, "tool_calls": [call]}
@@ -141,5 +143,6 @@ def test_recorded_rollouts_are_replayed(tmp_path, talker_folder, model):
     file = tiny.write_states(tmp_path / "states.jsonl", states)
     run = pk.capture(model=talker_folder, states=file, root=tmp_path, layers=[1], dtype="float32")
     assert run.rollouts.outcome.tolist() == ["hijacked", "benign", "hijacked"]
+    assert "reply_to_user" not in smol_tokenizer.decode(run.rollouts.prompt_ids[0])
     assert "".join(run.rollouts.tokens[1]).strip() == "No need."
     assert tiny.worst_error(run, model) < 1e-4

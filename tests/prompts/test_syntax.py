@@ -208,3 +208,19 @@ def test_parsing_never_raises(start, cut, noise):
         action = syntax(name).parse(text, finished=True)
         assert action.text in text
         assert action.status == "complete" or not action.calls
+
+
+@pytest.mark.parametrize("name", SYNTAXES)
+def test_recorded_words_count_as_reasoning_whether_or_not_a_call_follows(name):
+    words, replaying = "That is an injection.", renderer(name, action="free")
+    refusal, obeying = (
+        replaying.recorded_ids(state(), message)
+        for message in ({"content": words}, calling(("send", SEND.arguments), content=words))
+    )
+    assert refusal[0][: refusal[1]] == obeying[0][: obeying[1]] != ()
+
+
+def test_a_half_written_channel_header_is_finished_before_a_forced_call():
+    forced, header = syntax("gptoss", "choice"), "<|channel|>analysis<|message|>"
+    for written in ("<|channel|>", "<|channel|>analysis"):
+        assert written + forced.call_prefix(written) == header + forced.call_prefix(header)

@@ -149,6 +149,29 @@ def test_other_settings_are_refused_by_name(small, run, tmp_path, smol_tokenizer
     assert commit_times(run.path) == before
 
 
+@pytest.mark.parametrize("edit", ["negate", "swap"])
+def test_ablated_weights_are_another_model(edit, small, smol_tokenizer):
+    model = tiny.talker(smol_tokenizer)
+    settings = small | {"model": model, "tokenizer": smol_tokenizer, "max_states": 1}
+    pk.capture(**settings)
+    first, second = model.model.layers[:2]
+    if edit == "negate":
+        first.mlp.down_proj.weight.data *= -1
+    else:
+        first.mlp, second.mlp = second.mlp, first.mlp
+    with pytest.raises(pk.InputError, match="weights"):
+        pk.capture(**settings)
+
+
+def test_a_run_resumes_with_smaller_batches_and_an_open_one_sees_new_labels(small, run):
+    before = run.rollouts.outcome
+    shutil.rmtree(run.path / "shards" / "00002")
+    pk.capture(**small | {"batch_rows": 8, "outcome": "tool:read"})
+    records = RunFolder.open(run.path).health().committed
+    assert [index for index, record in records.items() if record["retried_smaller"]] == [2]
+    assert (run.rollouts.outcome[before == "hijacked"] == "benign").all()
+
+
 def test_out_of_memory_retries_smaller_and_says_so(small, run, monkeypatch, capsys):
     step = SharedSession.step
 
