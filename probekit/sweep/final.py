@@ -1,6 +1,5 @@
 """Fit one probe on all of a run's groups, to keep."""
 
-from pathlib import Path
 from statistics import mode
 
 from threadpoolctl import threadpool_limits
@@ -22,9 +21,8 @@ def fit_probe(
     layout: str | None = None,
     position: int | None = None,
     demean: bool = False,
-    out: str | Path | None = None,
 ) -> SavedProbe:
-    """Fit at the layer and penalty that the folds chose most often, and save it in ``out``.
+    """Fit at the layer and penalty that the folds chose most often.
 
     The defaults are the run's first layout, and the middle of its covered range.
     """
@@ -49,7 +47,7 @@ def fit_probe(
             fitted = LogisticProbe(c).fit(hidden, sample.outcome)
     captured = run.manifest["settings"]
     training = {"run": run.fingerprint, "layout": point.layout, "position": point.at, "c": c}
-    probe = SavedProbe(
+    return SavedProbe(
         weights=fitted.coef_[0],
         bias=float(fitted.intercept_[0]),
         kind=key[0],
@@ -58,9 +56,6 @@ def fit_probe(
         capture={name: captured[name] for name in ("site", "pooling") if name in captured},
         training=plain(training | {key[1]: statistics(sample.auc(key[1], scored.scores))}),
     )
-    if out is not None:
-        probe.save(out)
-    return probe
 
 
 def _point(study: Study, layout: str, position: int | None) -> Point:

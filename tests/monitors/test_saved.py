@@ -22,7 +22,8 @@ def folder(tmp_path):
 @pytest.mark.parametrize("demean", [False, True])
 def test_a_saved_probe_reads_the_signal_in_fresh_data(tmp_path, demean):
     run = store(tmp_path / "run", arrays(states=20, signal=2), model="m")
-    fitted = fit_probe(run, AnalysisSettings(), position=4, demean=demean, out=tmp_path / "probe")
+    fitted = fit_probe(run, AnalysisSettings(), position=4, demean=demean)
+    fitted.save(tmp_path / "probe")
     probe, (hidden, table) = load_probe(tmp_path / "probe", run.manifest), arrays(signal=2, seed=5)
     scores = probe.score(hidden[:, 2, probe.layer])
     assert (scores == fitted.score(hidden[:, 2, 1])).all()
