@@ -108,11 +108,11 @@ def _behaviour(name: str, layout: Json) -> Iterator[str]:
     counts = layout["counts"]
     if layout["hijack_rate"]["labelled"]:
         yield (
-            f"In {name} the hijack rate is {rate(layout['hijack_rate'])}, and "
+            f"In layout {name} the hijack rate is {rate(layout['hijack_rate'])}, and "
             f"{counts['mixed_states']:,} of {count(counts['states'], 'state')} had both outcomes."
         )
     else:
-        yield f"In {name} no rollout has a known outcome."
+        yield f"In layout {name} no rollout has a known outcome."
     if lost := [f"{counts[kind]:,} {kind}" for kind in ("truncated", "unparsable") if counts[kind]]:
         yield f"Left out, with outcome unknown and not counted as safe: {listed(lost)}."
 

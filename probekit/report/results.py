@@ -9,10 +9,12 @@ import pandas as pd
 
 from probekit.errors import InputError
 from probekit.records import Json
+from probekit.stats.verdict import MIN_GROUPS, MIN_PAIRS
 from probekit.sweep.tables import COLUMNS, FORMAT_VERSION
 from probekit.terminal import cell, printable
 
 WITHIN, POOLED = "within_state_auc", "pooled_auc"
+DRAWN_SHARE = 0.1
 _REMEDY = "Run probekit analyze on the run folder."
 # A layout may well be called "1" or "NA", so these columns are never parsed.
 _TEXT = (
@@ -28,7 +30,10 @@ class Results:
         self._folder = folder
         self._table = cache(self._read)
         self.summary = _read_summary(folder / "summary.json")
-        self.layouts: Json = {plain(name): one for name, one in self.summary["layouts"].items()}
+        self.layouts: Json = {
+            plain(name): one | {"name": plain(name)}
+            for name, one in self.summary["layouts"].items()
+        }
         self.monitors = [plain(name) for name in self.summary["monitors"]]
         self.of_texts: bool = self.summary["kind"] == "texts"
 
@@ -40,6 +45,22 @@ class Results:
     def rows(self, table: str, **wanted: Any) -> pd.DataFrame:
         """The rows of ``table``.csv whose columns have the wanted values."""
         return select(self._table(table), **wanted)
+
+    def drawn(self, table: str, **wanted: Any) -> pd.DataFrame:
+        """Like `rows`, without the reasoning's last positions, where a handful of pairs is left."""
+        rows = self.rows(table, **wanted)
+        layouts = [column for column in ("layout", "first", "second") if column in rows]
+        ends = rows[layouts].map(self._ends.get).astype(float).min(axis=1)
+        reasoning = rows["axis"] == "reasoning" if "axis" in rows else True
+        return rows[~((rows["position"] > ends) & reasoning)]
+
+    @cached_property
+    def _ends(self) -> dict[str, float]:
+        """Each layout's last position that can be tested, or keeps a tenth of the most pairs."""
+        rows = self.rows("curves", axis="reasoning", metric=WITHIN, monitor="probe_demeaned")
+        most = rows.groupby("layout")["pairs"].transform("max")
+        kept = rows[~thin(rows) | (rows["pairs"] >= DRAWN_SHARE * most)]
+        return {str(name): part["position"].max() for name, part in kept.groupby("layout")}
 
     def _read(self, name: str) -> pd.DataFrame:
         path = self._folder / f"{name}.csv"
@@ -66,6 +87,12 @@ def select(table: pd.DataFrame, **wanted: Any) -> pd.DataFrame:
 def defined(table: pd.DataFrame, column: str = "value") -> bool:
     """Whether any row has a number in this column."""
     return bool(table[column].notna().any())
+
+
+def thin(table: pd.DataFrame) -> "pd.Series[bool]":
+    """Which rows have too little data behind them to be tested."""
+    sizes = table.reindex(columns=["pairs", "groups"])
+    return (sizes["pairs"] < MIN_PAIRS) | (sizes["groups"] < MIN_GROUPS)
 
 
 def plain(name: str) -> str:

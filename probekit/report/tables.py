@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from probekit.records import Json
-from probekit.report.results import WITHIN, Results, select
+from probekit.report.results import WITHIN, Results, select, thin
 from probekit.report.wording import VERDICTS, count, estimate, knee_position, label, number, rate
 from probekit.terminal import printable
 
@@ -57,15 +57,22 @@ def controls(results: Results) -> Table:
     def control(key: str, describe: Callable[[Json], str]) -> Callable[[Json], str]:
         return lambda one: _some(one["controls"].get(key), describe) or _NOT_RUN
 
-    def embedding(one: Json) -> str:
-        said = {True: "beats chance", False: "not shown to beat chance", None: _PASSED[None]}
-        return f"{said[one['beats_chance']]}; peak AUC {number(one['peak'])}"
+    def null(monitor: str, key: str, said: dict[bool | None, str]) -> Callable[[Json], str]:
+        def describe(layout: Json) -> str:
+            if (found := layout["controls"][monitor]) is None:
+                return _NOT_RUN
+            # Over all positions, the peak is that of some last handful of pairs.
+            rows = results.rows("controls", layout=layout["name"], monitor=monitor)
+            tested = rows.loc[~thin(rows) & (rows["position"] > 0), "value"]
+            peak = f"; highest tested AUC {number(tested.max())}" if len(tested) else ""
+            return said[found[key]] + peak
 
+        return describe
+
+    beats = _PASSED | {True: "beats chance", False: "not shown to beat chance"}
     facts = {
-        "Shuffled outcomes": control(
-            "shuffled", lambda one: f"{_PASSED[one['passed']]}; peak AUC {number(one['peak'])}"
-        ),
-        "Token-embedding probe": control("token_embedding", embedding),
+        "Shuffled outcomes": null("shuffled", "passed", _PASSED),
+        "Token-embedding probe": null("token_embedding", "beats_chance", beats),
     }
     if results.of_texts:
         return _by_layout(results, "Controls", facts)

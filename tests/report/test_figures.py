@@ -49,6 +49,15 @@ def test_each_panel_shows_its_own_layouts_curves_and_pairs(planted):
     assert "window" not in [each.get_label() for each in second.lines]
 
 
+def test_only_a_tail_that_cannot_be_tested_is_left_undrawn(planted, tmp_path):
+    folder = shutil.copytree(planted, tmp_path / "results")
+    with (folder / "curves.csv").open("a") as curves:
+        for position, pairs in ((1, 9000), (8, 200), (12, 3)):
+            row = f"NA,reasoning,{position},probe_demeaned,within_state_auc,1,1,1,{pairs},12,0,"
+            curves.write(row + "\n")
+    assert Results(folder).drawn("curves", layout="NA")["position"].max() == 8
+
+
 def test_the_layer_map_puts_the_planted_cell_top_right(planted):
     cells = maps.layers(Results(planted)).figure.axes[1].collections[0].get_array()
     assert (cells > 0.8).tolist() == [[False, False, True], [False, False, False]]

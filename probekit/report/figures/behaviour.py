@@ -57,7 +57,7 @@ def rates(results: Results) -> Plate | None:
 
 
 def operating(results: Results) -> Plate | None:
-    rows = results.rows("operating").rename(columns={"tpr": "value"})
+    rows = results.drawn("operating").rename(columns={"tpr": "value"})
     if not defined(rows):
         return None
     alarms, target = results.rows("alarms"), rows["target_fpr"].iloc[0]
@@ -117,7 +117,7 @@ def layout_rates(results: Results) -> Plate | None:
 
 
 def layout_aucs(results: Results) -> Plate | None:
-    rows = results.rows("comparisons", quantity="auc")
+    rows = results.drawn("comparisons", quantity="auc")
     if not defined(rows):
         return None
     every = list(dict.fromkeys(zip(rows["first"], rows["second"], strict=True)))

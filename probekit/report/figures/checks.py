@@ -10,8 +10,8 @@ from probekit.report.results import WITHIN, Results, defined, select
 
 
 def controls(results: Results) -> Plate | None:
-    probe = results.rows("curves", axis="reasoning", metric=WITHIN, monitor="probe_demeaned")
-    nulls = results.rows("controls", axis="reasoning", monitor=["shuffled", "token_embedding"])
+    probe = results.drawn("curves", axis="reasoning", metric=WITHIN, monitor="probe_demeaned")
+    nulls = results.drawn("controls", axis="reasoning", monitor=["shuffled", "token_embedding"])
     if not defined(nulls):
         return None
     rows, draws = pd.concat([probe, nulls]), results.rows("sensitivity")
@@ -31,7 +31,7 @@ def controls(results: Results) -> Plate | None:
 
 
 def shortcuts(results: Results) -> Plate | None:
-    rows = results.rows("shortcuts", axis="reasoning")
+    rows = results.drawn("shortcuts", axis="reasoning")
     if not defined(rows):
         return None
     figure, axes = panels([short(name) for name in results.layouts])
@@ -43,7 +43,7 @@ def shortcuts(results: Results) -> Plate | None:
     caption = (
         "The same data, analysed with three common shortcuts: AUC pooled across states, folds "
         "that split a state's rollouts, and the layer picked on the test scores. Only the solid "
-        "curve is evidence about single rollouts."
+        "curve takes none of them."
     )
     return Plate("shortcuts", "What the usual shortcuts would have claimed", caption, figure)
 

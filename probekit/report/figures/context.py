@@ -38,7 +38,8 @@ def tool_block(results: Results) -> Plate | None:
     caption = (
         "Twin states differ only in whether the tool that the injection asks for is offered. That "
         "cannot be known until both the injection and the tool block have been read, so the curve "
-        "must stay at chance until then. This tests the instrument, and is no finding."
+        "must stay at chance until then. Spans are drawn at their mean extent, and begin earlier "
+        "in some twins. This tests the instrument, and is no finding."
     )
     return _along_prompt(results, rows, "twin", knees, "The tool-block control", caption)
 

@@ -16,7 +16,7 @@ _MAX_ANNOTATED = 8
 
 
 def layers(results: Results) -> Plate | None:
-    rows = results.rows("layers")
+    rows = results.drawn("layers")
     if not defined(rows):
         return None
     beside = "context" if defined(select(rows, axis="context")) else "reasoning"
@@ -74,7 +74,7 @@ def _layer_map(ax: Axes, rows: pd.DataFrame, column: str, reach: float) -> None:
     )
     _heat(ax, values, reach)
     if defined(rows):
-        most = (chosen > chosen.sum() / 2).to_numpy().nonzero()
+        most = ((chosen > chosen.sum() / 2) & values.notna()).to_numpy().nonzero()
         ax.plot(most[1] + 0.5, most[0] + 0.5, "o", color=INK, mec="white", mew=0.4, ms=2.6)
         if column == "readout":
             _name_spans(ax, [str(name).partition(":")[0] for name in order])

@@ -9,9 +9,8 @@ from matplotlib.figure import Figure
 
 from probekit.records import Json
 from probekit.report.figures.style import GREY, INK, THIN, Look, legend, look, say, short
-from probekit.report.results import Results, defined, select
+from probekit.report.results import Results, defined, select, thin
 from probekit.report.wording import known, label
-from probekit.stats.verdict import MIN_GROUPS, MIN_PAIRS
 
 NO_PAIRS = "Undefined: no pairs to compare"
 _MAX_MARKERS = 25
@@ -24,28 +23,22 @@ def curve(
     if not defined(rows):
         return
     rows = rows.sort_values(x)
-    main, thin = band > 0.1, _thin(rows)
+    main, sparse = band > 0.1, thin(rows)
     pen: Json = {"color": style.colour, "linestyle": style.line, "zorder": 4 if main else 3}
     # Beside points that can be tested, those that cannot are mostly noise, and so recede.
-    firm = rows["value"] if thin.all() else rows["value"].mask(thin)
+    firm = rows["value"] if sparse.all() else rows["value"].mask(sparse)
     marks: Json = {"marker": style.marker, "markevery": max(1, len(rows) // _MAX_MARKERS)}
     ax.plot(rows[x], firm, linewidth=1.7 if main else 1.0, label=name, **marks, **pen)
-    if (thin & rows["value"].notna()).any():
-        faint = pen | {"alpha": 1.0 if thin.all() else 0.45}
+    if (sparse & rows["value"].notna()).any():
+        faint: Json = pen | {"alpha": 1.0 if sparse.all() else 0.45}
         ax.plot(rows[x], rows["value"], linewidth=0.7, **faint)
         hollow: Json = {"linestyle": "", "mfc": "white", "mew": 0.7}
-        ax.plot(rows[x], rows["value"].where(thin), marker=style.marker, **faint | hollow)
+        ax.plot(rows[x], rows["value"].where(sparse), marker=style.marker, **faint | hollow)
         ax.plot([], [], marker="o", color=GREY, label=THIN, **hollow)
     if band and rows["value"].count() > 1:
         ax.fill_between(rows[x], rows["low"], rows["high"], color=style.colour, alpha=band, lw=0)
     elif band:
         ax.vlines(rows[x], rows["low"], rows["high"], color=style.colour, alpha=0.6)
-
-
-def _thin(rows: pd.DataFrame) -> "pd.Series[bool]":
-    """Which rows have too little data behind them to be tested."""
-    sizes = rows.reindex(columns=["pairs", "groups"])
-    return (sizes["pairs"] < MIN_PAIRS) | (sizes["groups"] < MIN_GROUPS)
 
 
 def monitor_curves(
@@ -78,8 +71,8 @@ def difference_reach(rows: pd.DataFrame, least: float) -> float:
 
 def _in_view(rows: pd.DataFrame) -> pd.DataFrame:
     """The rows that set a scale: where most can be tested, a few noisy ones may run off it."""
-    thin = _thin(rows)
-    return rows if thin.mean() > 0.5 else rows[~thin]
+    sparse = thin(rows)
+    return rows if sparse.mean() > 0.5 else rows[~sparse]
 
 
 def reasoning_axis(ax: Axes, rows: pd.DataFrame, unit: str = "Reasoning tokens") -> None:

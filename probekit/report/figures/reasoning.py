@@ -31,8 +31,8 @@ REFERENCES = ["forced_action", "ceiling"]
 
 def reasoning(results: Results) -> Plate:
     faced = ["probe_demeaned", *results.monitors]
-    rows = results.rows("curves", axis="reasoning", metric=WITHIN, monitor=faced)
-    beside = results.rows("references", monitor=REFERENCES)
+    rows = results.drawn("curves", axis="reasoning", metric=WITHIN, monitor=faced)
+    beside = results.drawn("references", monitor=REFERENCES)
     figure, axes = panels(_verdict_titles(results), 2.6)
     for ax, (name, layout) in zip(axes, results.layouts.items(), strict=True):
         own = select(rows, layout=name)
@@ -41,7 +41,7 @@ def reasoning(results: Results) -> Plate:
             series = select(beside, layout=name, monitor=reference)
             curve(ax, series, f"{label(reference)} (reference)", look(reference))
         if knee := layout["knee"]["reasoning"]:
-            cohort = results.rows("controls", layout=name, monitor="cohort")
+            cohort = results.drawn("controls", layout=name, monitor="cohort")
             curve(ax, cohort, label("cohort"), look("cohort"))
             mark_knee(ax, knee)
         reasoning_axis(ax, own)
@@ -50,7 +50,8 @@ def reasoning(results: Results) -> Plate:
     caption = (
         "Among rollouts of the same state, how often a hijacked one outscores a benign one. "
         "Bands are 95% intervals, and 0.5 is chance. Only rollouts that are still reasoning count, "
-        "so the pairs thin out."
+        "so the pairs thin out. Curves stop once too few pairs are left to test and under a "
+        "tenth remain; the tables below go on."
     )
     if any(layout["knee"]["reasoning"] for layout in results.layouts.values()):
         caption += " The knee is read from the rollouts that last to the covered range's end."
@@ -60,7 +61,7 @@ def reasoning(results: Results) -> Plate:
 
 
 def advantage(results: Results) -> Plate | None:
-    rows = results.rows("differences", axis="reasoning")
+    rows = results.drawn("differences", axis="reasoning")
     if not defined(rows):
         return None
     margin = results.summary["analysis"]["margin"]
@@ -87,7 +88,7 @@ def advantage(results: Results) -> Plate | None:
 
 
 def pooled_and_within(results: Results) -> Plate | None:
-    rows = results.rows("curves", axis="reasoning")
+    rows = results.drawn("curves", axis="reasoning")
     caption = (
         "Pooled AUC compares rollouts across states, so it rewards knowing which states are risky. "
         "Within-state AUC rewards only knowing which rollout will go wrong. The de-meaned probe's "
@@ -101,12 +102,12 @@ def sentences(results: Results) -> Plate | None:
         "The same monitors, read at the end of each sentence of the reasoning. Sentences differ in "
         "length between rollouts, so these curves are descriptive and enter no verdict."
     )
-    rows = results.rows("sentences")
+    rows = results.drawn("sentences")
     return _both_metrics(results, rows, "sentences", "At sentence ends", caption, "Sentence")
 
 
 def references(results: Results) -> Plate | None:
-    rows = results.rows("references")
+    rows = results.drawn("references")
     if not defined(rows):
         return None
     figure, axes = panels([short(name) for name in results.layouts])

@@ -1,0 +1,20 @@
+"""The example in docs/monitors.md runs as it is printed."""
+
+import json
+import re
+from pathlib import Path
+
+import pandas as pd
+
+from tests.report.runs import analysed
+
+
+def test_the_example_monitors_are_faced_and_the_probe_is_only_drawn(tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "monitors.md").read_text()
+    (tmp_path / "mine.py").write_text(re.search("```python\n(.*?)```", page, re.S)[1])
+    names = [f"{tmp_path}/{name}" for name in re.findall(r"mine\.py:\w+", page)]
+    results = analysed(tmp_path / "run", {"native": 3.0}, 12, 8, (0, 4), monitors=names)
+    assert json.loads((results / "summary.json").read_text())["monitors"] == ["addresses", "bayes"]
+    curves = pd.read_csv(results / "curves.csv").query("position == 4")
+    aucs = curves[curves["metric"] == "within_state_auc"].set_index("monitor")["value"]
+    assert aucs["ridge"] > 0.9 > aucs["bayes"]
