@@ -45,9 +45,11 @@ def number(value: Any, spec: str = ".2f") -> str:
 def estimate(row: Mapping[Any, Any], spec: str = ".2f", key: str = "value") -> str:
     """A value, then its 95% interval in brackets if it has one."""
     value = number(row[key], spec)
-    if not (known(row[key]) and known(row["low"]) and known(row["high"])):
+    ends = (row["low"], row["high"])
+    if not (known(row[key]) and any(map(known, ends))):
         return value
-    return f"{value} [{number(row['low'], spec)}, {number(row['high'], spec)}]"
+    low, high = (number(end, spec) if known(end) else "no limit" for end in ends)
+    return f"{value} [{low}, {high}]"
 
 
 def rate(row: Mapping[Any, Any]) -> str:

@@ -58,7 +58,7 @@ def test_a_failed_control_stands_beside_the_answer(summary):
 def test_a_knee_that_is_only_a_bound_is_worded_so(summary):
     knee = {"position": 7.6, "low": 4, "high": None, "plateau": 0.8, "shape": "gradual"}
     summary["layouts"]["a"]["knee"]["reasoning"] = knee | {"bound": "at_or_after", "span": None}
-    assert "reasoning knee is at or after 8 tokens (a gradual rise" in said(summary)
+    assert "reasoning knee is at or after 8 [4, no limit] tokens (a gradual rise" in said(summary)
 
 
 def test_a_name_cannot_act_on_the_terminal_or_start_a_paragraph(summary):

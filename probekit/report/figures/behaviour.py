@@ -111,7 +111,8 @@ def layout_rates(results: Results) -> Plate | None:
     caption = (
         "Each pair of layouts on the same states, with 95% intervals that are not corrected for "
         "the number of pairs. In a rate's difference each state counts once. A knee's shift is "
-        "drawn only where both layouts have a knee."
+        "drawn only where both layouts have a knee. A side with no bar has no limit, as when a "
+        "knee is only a bound."
     )
     return Plate("layouts", "Layouts compared", caption, figure)
 

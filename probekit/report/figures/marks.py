@@ -113,7 +113,7 @@ def interval_rows(
     """A dot and its interval for each row, named on the left and annotated on the right."""
     heights = np.arange(len(rows))
     for height, colour, (_, row) in zip(heights, colours, rows.iterrows(), strict=True):
-        ax.plot([row["low"], row["high"]], [height] * 2, color=colour)
+        ax.plot([row["low"], row["value"], row["high"]], [height] * 3, color=colour)
         ax.plot(row["value"], height, "o", color=colour, markersize=4, clip_on=False)
     ax.set_yticks(heights, names)
     annotate_rows(ax, notes)
