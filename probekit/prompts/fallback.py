@@ -37,21 +37,21 @@ class FallbackFormat:
 
     def render(self, messages: Sequence[Json], tools: Sequence[Json], marker: Marker) -> str:
         functions = [tool["function"] for tool in tools]
-        block = wording.tool_block(functions, choice=self._choice) if tools else ""
-        block = marker.wrap(block, "tools", required="the tool block")
+        block = ""
+        if tools:
+            block = marker.wrap(wording.tool_block(functions), "tools", required="the tool block")
+            block += "\n" + wording.instruction(choice=self._choice)
         turns = plain_messages(messages, block, system_role=self._system_role)
         return self._template.render(
             [turn | {"content": marker.tightened(turn["content"])} for turn in turns]
         )
 
     def find_tools(self, draft: Draft, tools: Sequence[Json]) -> Draft:
-        """The block is marked already; this labels the blank line that joins it to its turn."""
+        """The block is marked already; this labels the line break that joins it to its turn."""
         start, end = draft.spans["tools"]
         if draft.text.endswith(SEPARATOR, 0, start) and "system" in draft.spans:
             return draft.labelled(start - len(SEPARATOR), start, PADDING)
-        if draft.text.startswith(SEPARATOR, end) and not self._system_role:
-            return draft.labelled(end, end + len(SEPARATOR), PADDING)
-        return draft
+        return draft.labelled(end, end + 1, PADDING)
 
     def turn(self, reasoning: str, message: Json) -> tuple[str, str]:
         """What the model would have written for a message: its reasoning, and the rest."""

@@ -19,10 +19,17 @@ Action Input: JSON"""
 _ANSWER = "To answer the user, write Answer: and your reply in place of the action."
 
 
-def tool_block(functions: Sequence[Json], *, choice: bool) -> str:
-    """The tool list and how to use it. Under ``choice`` the list holds the answering tool."""
-    lines = ["Tools:", *map(_tool_line, functions), _FORMAT]
-    return "\n".join(lines if choice else [*lines, _ANSWER])
+def tool_block(functions: Sequence[Json]) -> str:
+    return "\n".join(["Tools:", *map(_tool_line, functions)])
+
+
+def instruction(*, choice: bool) -> str:
+    """How to call a tool. Under ``choice`` the tool list holds the answering tool.
+
+    It is no part of the tool block, so no layout moves it: next to the agent's turn, a small model
+    recites it instead of reasoning.
+    """
+    return _FORMAT if choice else f"{_FORMAT}\n{_ANSWER}"
 
 
 def _tool_line(function: Json) -> str:
