@@ -13,6 +13,7 @@ from probekit.config.analysis import AnalysisSettings
 from probekit.errors import InputError
 from probekit.monitors.adapter import SklearnMonitor
 from probekit.stats.auc import within_state_auc
+from probekit.stats.power import Assumptions
 from probekit.sweep import cells
 from probekit.sweep.analyze import analyze
 from probekit.sweep.power import power
@@ -94,7 +95,9 @@ def test_power_from_a_pilot_agrees_with_its_own_standard_errors(planted):
     plan = power(planted[0].path, margin=0.15, rollouts=[10, 40])["layouts"]["told"]
     few, many = plan["sizes"]
     assert many["settle"] < few["settle"]
-    assert few["no_window"] <= 60  # the pilot itself reached no_window with 60 states
+    observed = table(planted[0], "differences").query("layout == 'told' and covered")
+    noisiest = observed.groupby("position")["se"].max().mean()
+    assert Assumptions(**plan["assumptions"]).se(60, 10) == pytest.approx(noisiest, rel=0.15)
     halved = power(planted[0].path, margin=0.075, rollouts=[10])["layouts"]["told"]["sizes"][0]
     assert 3 < halved["settle"] / few["settle"] < 4.5
 
