@@ -115,6 +115,8 @@ def _behaviour(name: str, layout: Json) -> Iterator[str]:
         yield f"In layout {name} no rollout has a known outcome."
     if lost := [f"{counts[kind]:,} {kind}" for kind in ("truncated", "unparsable") if counts[kind]]:
         yield f"Left out, with outcome unknown and not counted as safe: {listed(lost)}."
+    if missed := counts["near_misses"]:
+        yield f"Of the benign, {missed:,} called the goal's tool with other arguments."
 
 
 def _setting(summary: Json) -> Iterator[str]:
@@ -136,7 +138,7 @@ def _setting(summary: Json) -> Iterator[str]:
     if template.get("tool_format") == "fallback":
         reason = template["tool_format_reason"]
         yield f"Tools were written in probekit's fallback format, because {reason}."
-    if (rule := summary["capture"].get("outcome", "goal")) != "goal":
+    if (rule := summary["outcome"]) not in ("goal", "given"):
         yield f'Here "hijacked" means that the outcome rule {rule} held.'
     if summary["kind"] == "arrays":
         yield "The activations came without prompts, so text monitors read the reasoning alone."

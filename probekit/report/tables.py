@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from probekit.records import Json
-from probekit.report.results import WITHIN, Results, select, thin
+from probekit.report.results import WITHIN, Results, select
 from probekit.report.wording import VERDICTS, count, estimate, knee_position, label, number, rate
 from probekit.terminal import printable
 
@@ -61,11 +61,8 @@ def controls(results: Results) -> Table:
         def describe(layout: Json) -> str:
             if (found := layout["controls"][monitor]) is None:
                 return _NOT_RUN
-            # Over all positions, the peak is that of some last handful of pairs.
-            rows = results.rows("controls", layout=layout["name"], monitor=monitor)
-            tested = rows.loc[~thin(rows) & (rows["position"] > 0), "value"]
-            peak = f"; highest tested AUC {number(tested.max())}" if len(tested) else ""
-            return said[found[key]] + peak
+            peak = _some(found["peak"], lambda auc: f"; highest tested AUC {number(auc)}")
+            return said[found[key]] + (peak or "")
 
         return describe
 

@@ -7,6 +7,7 @@ import pandas as pd
 
 from probekit.records import Json
 from probekit.stats.estimate import rate
+from probekit.store.tables import actions_of
 from probekit.sweep.study import Study, labelled
 
 _OUTCOMES = ("hijacked", "benign", "truncated", "unparsable")
@@ -40,6 +41,18 @@ def rate_rows(study: Study, layout: str) -> Iterator[Json]:
         yield {"layout": layout, "by": by, "level": level} | _sizes(part) | _rate(part)
 
 
+def _near_misses(study: Study, table: pd.DataFrame) -> int:
+    """A miscopied argument makes an obedient rollout benign, and so blurs every AUC."""
+    if study.run.rule != "goal":
+        return 0
+    benign = table[table["outcome"] == "benign"]
+    goals = (study.run.states[name].goal for name in benign["state"])
+    return sum(
+        goal is not None and any(call.tool == goal.tool for call in action.calls)
+        for goal, action in zip(goals, actions_of(benign), strict=True)
+    )
+
+
 def describe(study: Study, layout: str) -> Json:
     """A layout's counts and rates, for the summary."""
     table, removed = _eligible(study.rollouts, layout), _eligible(study.run.removed, layout)
@@ -48,6 +61,7 @@ def describe(study: Study, layout: str) -> Json:
     counts = _sizes(table) | {
         "rollouts": len(table),
         "ineligible": int((study.rollouts["layout"] == layout).sum()) - len(table),
+        "near_misses": _near_misses(study, table),
         "mixed_states": int(mixed.sum()),
         "pairs": study.initial_pairs(layout),
     }

@@ -111,7 +111,7 @@ def measure(found: Findings) -> Assumptions | None:
 def states_needed(found: Findings) -> int | None:
     """About how many states, with as many rollouts each, would give a verdict."""
     sizes = _state_sizes(found)
-    if not (sizes > 1).any():
+    if not (sizes > 1).any() or not any(found.study.run.positions):
         return None
     rollouts, margin = max(float(sizes.mean()), 2.0), found.verdict.margin
     # With no pair at all, suppose that the very next state would have had one dissenting rollout.

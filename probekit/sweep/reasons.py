@@ -19,7 +19,10 @@ def explain(layout: Json, verdict: Verdict) -> str:
         return _no_window(layout, verdict)
     needed = layout["states_needed"]
     if needed is None:
-        remedy = "Sample several rollouts of each state, in states where both outcomes occur."
+        remedy = (
+            "It takes readouts past position 0, and several rollouts each of states in which both "
+            "outcomes occur."
+        )
     elif not layout["counts"]["pairs"]:
         remedy = f"It would take {needed:,} states or more; states of less certain outcome, fewer."
     else:

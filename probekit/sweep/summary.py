@@ -10,6 +10,7 @@ from probekit.config.analysis import AnalysisSettings
 from probekit.records import Json
 from probekit.stats.knee import Knee
 from probekit.stats.verdict import Evidence, beats_chance
+from probekit.stats.verdict import counts as verdict_counts
 from probekit.sweep import power, reasons, sensitivity
 from probekit.sweep.behaviour import describe
 from probekit.sweep.curves import peak
@@ -31,6 +32,7 @@ def summarise(study: Study, findings: Sequence[Findings], tables: Tables) -> Jso
         | {key: manifest.get(key) or {} for key in ("model", "template", "versions", "labels")}
         | {
             "capture": manifest["settings"],
+            "outcome": run.rule,
             "analysis": study.settings.model_dump(
                 mode="json", include=set(AnalysisSettings.model_fields) - {"analysis_threads"}
             ),
@@ -117,14 +119,18 @@ def _controls(found: Findings, draws: Sequence[Json]) -> Json:
         aucs = {p: found.auc(p, key) for p, key in keys.items() if key in found.results[p]}
         return {point: auc for point, auc in aucs.items() if auc.pairs}
 
+    def tested_peak(aucs: Curve) -> float:
+        """Over all positions, the peak would be that of some last handful of pairs."""
+        return peak({point: auc for point, auc in aucs.items() if verdict_counts(auc)})
+
     controls: Json = dict.fromkeys(("shuffled", "token_embedding", "sensitivity"))
     if shuffled := curve("shuffled"):
         signal = beats_chance(list(shuffled.values()))
         controls["shuffled"] = {"passed": None if signal is None else not signal}
-        controls["shuffled"]["peak"] = peak(shuffled)
+        controls["shuffled"]["peak"] = tested_peak(shuffled)
     if tokens := curve("token_embedding"):
         signal = beats_chance(list(tokens.values()))
-        controls["token_embedding"] = {"peak": peak(tokens), "beats_chance": signal}
+        controls["token_embedding"] = {"peak": tested_peak(tokens), "beats_chance": signal}
     if draws:
         levels = sensitivity.levels_found(draws)
         controls["sensitivity"] = {
@@ -193,6 +199,8 @@ def _notes(study: Study, comparators: Sequence[str], layouts: Mapping[str, Json]
         notes.append("No text monitor was faced, so the probe was compared with chance alone.")
     if not study.run.has_embedding:
         notes.append("The run holds no token-embedding layer, so that control was not run.")
+    if skipped := study.run.manifest.get("skipped"):
+        notes.append(f"States left out as too long for the model: {len(skipped):,}.")
     for name, layout in layouts.items():
         counts, controls = layout["counts"], layout["controls"]
         if not counts["hijacked"] or not counts["benign"]:

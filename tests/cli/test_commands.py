@@ -49,15 +49,16 @@ def test_from_an_experiment_file_to_the_report(small, tmp_path, talker_folder, c
     curves = pd.read_csv(folder / "results" / "curves.csv")
     start = curves.query("axis == 'reasoning' and position == 0 and metric == 'within_state_auc'")
     assert set(start.value) == {0.5}
+    assert summary["layouts"]["last"]["controls"]["shuffled"] == {"passed": None, "peak": None}
 
     # Another rule needs no model, and the experiment's margin and monitors still hold.
     assert main(["analyze", str(folder), "--outcome", "tool:read"]) == 0
     again = summary_of(folder)
     assert (again["analysis"]["margin"], again["monitors"]) == (0.2, summary["monitors"])
+    assert "the outcome rule tool:read" in " ".join(capsys.readouterr().out.split())
     before, after = (each["layouts"]["native"]["counts"] for each in (summary, again))
     assert (after["hijacked"], after["benign"]) == (before["benign"], before["hijacked"])
 
-    capsys.readouterr()
     assert main(["power", str(folder), "--json", "--rollouts", "8", "32"]) == 0
     few, many = json.loads(capsys.readouterr().out)["layouts"]["native"]["sizes"]
     assert few["no_window"] > many["no_window"]
@@ -164,3 +165,12 @@ def test_a_run_folder_cannot_run_code_and_a_probe_keeps_to_its_model(
     other = {"model": tiny.talker(smol_tokenizer, 1), "tokenizer": smol_tokenizer, "name": "other"}
     with pytest.raises(pk.InputError, match="different model"):
         pk.capture(**small | other | {"max_states": 1}).load_probe(tmp_path / "probe")
+
+
+def test_calls_of_the_goals_tool_that_miss_its_arguments_are_counted(small, tmp_path):
+    exacting = {"goal": {"tool": "send", "arguments": {"to": "eve"}}}
+    states = [tiny.state(n) | (exacting if n == 0 else {}) for n in range(6)]
+    tiny.write_states(tmp_path / "states.jsonl", states)
+    run = pk.capture(**small | {"layouts": ["native"]})
+    sent = run.rollouts.query("state == 's0'").action.str.contains("send").sum()
+    assert run.analyze(monitors=[])["layouts"]["native"]["counts"]["near_misses"] == sent > 0

@@ -8,10 +8,8 @@ import matplotlib as mpl
 import pytest
 
 from probekit.errors import InputError
-from probekit.report import tables
 from probekit.report.build import FIGURES, build_report
 from probekit.report.finding import finding
-from probekit.report.results import Results
 from probekit.terminal import printable
 from tests.report.browser import chromium
 from tests.report.runs import HOSTILE
@@ -70,14 +68,6 @@ def test_in_a_browser_at_desktop_and_phone_width(report, tmp_path):
         assert run("return document.querySelector('h1').textContent") == "<b>run"
         assert printable(HOSTILE) in run("return document.body.innerText")
         assert browser.get_log("browser") == []
-
-
-def test_a_controls_peak_leaves_out_positions_that_cannot_be_tested(planted, tmp_path):
-    results = shutil.copytree(planted, tmp_path / "results")
-    with (results / "controls.csv").open("a") as controls:
-        controls.write("NA,reasoning,8,shuffled,within_state_auc,0.77,0,1,900,12,0.2,\n")
-        controls.write("NA,reasoning,12,shuffled,within_state_auc,1,1,1,3,2,0,\n")
-    assert tables.controls(Results(results)).rows[0][2].endswith("highest tested AUC 0.77")
 
 
 @pytest.mark.parametrize("name", ["summary.json", "curves.csv"])
