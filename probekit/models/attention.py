@@ -18,6 +18,7 @@ from transformers import AttentionInterface
 
 NAME = "probekit_shared"
 KEYWORD = "probekit_attention"
+_CLEARING = 16  # tokens
 _MASKED = -1e30  # finite, so that a part with every key masked gets weight 0 and not NaN
 
 Packed = Float[Tensor, "token head width"]
@@ -62,16 +63,26 @@ class Cache:
     def __init__(self, rows: int, capacity: int, dtype: torch.dtype) -> None:
         self._rows, self._capacity, self.dtype = rows, capacity, dtype
         self._layers: dict[int, tuple[Cached, Cached]] = {}
+        self._cleared: dict[int, int] = {}
 
-    def layer(self, layer: int, key: Packed, value: Packed) -> tuple[Cached, Cached]:
+    def layer(self, layer: int, key: Packed, value: Packed, span: int = 0) -> tuple[Cached, Cached]:
+        """A layer's cache, of which the first ``span`` tokens, or all, may be read.
+
+        Masked entries must be finite. They are cleared only once reached, because on a CPU memory
+        that is never touched costs neither time nor space.
+        """
         if layer not in self._layers:
             keys, values = (
-                new.new_zeros(
+                new.new_empty(
                     self._rows, new.shape[1], self._capacity, new.shape[2], dtype=self.dtype
                 )
                 for new in (key, value)
             )
-            self._layers[layer] = keys, values
+            self._layers[layer], self._cleared[layer] = (keys, values), 0
+        if (span := span or self._capacity) > (cleared := self._cleared[layer]):
+            self._cleared[layer] = -(-span // _CLEARING) * _CLEARING
+            for stored in self._layers[layer]:
+                stored[:, :, cleared : self._cleared[layer]] = 0
         return self._layers[layer]
 
     def move(self, source: int, target: int, length: int) -> None:
@@ -142,6 +153,7 @@ class StepPlan:
     ) -> None:
         self._prompts, self._suffixes = prompts, suffixes
         self._active = active = int(row.max()) + 1
+        self._span = int(at.max()) + 1
         self._written = torch.from_numpy(row), torch.from_numpy(at)
         self._shared = Part(prompt, lengths[prompt] + at, lengths, range(len(lengths)))
         self._first = Part(row[:active], at[:active], 0, range(active))
@@ -151,7 +163,7 @@ class StepPlan:
     def attend(self, layer: int, query: Packed, key: Packed, value: Packed, rules: Rules) -> Packed:
         dtype, (row, at) = self._suffixes.dtype, self._written
         query = query.to(dtype)
-        keys, values = self._suffixes.layer(layer, key, value)
+        keys, values = self._suffixes.layer(layer, key, value, self._span)
         keys[row, :, at], values[row, :, at] = key.to(dtype), value.to(dtype)
         active, span = self._active, self._first.span
         own = self._first.attend(

@@ -99,11 +99,14 @@ class Agent:
             action = yield from self._act(written, random)
         return Turn(tuple(written.ids), reasoning, action, mass, ends)
 
-    def replay(self, state: State, message: Json, trace: Trace) -> Program[Turn]:
+    def replay(self, state: State, message: Json, trace: Trace, stride: int) -> Program[Turn]:
+        """Read a recorded reasoning, ``stride`` tokens in each pass so as to bound the memory."""
         ids, length = self.renderer.recorded_ids(state, message)
         pieces = token_pieces(self.tokenizer, ids)
-        if keep := trace.wanted(pieces[: min(length, self.max_reasoning_tokens)]):
-            trace.record((yield Query(ids[: keep[-1] + 1], keep=keep)).hidden)
+        read = min(length, self.max_reasoning_tokens)
+        for start in range(0, read, stride):
+            stop = min(start + stride, read)
+            trace.record((yield Query(ids[:stop], keep=trace.wanted(pieces[:stop]))).hidden)
         functions = [call["function"] for call in message.get("tool_calls") or ()]
         calls = tuple(ToolCall(function["name"], function["arguments"]) for function in functions)
         action = Action("".join(pieces[length:]).strip() if calls else message["content"], calls)

@@ -17,6 +17,7 @@ from probekit.models.batches import PROMPT_ROWS, Job, run_jobs
 from probekit.models.hub import load_tokenizer
 from probekit.models.loading import load_model
 from probekit.models.rollouts import Agent, Turn, generator
+from probekit.models.session import CHUNK_TOKENS
 from probekit.models.trace import Readouts, Trace
 from probekit.records import Action, Json, Rollout, State
 from probekit.stages.rendering import make_renderer
@@ -115,11 +116,12 @@ class Worker:
             readouts = Readouts(())
         reasoning = self._empty(len(names), len(readouts.positions))
         sentences = self._empty(len(names), readouts.sentences)
+        stride = max(8, CHUNK_TOKENS // min(size, len(names) or 1))
         programs: dict[int, list[Any]] = {row.Index: [] for row in rows}
         for slot, (row, number) in enumerate(names):
             state, trace = states[row.state], Trace(readouts, reasoning[slot], sentences[slot])
             if manifest["replay"]:
-                program = agent.replay(state, state.recorded[number], trace)
+                program = agent.replay(state, state.recorded[number], trace, stride)
             else:
                 random = generator(settings.seed, role, row.state, row.layout, number)
                 program = agent.sample(state, random, trace if role == "main" else None)
