@@ -102,10 +102,14 @@ def test_pooling_covers_the_span_up_to_the_readout(pooling, brief, smol_tokenize
     monkeypatch.setattr(shared, "CHUNK_TOKENS", 23)
     model, reduce = tiny.random_model(), getattr(np, pooling)
     run = pk.capture(model=model, tokenizer=smol_tokenizer, pooling=pooling, **brief)
-    row, prompt = run.rollouts.iloc[-1], run.prompts.iloc[-1]
+    rows = run.rollouts.query("layout == 'relocated'").reset_index(drop=True)
+    row, prompt = (
+        rows.query("state == 's1' and reasoning_tokens >= 4").iloc[0],
+        run.prompts.iloc[-1],
+    )
     plain, length = tiny.plain_pass(model, row.prompt_ids + row.token_ids)[2], len(row.prompt_ids)
     expected = reduce(plain[length : length + 4], axis=0)
-    assert tiny.relative(run.hidden(row.layout, 2, 4)[-1], expected) < 1e-4
+    assert tiny.relative(run.hidden(row.layout, 2, 4)[row.name], expected) < 1e-4
     expected = reduce(plain[slice(*prompt.spans["tools"])], axis=0)
     assert tiny.relative(run.context_hidden(row.layout, 2, "tools:100%")[-1], expected) < 1e-4
 

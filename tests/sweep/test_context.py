@@ -57,6 +57,7 @@ def planted_run(path, readable_from):
         return np.column_stack([shown, rows["token_ids"].str[0]]).astype(np.float32)
 
     return SimpleNamespace(
+        rule="given",
         path=path,
         kind="rollouts",
         manifest={"settings": {}},
