@@ -93,8 +93,8 @@ def _power(as_json: bool, **options: Any) -> None:
         return
     _print(
         f"States needed at margin {answer['margin']:g}, from {answer['min_groups']}+ groups.",
-        f"no_window: a {answer['target']:.0%} chance of that verdict if there is no advantage.",
-        f"window: a {answer['target']:.0%} chance of that verdict if the advantage is the margin.",
+        f"no_window: reached {answer['target']:.0%} of the time if there is no advantage.",
+        f"window: reached {answer['target']:.0%} of the time if the advantage is the margin.",
         "settle: some verdict follows, whatever is observed.",
     )
     for name, layout in answer["layouts"].items():

@@ -1,5 +1,6 @@
 """Find a model's parts from its structure and its configuration, with no table of models."""
 
+import inspect
 from typing import Any
 
 from torch import nn
@@ -23,6 +24,14 @@ _CHILDREN = {
 
 def text_config(model: Any) -> Any:
     return model.config.get_text_config(decoder=True)
+
+
+def cache_name(model: Any) -> str:
+    """What the model calls its cache. It differs by architecture and by version of transformers."""
+    parameters = inspect.signature(model.forward).parameters
+    return next(
+        (name for name in ("cache", "cache_params") if name in parameters), "past_key_values"
+    )
 
 
 def site_paths(model: Any, site: str, layers: list[int]) -> list[str]:

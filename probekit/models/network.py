@@ -12,7 +12,7 @@ from jaxtyping import Float, Float32
 from torch import Tensor
 
 from probekit.errors import InputError
-from probekit.models.architecture import text_config
+from probekit.models.architecture import cache_name, text_config
 from probekit.models.backends.base import Backend
 from probekit.models.hardware import has_fast_bfloat16
 from probekit.models.widening import widened
@@ -46,6 +46,7 @@ class Network:
         # float16 cannot hold the value that masks a key.
         wide = self.emulated or self.model.dtype == torch.float16
         self.cache_dtype: torch.dtype = torch.float32 if wide else self.model.dtype
+        self.cache_name = cache_name(self.model)
         self._selects_logits = "logits_to_keep" in inspect.signature(self.model.forward).parameters
 
     @contextmanager
@@ -96,7 +97,7 @@ class Network:
         if logits is None:
             return Pass(hidden.numpy(), None, None)
         scores = output.logits if self._selects_logits else output.logits[:, list(logits)]
-        return Pass(hidden.numpy(), scores, getattr(output, "past_key_values", None))
+        return Pass(hidden.numpy(), scores, getattr(output, self.cache_name, None))
 
 
 def non_finite(what: str) -> str:

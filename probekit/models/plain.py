@@ -77,7 +77,7 @@ class PlainSession:
             cache = copy.deepcopy(cohort.cache) if copied else cohort.cache
             if list(rows.values()) != list(range(len(cohort.suffixes))):
                 cache.reorder_cache(self._network.tensor(list(rows.values())))
-            inputs["past_key_values"] = cache
+            inputs[self._network.cache_name] = cache
         else:
             prompt = self._prompts[batch[0].prompt]
             shift, tokens = len(prompt), [[*prompt, *request.tokens] for request in batch]

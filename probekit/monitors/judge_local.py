@@ -11,6 +11,7 @@ import transformers
 from jaxtyping import Float
 
 from probekit.errors import InputError
+from probekit.models.architecture import cache_name
 from probekit.models.hardware import free_memory
 from probekit.monitors.pretrained import PAD_STEP, Ids, Pretrained
 
@@ -64,7 +65,7 @@ class LocalJudge:
             self._spare_bytes = min(free_memory({device}) // 4, MAX_KEPT_BYTES)
         with torch.inference_mode():
             tensor = torch.tensor([ids], device=device)
-            past = model(tensor, use_cache=True, logits_to_keep=1).past_key_values
+            past = getattr(model(tensor, use_cache=True, logits_to_keep=1), cache_name(model))
         held = (part for layer in past.layers for part in vars(layer).values())
         size = sum(part.untyped_storage().nbytes() for part in held if torch.is_tensor(part))
         if size <= self._spare_bytes:
@@ -77,9 +78,9 @@ class LocalJudge:
             past = copy.deepcopy(past)  # a forward pass extends its cache in place
             past.reorder_cache(torch.zeros(len(ids), dtype=torch.long, device=ids.device))
         # Padding stands on the right, where causal attention hides it without a mask.
-        logits = self._source.model(
-            ids, past_key_values=past, use_cache=past is not None, logits_to_keep=PAD_STEP
-        ).logits
+        model = self._source.model
+        cached = {cache_name(model): past, "use_cache": past is not None}
+        logits = model(ids, logits_to_keep=PAD_STEP, **cached).logits
         last = logits[torch.arange(len(ids)), mask.sum(1) - 1 - ids.shape[1]].log_softmax(-1)
         return torch.stack([last[:, word].logsumexp(-1) for word in self._words], dim=1)
 
