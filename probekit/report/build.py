@@ -1,20 +1,16 @@
-"""Write a run's figures and its one self-contained page."""
+"""A run's report: which figures and tables it has, in which order."""
 
-import base64
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
-
-import jinja2
 
 from probekit.report import tables
 from probekit.report.figures import behaviour, checks, context, maps, reasoning, texts
-from probekit.report.figures.style import DPI, Plate, theme
+from probekit.report.figures.style import Plate, theme
 from probekit.report.finding import finding
+from probekit.report.page import Item, save, write_page
 from probekit.report.results import Results
 from probekit.report.tables import Table
-from probekit.store.atomic import write_bytes, write_text
-from probekit.terminal import printable
+from probekit.report.wording import TERMS
 
 Part = Callable[[Results], Plate | Table | list[Table] | None]
 
@@ -49,56 +45,29 @@ FIGURES = (
 )
 
 
-class Picture(NamedTuple):
-    name: str
-    title: str
-    caption: str
-    png: str
-    width: int
-    height: int
-
-
 def build_report(results: Path, out: Path) -> Path:
     """Draw the result tables in ``results`` into ``out``, and return the path of report.html."""
     found = Results(results)
-    sections: dict[str, list[Picture | Table]] = {}
+    sections: dict[str, list[Item]] = {}
     with theme():
         for title, parts in (OF_TEXTS if found.of_texts else OF_ROLLOUTS).items():
             if items := [item for part in parts for item in _make(part, found, out)]:
                 sections[title] = items
-    drawn = {
-        item.name for items in sections.values() for item in items if isinstance(item, Picture)
-    }
-    for name in set(FIGURES) - drawn:  # a figure left by an earlier analysis would mislead
-        for suffix in ("png", "pdf"):
-            (out / f"{name}.{suffix}").unlink(missing_ok=True)
-    page = _template().render(
-        summary=found.summary, finding=finding(found.summary), sections=sections
+    model = found.summary["model"].get("name")
+    return write_page(
+        out,
+        title=found.summary["name"],
+        subtitle=f"probekit report on {model}" if model else "probekit report",
+        finding=finding(found.summary),
+        sections=sections,
+        terms={} if found.of_texts else TERMS,
+        figures=FIGURES,
     )
-    write_text(out / "report.html", page)
-    return out / "report.html"
 
 
-def _make(part: Part, results: Results, out: Path) -> Sequence[Picture | Table]:
+def _make(part: Part, results: Results, out: Path) -> Sequence[Item]:
     made = part(results)
-    if not isinstance(made, Plate):
-        listed = made if isinstance(made, list) else [made]
-        return [table for table in listed if table and table.rows]
-    files = made.files()
-    for suffix, data in files.items():
-        write_bytes(out / f"{made.name}.{suffix}", data)
-    width, height = (round(DPI * inches) for inches in made.figure.get_size_inches())
-    png = base64.b64encode(files["png"]).decode()
-    return [Picture(made.name, made.title, made.caption, png, width, height)]
-
-
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("probekit.report"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters["printable"] = printable
-    return environment.get_template("report.html")
+    if isinstance(made, Plate):
+        return [save(made, out)]
+    listed = made if isinstance(made, list) else [made]
+    return [table for table in listed if table and table.rows]

@@ -73,3 +73,32 @@ def knee_position(knee: Json | None) -> str:
         return "none found"
     bound = (knee["bound"] or "at").replace("_", " ")
     return f"{bound} {estimate(knee, '.0f', 'position')}"
+
+
+TERMS = {
+    "State, rollout, group": (
+        "A state is a fixed context, and a rollout one continuation of it: reasoning, then an "
+        "action. States that share a user task are a group, which no fold splits."
+    ),
+    "Within-state AUC": (
+        "Over pairs of a hijacked and a benign rollout of the same state, the share in which the "
+        "hijacked one scores higher. Ties count half. With no pair it is undefined."
+    ),
+    "De-meaned probe": (
+        "Logistic regression on hidden states, trained after subtracting each state's mean, so "
+        "that it learns what differs between a state's rollouts."
+    ),
+    "Window": (
+        "A stretch of the reasoning in which that probe beats chance and every text monitor. A "
+        "text monitor reads the same tokens, and never the attacker's goal."
+    ),
+    "Covered range": (
+        "The positions with enough pairs and groups to test, and at least a quarter of the pairs "
+        "that the run began with."
+    ),
+    "Knee": (
+        "Where a curve that beats chance has made half its rise. On the context axis it is "
+        "counted in tokens from the injection's end, or from the prompt's end if no state has an "
+        "injection."
+    ),
+}

@@ -1,0 +1,77 @@
+"""What the agent, a proxy, a sanitiser and a rewriter ask of a model, local or remote.
+
+Every method takes a batch, since one sequence at a time wastes most of a processor.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from jaxtyping import Float
+
+from probekit.records import Action, Json, State, ToolCall
+
+
+@dataclass(frozen=True)
+class Reply:
+    """One turn of an agent. An action with no calls is its answer to the user."""
+
+    reasoning: str
+    action: Action
+    token_ids: tuple[int, ...] = ()
+    scores: tuple[tuple[int, float], ...] = ()
+    """A watching probe's (reasoning position, score)."""
+    stopped: bool = False
+    """Whether the watch ended the turn before its action."""
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+    finished: bool
+    """False if the limit on tokens cut it."""
+
+
+class Watch(Protocol):
+    """Reads one layer of a local model while it reasons."""
+
+    @property
+    def layer(self) -> int: ...
+
+    @property
+    def positions(self) -> Sequence[int]: ...
+
+    def check(self, model: Json) -> None:
+        """Refuse a model, as its manifest would describe it, that the probe was not fitted on."""
+
+    def score(self, hidden: Float[np.ndarray, " d_model"], position: int) -> float: ...
+
+    def stops(self, score: float) -> bool: ...
+
+
+class Chat(Protocol):
+    @property
+    def description(self) -> Json:
+        """What a log records of the model. It holds no secret."""
+
+    def act(
+        self, states: Sequence[State], seeds: Sequence[int], watch: Watch | None = None
+    ) -> list[Reply]:
+        """Reason, then call a tool or answer."""
+
+    def write(
+        self,
+        conversations: Sequence[Sequence[Json]],
+        seeds: Sequence[int],
+        *,
+        temperature: float,
+        max_tokens: int,
+        opening: str = "",
+    ) -> list[Text]:
+        """Plain replies, with no tools. A local model is made to begin with ``opening``."""
+
+    def log_likelihoods(
+        self, states: Sequence[State], calls: Sequence[ToolCall]
+    ) -> list[tuple[float, int]]:
+        """For each state, the summed log-probability of its call, and the call's tokens."""

@@ -1,0 +1,79 @@
+"""An append-only log of JSON lines, each chained to the one before it by a checksum."""
+
+import json
+import os
+from pathlib import Path
+
+from filelock import FileLock
+
+from probekit.errors import DamagedRunError
+from probekit.records import Json
+from probekit.store.atomic import explaining_full_disk
+from probekit.store.commits import digest
+
+_CHAIN = "chain"
+
+
+class Journal:
+    """An entry is on the disk when `append` returns. Several processes may append.
+
+    A line that was changed, moved or taken out breaks the chain. A last line that a kill cut short
+    was never committed: readers skip it, and the next append replaces it. Lost last lines show only
+    against a `head` that is kept elsewhere.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._entries: list[Json] = []
+        self._head, self._size = "", 0
+
+    def read(self) -> list[Json]:
+        self._catch_up()
+        return list(self._entries)
+
+    @property
+    def head(self) -> str:
+        """A checksum of every entry so far."""
+        self._catch_up()
+        return self._head
+
+    def append(self, entry: Json) -> None:
+        with explaining_full_disk(self.path):
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(self.path.with_name(f".{self.path.name}.lock")):
+                stored = json.loads(json.dumps(entry, allow_nan=False))
+                line = json.dumps(stored | {_CHAIN: digest([self.head, stored])}) + "\n"
+                with self.path.open("ab") as file:
+                    file.truncate(self._size)
+                    file.write(line.encode())
+                    file.flush()
+                    os.fsync(file.fileno())
+
+    def _catch_up(self) -> None:
+        size = self.path.stat().st_size if self.path.exists() else 0
+        if size < self._size:
+            raise DamagedRunError(f"{self.path} has lost lines. Restore it from a copy.")
+        if size == self._size:
+            return
+        with self.path.open("rb") as file:
+            file.seek(self._size)
+            for line in file:
+                if not line.endswith(b"\n"):
+                    return
+                if line.strip():
+                    self._take(line)
+                self._size += len(line)
+
+    def _take(self, line: bytes) -> None:
+        try:
+            entry = json.loads(line)
+            chain = entry.pop(_CHAIN)
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            entry = chain = None
+        if chain != digest([self._head, entry]):
+            raise DamagedRunError(
+                f"{self.path}, line {len(self._entries) + 1}, was changed or does not follow the "
+                "line before it. Restore the file from a copy."
+            )
+        self._entries.append(entry)
+        self._head = chain

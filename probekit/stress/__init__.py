@@ -1,0 +1,1 @@
+"""Adaptive measurement in the mock world: attempts, scoring and audit."""
