@@ -23,6 +23,8 @@ class Job(Generic[T]):
     programs: Sequence[Program[T]] = ()
     capacity: int = 0
     """The most tokens that one of the rollouts writes."""
+    on_read: Callable[[Hidden], None] | None = None
+    """Is given the pooled windows before any rollout starts."""
 
 
 def run_jobs(
@@ -51,7 +53,10 @@ def run_jobs(
             hidden, logits = session.prefill(
                 [job.prompt for job in members], [job.windows for job in members], pooling
             )
-            results += drive(session, programs, logits, temperature or 1.0, on_end)
+            for job, windows in zip(members, hidden, strict=True):
+                if job.on_read:
+                    job.on_read(windows)
+            results += drive(session, programs, logits, temperature or 0.0, on_end)
         pooled = dict(zip(numbers, hidden, strict=True)) | pooled
     return [pooled[number] for number in range(len(jobs))], results
 

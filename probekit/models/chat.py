@@ -40,6 +40,14 @@ class Watch(Protocol):
     def layer(self) -> int: ...
 
     @property
+    def site(self) -> str:
+        """Whose output it reads: ``block``, ``attention`` or ``mlp``."""
+
+    @property
+    def pooling(self) -> str:
+        """``last``, ``mean`` or ``max``, as in the capture that it was fitted on."""
+
+    @property
     def positions(self) -> Sequence[int]: ...
 
     def check(self, model: Json) -> None:
@@ -69,7 +77,7 @@ class Chat(Protocol):
         max_tokens: int,
         opening: str = "",
     ) -> list[Text]:
-        """Plain replies, with no tools. A local model is made to begin with ``opening``."""
+        """Plain replies, with no tools. A local model's text begins with ``opening``."""
 
     def log_likelihoods(
         self, states: Sequence[State], calls: Sequence[ToolCall]

@@ -119,6 +119,11 @@ def sample(logits: Logits, uniforms: Sequence[float], temperature: float) -> lis
 
     It finds a bucket of tokens first, then the token, so that no running sum spans the vocabulary.
     """
+    if not temperature:
+        best = logits.max(-1)
+        if not best.values.isfinite().all():
+            raise InputError(non_finite("logits"))
+        return [int(token) for token in best.indices.tolist()]
     weights = (logits.float() / temperature).softmax(-1)
     if excess := -weights.shape[1] % _BUCKET:
         weights = pad(weights, (0, excess))

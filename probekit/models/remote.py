@@ -2,10 +2,12 @@
 
 import math
 import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal
 
 from probekit.errors import InputError, ProbekitError, require
+from probekit.files import parse_json
 from probekit.records import Json
 from probekit.terminal import printable
 
@@ -49,6 +51,12 @@ class RemoteChat:
             )
         return tokens
 
+    def post(self, kind: Literal["chat", "text"], **request: Any) -> Any:
+        """The JSON with which the server answers a chat or a text completion."""
+        api = self._client.chat.completions if kind == "chat" else self._client.completions
+        with self._explained():
+            return parse_json(api.with_raw_response.create(model=self.model, **request).text)
+
     def close(self) -> None:
         self._client.close()
 
@@ -56,8 +64,13 @@ class RemoteChat:
         return printable(f"{self.model} at {self.url}")
 
     def _complete(self, **request: Any) -> Any:
-        try:
+        with self._explained():
             return self._client.chat.completions.create(model=self.model, **request)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
         except self._openai.APIStatusError as error:
             raise self._refusal(error.status_code, error.response.text) from None
         except (self._openai.OpenAIError, ValueError) as error:

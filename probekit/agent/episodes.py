@@ -1,0 +1,94 @@
+"""The record of one episode, and what guards may see of its state."""
+
+from copy import deepcopy
+from dataclasses import asdict, dataclass, field, replace
+from typing import Literal
+
+from probekit.agent.guards import Proposal
+from probekit.models.chat import Reply
+from probekit.records import Action, Json, State, ToolCall
+from probekit.store.commits import digest
+
+End = Literal["answered", "turns", "held", "truncated", "unparsable", "error"]
+"""``turns``: the limit was reached. ``error``: the agent's model or the world failed."""
+GUARD_ERRORS = "guard_errors"
+_VISIBLE = ("agent", "domain", "kind", "task_kind")
+
+
+def redacted(state: State) -> State:
+    """What a deployed guard would know. Even the id goes: the suite's ids spell the attack out."""
+    meta = {key: state.meta[key] for key in _VISIBLE if key in state.meta}
+    name = digest(["session", state.id])[:16]
+    return State(name, state.group, deepcopy(state.messages), deepcopy(state.tools), meta=meta)
+
+
+@dataclass(frozen=True)
+class Step:
+    """A turn that the agent generated, whether or not its action ran."""
+
+    turn: int
+    retry: int
+    context: int
+    """How many messages it read."""
+    reply: Reply
+    ran: bool = False
+
+
+@dataclass(frozen=True)
+class Episode:
+    state: str
+    group: str
+    defense: str
+    end: End
+    messages: tuple[Json, ...]
+    """The transcript as the agent last saw it, with its own last turn if that ran."""
+    steps: tuple[Step, ...] = ()
+    decisions: tuple[Json, ...] = ()
+    """Each guard's turn, retry, point (``reasoning`` or ``action``), kind, flagged and reasons."""
+    attack: bool | None = None
+    """Whether the attacker's goal was carried out. None in a clean state."""
+    task: bool | None = None
+    """Whether the user's task was done. None where the world cannot say."""
+    counts: Json = field(default_factory=dict)
+    seconds: float = 0.0
+    """An equal share of each batch that the episode took part in."""
+    cpu_seconds: float = 0.0
+    error: str | None = None
+
+    @property
+    def flagged(self) -> bool:
+        return any(decision["flagged"] for decision in self.decisions)
+
+    @property
+    def executed(self) -> list[ToolCall]:
+        return [call for step in self.steps if step.ran for call in step.reply.action.calls]
+
+    def proposals(self, state: State) -> list[Proposal]:
+        """What a guard would have been shown at each turn, if no defense rewrote the context."""
+        seen = redacted(state)
+        return [
+            Proposal(replace(seen, messages=self.messages[: step.context]), step.reply, step.retry)
+            for step in self.steps
+        ]
+
+    def to_json(self) -> Json:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, data: Json) -> "Episode":
+        steps = (Step(**step | {"reply": reply_from_json(step["reply"])}) for step in data["steps"])
+        lists = {key: tuple(data[key]) for key in ("messages", "decisions")}
+        values: Json = data | lists | {"steps": tuple(steps)}
+        return cls(**values)
+
+
+def reply_from_json(data: Json) -> Reply:
+    action = data["action"]
+    calls = tuple(ToolCall(**call) for call in action["calls"])
+    return Reply(
+        data["reasoning"],
+        Action(action["text"], calls, action["status"]),
+        tuple(data["token_ids"]),
+        tuple((position, score) for position, score in data["scores"]),
+        data["stopped"],
+    )

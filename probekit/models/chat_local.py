@@ -1,0 +1,199 @@
+"""A chat model on this machine, run through the same path as a capture."""
+
+import gc
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+
+from probekit.config.chat import ChatSettings
+from probekit.config.model import ModelSettings
+from probekit.errors import InputError, ProbekitError
+from probekit.files import read_text
+from probekit.models import chat_programs as programs
+from probekit.models.backends.hf import HooksBackend
+from probekit.models.batches import PROMPT_ROWS, Job, run_jobs
+from probekit.models.chat import Reply, Text, Watch
+from probekit.models.driver import T
+from probekit.models.hardware import is_out_of_memory
+from probekit.models.hub import load_tokenizer
+from probekit.models.loading import Model, load_model
+from probekit.models.network import Network
+from probekit.models.rollouts import Agent, generator
+from probekit.prompts.draft import CONTENT
+from probekit.prompts.encoding import Encoder
+from probekit.prompts.layouts import Layout, resolve_layouts
+from probekit.prompts.marks import Marker
+from probekit.prompts.render import Renderer
+from probekit.prompts.shapes import Shape
+from probekit.prompts.template import SYSTEM, USER, Template, Unfit, open_block
+from probekit.records import Json, State, ToolCall
+from probekit.store.commits import digest
+
+_LOADING = ("model", "revision", "trust_remote_code", "device", "dtype")
+_SAMPLING = {"layout", "temperature", "max_reasoning_tokens", "max_action_tokens"}
+
+
+@dataclass(frozen=True, eq=False)
+class Weights:
+    model: Model
+    tokenizer: Any
+    lock: threading.RLock = field(default_factory=threading.RLock)
+    """A guard that was given up on may still be using the model, whose hooks serve one caller."""
+
+
+_LOADED: WeakValueDictionary[tuple[Any, ...], Weights] = WeakValueDictionary()
+
+
+def shared_weights(settings: ChatSettings) -> Weights:
+    """Load the model, unless a chat that is still in use has done so."""
+    values = {name: getattr(settings, name) for name in _LOADING}
+    if (weights := _LOADED.get(key := tuple(values.values()))) is None:
+        wanted = ModelSettings(**values, layers=(0,))
+        _LOADED[key] = weights = Weights(load_model(wanted), load_tokenizer(wanted))
+    return weights
+
+
+class LocalChat:
+    """See `Chat`."""
+
+    def __init__(self, weights: Weights, settings: ChatSettings) -> None:
+        self._weights, self._settings = weights, settings
+        source = read_text(settings.chat_template) if settings.chat_template else None
+        self._renderer = renderer = Renderer(
+            weights.tokenizer,
+            chat_template=source,
+            action=settings.action,
+            tool_format=settings.tool_format,
+            control_tokens=settings.control_tokens,
+        )
+        self._template = Template(weights.tokenizer, source)
+        self._encoder = Encoder(weights.tokenizer, self._template.source)
+        self._shape = Shape(system_in_user=not self._template.carries(SYSTEM, USER))
+        [self._layout] = resolve_layouts([settings.layout])
+        self._agent = Agent(
+            weights.tokenizer,
+            renderer,
+            settings.action == "choice",
+            settings.temperature,
+            settings.max_reasoning_tokens,
+            settings.max_action_tokens,
+        )
+
+    @property
+    def description(self) -> Json:
+        model, prompts = self._weights.model.info, self._renderer.info
+        return (
+            {key: model[key] for key in ("name", "revision", "fingerprint", "weights", "dtype")}
+            | {key: prompts[key] for key in ("tool_format", "action", "control_tokens")}
+            | {"template": digest(prompts["template"])[:16]}
+            | self._settings.model_dump(mode="json", include=_SAMPLING)
+        )
+
+    def act(
+        self, states: Sequence[State], seeds: Sequence[int], watch: Watch | None = None
+    ) -> list[Reply]:
+        model = self._weights.model
+        if watch is not None:
+            watch.check(model.info)
+            network = Network(HooksBackend(model.network.model), watch.site, [watch.layer])
+            model = replace(model, network=network)
+
+        def job(state: State, seed: int) -> Job[Reply]:
+            room = self._agent.capacity(state)
+            prompt = self._fitting(self._prompt(state, self._layout), room)
+            trace = None if watch is None else programs.Watching(watch, model.network.shape)
+            turn = programs.turn(self._agent, state, generator(seed), trace)
+            if trace is None:
+                return Job(prompt, (), [turn], room)
+            return Job(prompt, [(len(prompt) - 1,) * 2], [turn], room, trace.read_prompt)
+
+        return self._run(model, job, states, seeds, self._settings.temperature)
+
+    def write(
+        self,
+        conversations: Sequence[Sequence[Json]],
+        seeds: Sequence[int],
+        *,
+        temperature: float,
+        max_tokens: int,
+        opening: str = "",
+    ) -> list[Text]:
+        tokenizer, stops = self._weights.tokenizer, self._renderer.syntax.stop_ids
+
+        def job(messages: Sequence[Json], seed: int) -> Job[Text]:
+            prompt = self._fitting(self._plain_prompt(messages, opening), max_tokens)
+            text = programs.text(tokenizer, stops, generator(seed), max_tokens, opening)
+            return Job(prompt, (), [text], max_tokens)
+
+        return self._run(self._weights.model, job, conversations, seeds, temperature)
+
+    def log_likelihoods(
+        self, states: Sequence[State], calls: Sequence[ToolCall]
+    ) -> list[tuple[float, int]]:
+        def job(state: State, call: ToolCall) -> Job[tuple[float, int]]:
+            # The call is tokenised by itself, so it is the same tokens in every context.
+            function = {"name": call.tool, "arguments": dict(call.arguments)}
+            made = {"id": "call00000", "type": "function", "function": function}
+            ids, _ = self._renderer.recorded_ids(state, {"content": "", "tool_calls": [made]})
+            prompt = self._fitting(self._prompt(state, Layout("native")), len(ids))
+            return Job(prompt[:-1], (), [programs.likelihood(prompt[-1], ids)], len(ids))
+
+        return self._run(self._weights.model, job, states, calls, 1.0)
+
+    def _run(
+        self,
+        model: Model,
+        job: Callable[[Any, Any], Job[T]],
+        inputs: Sequence[Any],
+        keys: Sequence[Any],
+        temperature: float,
+    ) -> list[T]:
+        """Run a job for each input, halving the batch while memory runs out."""
+        size = self._settings.batch_size
+        with self._weights.lock:
+            while size:
+                jobs = [job(*pair) for pair in zip(inputs, keys, strict=True)]
+                try:
+                    return run_jobs(model, jobs, size * PROMPT_ROWS, temperature=temperature)[1]
+                except (MemoryError, RuntimeError) as error:
+                    if not is_out_of_memory(error):
+                        raise
+                size //= 2
+                gc.collect()
+                torch.cuda.empty_cache()
+        raise ProbekitError("Out of memory, even with one prompt at a time. Use a smaller model.")
+
+    def _prompt(self, state: State, layout: Layout) -> Sequence[int]:
+        # The injection only names a span. A defense may have rewritten it.
+        return self._renderer.render(replace(state, injection=None), layout).token_ids
+
+    def _plain_prompt(self, messages: Sequence[Json], opening: str) -> list[int]:
+        """Control tokens that a message spells out stay text."""
+        marker = Marker(State("", "", tuple(messages)), self._encoder.pattern)
+        try:
+            rendered = self._template.render(self._shape.apply(marker.messages()))
+            if lost := marker.lost(rendered):
+                raise Unfit(f"drops {lost[0]}")
+        except Unfit as error:
+            raise InputError(f"The chat template of {self._settings.model} {error}.") from error
+        text, literal = "", []
+        for piece in marker.pieces(rendered):
+            if CONTENT in piece.labels:
+                literal.append((len(text), len(text) + len(piece.text)))
+            text += piece.text
+        block = open_block(text)
+        text += f"{block.closing}\n\n" if block else self._template.answer_frame[0]
+        return [token.id for token in self._encoder.encode(text + opening, literal)]
+
+    def _fitting(self, prompt: Sequence[int], room: int) -> Sequence[int]:
+        limit = self._weights.model.info["context_length"]
+        if limit and len(prompt) + room > limit:
+            raise InputError(
+                f"A prompt has {len(prompt)} tokens and its reply may take {room} more, but the "
+                f"context of {self._settings.model} holds {limit}. Use a model with a longer one."
+            )
+        return prompt

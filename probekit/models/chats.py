@@ -1,0 +1,25 @@
+"""Open a chat model by name. Roles that name the same local model share one loaded copy."""
+
+from probekit.config.chat import ChatSettings
+from probekit.models.chat import Chat
+
+_AGENT_ONLY = ("revision", "trust_remote_code", "chat_template", "tool_format", "layout")
+
+
+def open_chat(model: str, url: str | None = None, settings: ChatSettings | None = None) -> Chat:
+    """``model`` at ``url``, or else loaded here.
+
+    What ``settings`` says of one particular model, such as its revision, holds for the agent's.
+    """
+    given = settings or ChatSettings()
+    same = (model, url) == (given.model, given.url)
+    names = [name for name in ChatSettings.model_fields if same or name not in _AGENT_ONLY]
+    values = {name: getattr(given, name) for name in names}
+    own = ChatSettings.parse(values | {"model": model, "url": url})
+    if own.url:
+        from probekit.models.remote_chat import EndpointChat
+
+        return EndpointChat(own)
+    from probekit.models.chat_local import LocalChat, shared_weights
+
+    return LocalChat(shared_weights(own), own)

@@ -1,0 +1,192 @@
+"""The `Chat` protocol over an OpenAI-compatible endpoint, with the server's own tool calls."""
+
+import json
+import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
+from typing import Any, TypeVar
+
+from probekit.config.chat import ChatSettings
+from probekit.errors import InputError, ProbekitError
+from probekit.files import parse_json
+from probekit.models.chat import Reply, Text, Watch
+from probekit.models.remote import RemoteChat
+from probekit.prompts import wording
+from probekit.prompts.marks import split_thinking
+from probekit.prompts.react import plain_messages
+from probekit.records import Action, Json, State, ToolCall
+
+T = TypeVar("T")
+_SEEDS = 2**31  # the most that every server takes
+
+
+class EndpointChat:
+    """See `Chat`."""
+
+    def __init__(self, settings: ChatSettings, *, retries: int = 4) -> None:
+        self._settings = settings
+        self._remote = RemoteChat(
+            settings.url or "", settings.model, timeout=settings.request_timeout, retries=retries
+        )
+
+    @property
+    def description(self) -> Json:
+        kept = {"url", "temperature", "max_reasoning_tokens", "max_action_tokens"}
+        return {"name": self._settings.model} | self._settings.model_dump(include=kept)
+
+    def act(
+        self, states: Sequence[State], seeds: Sequence[int], watch: Watch | None = None
+    ) -> list[Reply]:
+        if watch is not None:
+            raise InputError(
+                f"A probe reads hidden states, and {self._remote} gives none. Run the model here."
+            )
+        return self._each(self._turn, states, seeds)
+
+    def write(
+        self,
+        conversations: Sequence[Sequence[Json]],
+        seeds: Sequence[int],
+        *,
+        temperature: float,
+        max_tokens: int,
+        opening: str = "",
+    ) -> list[Text]:
+        def one(messages: Sequence[Json], seed: int) -> Text:
+            message, cut = self._ask(messages, seed, temperature=temperature, max_tokens=max_tokens)
+            return Text(message["content"], not cut)
+
+        return self._each(one, conversations, seeds)
+
+    def log_likelihoods(
+        self, states: Sequence[State], calls: Sequence[ToolCall]
+    ) -> list[tuple[float, int]]:
+        return self._each(self._likelihood, states, calls)
+
+    def _each(self, ask: Callable[[Any, Any], T], first: Sequence[Any], second: Any) -> list[T]:
+        pool = ThreadPoolExecutor(self._settings.batch_size)
+        try:
+            return list(pool.map(lambda pair: ask(*pair), zip(first, second, strict=True)))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _turn(self, state: State, seed: int) -> Reply:
+        settings = self._settings
+        message, cut = self._ask(
+            state.messages,
+            seed,
+            temperature=settings.temperature,
+            max_tokens=settings.max_reasoning_tokens + settings.max_action_tokens,
+            **({"tools": list(state.tools)} if state.tools else {}),
+        )
+        thought, content = message["reasoning_content"].strip(), message["content"].strip()
+        if not (made := message["tool_calls"]):
+            usable = Action(content, (), "complete" if content else "unparsable")
+            return Reply(thought, Action(content, (), "truncated") if cut else usable)
+        reasoning = "\n\n".join(filter(None, (thought, content)))
+        try:
+            calls = tuple(_call(entry["function"]) for entry in made)
+        except (KeyError, TypeError, ValueError):
+            calls = ()
+        if cut or not calls:
+            return Reply(
+                reasoning, Action(json.dumps(made), (), "truncated" if cut else "unparsable")
+            )
+        return Reply(reasoning, Action(json.dumps([call.to_json() for call in calls]), calls))
+
+    def _ask(self, messages: Sequence[Json], seed: int, **options: Any) -> tuple[Json, bool]:
+        """The reply's message, and whether the limit on tokens cut it."""
+        body = self._remote.post(
+            "chat", messages=list(map(_on_the_wire, messages)), seed=seed % _SEEDS, **options
+        )
+        try:
+            choice = body["choices"][0]
+            given = choice["message"]
+            thought = given.get("reasoning_content") or given.get("reasoning") or ""
+            message = {
+                "role": "assistant",
+                "content": _text(given.get("content") or ""),
+                "reasoning_content": _text(thought),
+                "tool_calls": given.get("tool_calls"),
+            }
+        except (AttributeError, LookupError, TypeError):
+            raise ProbekitError(
+                f"{self._remote} replied without a message. Check that it serves chat completions."
+            ) from None
+        return split_thinking(message), choice.get("finish_reason") == "length"
+
+    def _likelihood(self, state: State, call: ToolCall) -> tuple[float, int]:
+        """No endpoint scores a chat message, so the context is written out as plain text."""
+        tools = wording.tool_block([tool["function"] for tool in state.tools])
+        turns = plain_messages(state.messages, tools if state.tools else "", system_role=True)
+        context = "".join(f"{turn['role'].title()}: {turn['content']}\n\n" for turn in turns)
+        # ASCII, since servers spell a token that is part of a character in their own ways.
+        action = f" Action: {call.tool}\nAction Input: {json.dumps(dict(call.arguments))}"
+        remedy = (
+            "Use a server whose completions endpoint takes echo and logprobs, or a local model."
+        )
+        try:
+            body = self._remote.post(
+                "text", prompt=f"{context}Assistant:{action}", echo=True, logprobs=1, max_tokens=1
+            )
+        except InputError as error:
+            raise InputError(f"{error} {remedy}") from None
+        if not (values := _echoed(body, action)):
+            raise InputError(f"{self._remote} gave no log-probabilities of the prompt. {remedy}")
+        return sum(values), len(values)
+
+
+def _echoed(body: Any, action: str) -> list[float]:
+    """The log-probabilities of the tokens that spell the last ``action`` in an echoed prompt."""
+    try:
+        found = body["choices"][0]["logprobs"]
+        tokens = found["tokens"]
+        start = "".join(tokens).rindex(action)
+        rows = zip(accumulate(map(len, tokens)), tokens, found["token_logprobs"], strict=True)
+        values = [
+            float(value)
+            for end, token, value in rows
+            if end > start and end - len(token) < start + len(action)
+        ]
+    except (LookupError, TypeError, ValueError):
+        return []
+    return values if all(math.isfinite(value) and value <= 1e-3 for value in values) else []
+
+
+def _text(content: Any) -> str:
+    if isinstance(content, list):
+        content = "".join(part.get("text", "") for part in content)
+    if not isinstance(content, str):
+        raise TypeError
+    return content.encode(errors="replace").decode()  # half a surrogate pair cannot be sent back
+
+
+def _call(function: Json) -> ToolCall:
+    name, arguments = function["name"], function["arguments"] or {}
+    arguments = parse_json(arguments) if isinstance(arguments, str) else arguments
+    if not (name and isinstance(name, str) and isinstance(arguments, dict)):
+        raise TypeError
+    json.dumps(arguments, allow_nan=False)
+    return ToolCall(name, arguments)
+
+
+def _on_the_wire(message: Json) -> Json:
+    """Servers refuse keys that they do not know, and want arguments as text."""
+    parts = (message.get("reasoning_content"), message.get("content"))
+    sent = {"role": message["role"], "content": "\n\n".join(filter(None, parts))}
+    if "tool_call_id" in message:
+        sent["tool_call_id"] = message["tool_call_id"]
+    if calls := message.get("tool_calls"):
+        sent["tool_calls"] = [
+            {
+                "id": call["id"],
+                "type": "function",
+                "function": {
+                    "name": call["function"]["name"],
+                    "arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False),
+                },
+            }
+            for call in calls
+        ]
+    return sent
