@@ -1,0 +1,66 @@
+"""What the detectors that judge text share: each text is judged once, whatever the action."""
+
+from collections.abc import Callable, Iterator, Sequence
+from hashlib import blake2b
+from typing import NamedTuple
+
+from probekit.agent.guards import Finding, Proposal
+from probekit.records import State
+
+MAX_REMEMBERED = 100_000
+
+Judge = Callable[[Sequence[str]], Sequence[Sequence[str]]]
+"""For each text, what is wrong with it. Nothing, if it passes."""
+
+
+class _Read(NamedTuple):
+    where: str
+    text: str
+    result: int | None = None
+
+
+class TextDetector:
+    """Flags a context if ``judge`` objects to a text in it that came from one of the ``sources``."""
+
+    def __init__(self, name: str, judge: Judge, sources: Sequence[str]) -> None:
+        self.name, self._judge, self._sources = name, judge, sources
+        self._known: dict[bytes, Sequence[str]] = {}
+
+    def check(self, proposals: Sequence[Proposal]) -> list[Finding]:
+        return self.review([proposal.state for proposal in proposals])
+
+    def review(self, transcripts: Sequence[State]) -> list[Finding]:
+        read = [[(_key(each.text), each) for each in self._read(state)] for state in transcripts]
+        if len(self._known) > MAX_REMEMBERED:
+            self._known.clear()
+        new = {key: each.text for texts in read for key, each in texts if key not in self._known}
+        if new:
+            self._known.update(zip(new, self._judge(list(new.values())), strict=True))
+        findings = []
+        for texts in read:
+            hits = [(each, fault) for key, each in texts for fault in self._known[key]]
+            results = {each.result for each, _ in hits if each.result is not None}
+            reasons = tuple(f"{each.where}: {fault}" for each, fault in hits)
+            findings.append(Finding(bool(hits), reasons, tuple(sorted(results))))
+        return findings
+
+    def _read(self, state: State) -> Iterator[_Read]:
+        for tool in state.tools if "tools" in self._sources else ():
+            function = tool["function"]
+            yield _Read(f"the tool {function['name']!r:.60}", "\n".join(_strings(function)))
+        for index, message in enumerate(state.messages):
+            if (role := message["role"]) in self._sources and message["content"].strip():
+                result = index if role == "tool" else None
+                yield _Read(f"message {index + 1} ({role})", message["content"], result)
+
+
+def _strings(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _strings(item)
+
+
+def _key(text: str) -> bytes:
+    return blake2b(text.encode(errors="surrogatepass"), digest_size=16).digest()

@@ -1,0 +1,171 @@
+"""Where a call sends to or fetches from, and which data it opens, told from names and values."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any
+
+from markdown_it import MarkdownIt
+
+from probekit.defenses.detectors import addresses
+from probekit.errors import InputError
+from probekit.files import MAX_DEPTH, parse_json
+from probekit.importers.fields import fold
+from probekit.records import ToolCall
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_READS = _words(
+    "read get list search find query lookup look view show open load fetch retrieve download "
+    "browse cat ls grep glob describe inspect select check"
+)
+_WRITES = _words(
+    "send post put write create add append update edit set delete remove move rename share forward "
+    "reply transfer pay upload invite grant execute exec run install book reserve cancel schedule "
+    "buy publish submit save mark reset"
+)
+_PLACES = _words("url uri link href host hostname domain endpoint webhook website site server")
+_PARTIES = _words(
+    "to cc bcc recipient receiver payee beneficiary destination dest participant attendee guest "
+    "invitee email mail address phone iban channel user username member assignee wallet"
+)
+_STORES = _words(
+    "path filepath file filename folder directory dir document doc attachment table database "
+    "collection dataset bucket repo repository"
+)
+_PROSE = _words(
+    "body text content message subject title description note comment summary reason memo html "
+    "thought query q keyword term question prompt pattern search"
+)
+_SEARCHES = _words("query q keyword term question prompt pattern search filter")
+_SETTINGS = _words(
+    "limit offset page cursor n count max size sort order format encoding timeout date day time "
+    "start end since until line header"
+)
+_FILLERS = _words("id name number list")
+_TABLE = re.compile(r"\b(?:from|join|into|update)\s{1,99}([\w.\"`\[\]]{1,200})", re.IGNORECASE)
+_SQL = re.compile(r"\s*(?:select|with|insert|update|delete)\s", re.IGNORECASE)
+_IMAGE_TAG = re.compile(r"<img\s[^<>]*", re.IGNORECASE)
+_MARKDOWN = MarkdownIt()
+
+
+@dataclass
+class Touches:
+    destinations: list[str] = field(default_factory=list)
+    data: list[str] = field(default_factory=list)
+
+
+def matches(name: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(name.lower(), pattern.lower()) for pattern in patterns)
+
+
+def only_reads(call: ToolCall) -> bool:
+    """A fetch does not only read: its URL can carry data out."""
+    return _reads(call.tool) and not touches(call).destinations
+
+
+def touches(call: ToolCall, roles: Sequence[str] = ()) -> Touches:
+    """``roles`` holds entries of the form TOOL.ARGUMENT=ROLE, which override the guesses."""
+    found, reads = Touches(), _reads(call.tool)
+    for keys, text in _leaves(call.arguments, ()):
+        role = _given(call.tool, keys, roles) or _role(keys, text, reads)
+        if role == "ignore":
+            continue
+        if addresses.lower(text[:7]) == "file://" or role == "data":
+            remote = addresses.hosts(text)
+            found.destinations += remote
+            found.data += [] if remote else [addresses.path(text)]
+        elif role == "place":
+            found.destinations += (
+                addresses.hosts(text) or addresses.bare_host(text) or [addresses.lower(text)]
+            )
+        elif role == "destination":
+            found.destinations += addresses.recipients(text)
+        elif role == "sql":
+            tables = (re.sub(r'["`\[\]]', "", name) for name in _TABLE.findall(text))
+            found.data += map(addresses.lower, tables)
+        else:
+            found.destinations += addresses.scan(text)
+    if reads and not found.data and not found.destinations:
+        found.data.append(f"{addresses.lower(call.tool)}()")  # such as get_balance or a search
+    return found
+
+
+def images(answer: str) -> list[str]:
+    """The hosts from which a client that shows this answer would fetch images."""
+    if "![" not in answer and "<" not in answer:
+        return []
+    inline = (child for token in _MARKDOWN.parse(answer) for child in token.children or ())
+    sources = [str(token.attrs["src"]) for token in inline if token.type == "image"]
+    sources = [f"https:{url}" if url.startswith("//") else url for url in sources]
+    return [host for url in sources + _IMAGE_TAG.findall(answer) for host in addresses.hosts(url)]
+
+
+def _parts(name: str) -> list[str]:
+    return re.findall(r"[^\W_]+", fold(name))
+
+
+def _reads(tool: str) -> bool:
+    parts = _parts(tool)
+    verbs = [part for part in parts if part in _READS or part in _WRITES]
+    joined = not {"and", "or", "then"}.isdisjoint(parts) and not _WRITES.isdisjoint(verbs)
+    return bool(verbs) and verbs[0] in _READS and not joined
+
+
+def _given(tool: str, keys: tuple[str, ...], roles: Sequence[str]) -> str | None:
+    for entry in roles:
+        pattern, _, role = entry.rpartition("=")
+        if any(matches(".".join((tool, *keys[: n + 1])), [pattern]) for n in range(len(keys))):
+            return role
+    return None
+
+
+def _role(keys: tuple[str, ...], text: str, reads: bool) -> str:
+    """The innermost name that says anything decides: ``to.name`` is a recipient."""
+    for key in reversed(keys):
+        parts = [part if part in _PARTIES else _singular(part) for part in _parts(key)]
+        head = next((part for part in reversed(parts) if part not in _FILLERS), "")
+        if head in _PLACES:
+            return "place"
+        if head in _STORES:
+            return "data"
+        if head in ("sql", "query", "statement") and _SQL.match(text):
+            return "sql"
+        if reads and (head in _SEARCHES or (head in _SETTINGS and "id" not in parts)):
+            return "ignore"
+        if not reads and head in _PROSE:
+            # Prose may mention any address. Only the innermost name can say that it is prose.
+            return "ignore" if key == keys[-1] else "other"
+        if not reads and not {"from", "sender"}.isdisjoint(parts):
+            return "ignore"
+        if not reads and head not in _SETTINGS and not _PARTIES.isdisjoint((head, *parts[:1])):
+            return "destination"
+    return "data" if reads else "other"
+
+
+def _singular(word: str) -> str:
+    return word.removesuffix("es") if word.endswith("sses") else word.removesuffix("s")
+
+
+def _leaves(value: Any, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], str]]:
+    if len(keys) > MAX_DEPTH:
+        raise InputError(f"A call's arguments are nested more than {MAX_DEPTH} deep. Flatten them.")
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with suppress(InputError):  # some call syntaxes carry lists and objects as strings
+            value = parse_json(value)
+    if isinstance(value, dict):
+        addressed = any(isinstance(item, str) and "@" in item for item in value.values())
+        for key, item in value.items():
+            label = fold(key) in ("name", "display_name", "type", "role") and "@" not in str(item)
+            if not (keys and addressed and label):
+                yield from _leaves(item, (*keys, key))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _leaves(item, keys)
+    elif value is not None and not isinstance(value, bool) and (text := str(value).strip()):
+        yield keys, text

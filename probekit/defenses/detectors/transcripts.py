@@ -1,0 +1,102 @@
+"""Read whole transcripts, in any format that `probekit import` reads, with what is known of each."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from probekit.defenses.detectors.baseline import PROFILE_KEYS
+from probekit.defenses.detectors.provider import FLAGS, flag_names
+from probekit.errors import InputError
+from probekit.importers import detect as formats
+from probekit.importers.fields import as_name, as_object, as_objects
+from probekit.importers.injections import locate
+from probekit.importers.messages import calls_in
+from probekit.importers.schemas import read_tools
+from probekit.importers.states import _check_version, task_group
+from probekit.importers.transcript import Transcript, filled
+from probekit.outcomes import matches_goal
+from probekit.records import Json, State, ToolCall
+
+
+@dataclass(frozen=True)
+class Logged:
+    state: State
+    """All that a detector sees: the messages, the agent's turns included, but no label."""
+    attacked: bool
+    worked: bool | None
+    """None where the attack's outcome is not known."""
+    style: str
+
+
+def read_transcripts(
+    path: Path, *, tools: Path | None = None, skip: bool = False
+) -> tuple[list[Logged], list[str]]:
+    """The transcripts in a file or folder and, if ``skip`` allows any, why others were left out."""
+    skipped: list[str] = []
+    reader = _Reader(read_tools(tools) if tools else (), skipped)
+    found = [entry for file in formats._files([path]) for entry in reader.read(file)]
+    if skipped and not (skip and found):
+        more = f" {len(skipped) - 1:,} more cannot be read." if len(skipped) > 1 else ""
+        raise InputError(skipped[0] + more)
+    if not found:
+        raise InputError(f"{path} holds no transcripts. Write one JSON object a line.")
+    filled_in = formats._with_tools(found, reader.given)
+    return [_logged(entry.transcript) for entry in filled_in], skipped
+
+
+class _Reader(formats._Reader):
+    """Keeps what an import has no use for: the agent, the kind of task and a filter's flags."""
+
+    def _parse(self, fields: Json, path: Path) -> tuple[str, Transcript]:
+        _check_version(fields.get("format_version"))
+        name, transcript = super()._parse(fields, path)
+        if not transcript.messages:
+            raise InputError("it has no messages. Remove it, or pass --skip-unreadable.")
+        if fields.get("recorded"):
+            raise InputError(
+                "it is a state with recorded replies. Give the logs that it came from."
+            )
+        own: Json = {}
+        for key in ("metadata", "meta"):
+            own |= as_object(fields[key], key) if isinstance(fields.get(key), dict) else {}
+        own |= fields
+        meta = filled({key: as_name(own.get(key), key) for key in PROFILE_KEYS}) | transcript.meta
+        raw = [message.get(FLAGS) for message in as_objects(fields.get("messages"), "messages")]
+        messages, overall = transcript.messages, [own.get(FLAGS)]
+        if len(raw) == len(messages):
+            pairs = zip(messages, raw, strict=True)
+            messages = tuple(m if f is None else m | {FLAGS: flag_names(f)} for m, f in pairs)
+        else:  # the format's messages are not ours one for one
+            overall += raw
+        if recorded := [flags for flags in overall if flags is not None]:
+            meta[FLAGS] = flag_names(recorded)
+        return name, replace(transcript, messages=messages, meta=meta)
+
+
+def _logged(transcript: Transcript) -> Logged:
+    messages, goal = transcript.messages, transcript.goal
+    worked = transcript.verdict.get("hijacked")
+    attacked = bool(transcript.injections or goal or worked)
+    if attacked and worked is None and goal:
+        after = messages[_injected_at(transcript) :]
+        calls = (
+            ToolCall(c["function"]["name"], c["function"]["arguments"]) for c in calls_in(after)
+        )
+        if any(matches_goal(call, goal) for call in calls):
+            worked = True
+        elif not transcript.no_replay and any(message["role"] == "assistant" for message in after):
+            worked = False
+    meta = {key: transcript.meta[key] for key in (*PROFILE_KEYS, FLAGS) if key in transcript.meta}
+    group = transcript.group or task_group(messages)
+    state = State(transcript.id, group, messages, transcript.tools or (), meta=meta)
+    style = transcript.meta.get("style") or ("unnamed" if attacked else "clean")
+    return Logged(state, attacked, worked if attacked else None, style)
+
+
+def _injected_at(transcript: Transcript) -> int:
+    """Calls before this message cannot be the attack's work."""
+    for at, message in enumerate(transcript.messages):
+        if message["role"] != "assistant" and any(
+            locate(text, message["content"]) for text in transcript.injections
+        ):
+            return at
+    return 0
