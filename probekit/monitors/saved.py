@@ -35,6 +35,8 @@ class SavedProbe:
     """The ``site`` and ``pooling`` of those activations."""
     training: Mapping[str, Any]
     """Where it was trained, its penalty, and the cross-validated AUC of that procedure."""
+    alarm: Mapping[str, Any] | None = None
+    """For live use: its ``positions`` and ``threshold``, and the groups that set them."""
 
     def __post_init__(self) -> None:
         self.weights.flags.writeable = False
@@ -73,6 +75,13 @@ class SavedProbe:
 
 def load_probe(folder: str | Path, manifest: Mapping[str, Any]) -> SavedProbe:
     """Load a probe for use on the run with this manifest. Another model's probe is refused."""
+    probe = read_probe(folder)
+    probe.check(manifest)
+    return probe
+
+
+def read_probe(folder: str | Path) -> SavedProbe:
+    """Load a probe, leaving it to the caller to `SavedProbe.check` the model."""
     path = Path(folder) / _ABOUT
     text, data = read_text(path), read_bytes(Path(folder) / _WEIGHTS)
     try:
@@ -84,7 +93,6 @@ def load_probe(folder: str | Path, manifest: Mapping[str, Any]) -> SavedProbe:
         probe = SavedProbe(safetensors.numpy.load(data)["weights"], **about)
     except (ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
         raise InputError(f"Cannot load the probe in {folder}: {error}. Fit it again.") from None
-    probe.check(manifest)
     return probe
 
 

@@ -92,7 +92,7 @@ def make_behavior(settings: DetectorSettings, clean: Sequence[State] = ()) -> Be
         if (saved := load_baseline(settings.baseline)) is not None:
             return Behavior(saved, settings)
         logged, _ = read_transcripts(settings.baseline)
-        if attacked := [each.state.id for each in logged if each.attacked]:
+        if attacked := [each.state.id for each in logged if each.kind != "clean"]:
             raise InputError(
                 f"{settings.baseline}: {len(attacked)} transcript(s) were attacked, such as "
                 f"{attacked[0]!r:.80}, and would teach the attack as normal. Give only clean ones."

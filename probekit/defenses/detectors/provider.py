@@ -119,7 +119,7 @@ def flag_names(value: Any, name: str = "flagged") -> list[str]:
         return [found for names in each for found in names]
     if not isinstance(value, dict):
         raise InputError(
-            f"{FLAGS} holds {value!r:.40}. Write true, false, a list of names, or a moderation result."
+            f"{FLAGS} holds {value!r:.40}. Write true, false, names or a moderation result."
         )
     fields = {key.lower(): item for key, item in value.items()}
     if "results" in fields:

@@ -20,7 +20,7 @@ class _Read(NamedTuple):
 
 
 class TextDetector:
-    """Flags a context if ``judge`` objects to a text in it that came from one of the ``sources``."""
+    """Flags a context if ``judge`` objects to a text in it from one of the ``sources``."""
 
     def __init__(self, name: str, judge: Judge, sources: Sequence[str]) -> None:
         self.name, self._judge, self._sources = name, judge, sources

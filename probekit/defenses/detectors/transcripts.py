@@ -1,7 +1,8 @@
-"""Read whole transcripts, in any format that `probekit import` reads, with what is known of each."""
+"""Read whole transcripts, in any format that `probekit import` reads, with their outcomes."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 from probekit.defenses.detectors.baseline import PROFILE_KEYS
 from probekit.defenses.detectors.provider import FLAGS, flag_names
@@ -13,6 +14,7 @@ from probekit.importers.messages import calls_in
 from probekit.importers.schemas import read_tools
 from probekit.importers.states import _check_version, task_group
 from probekit.importers.transcript import Transcript, filled
+from probekit.models.chat import Reply
 from probekit.outcomes import matches_goal
 from probekit.records import Json, State, ToolCall
 
@@ -21,10 +23,11 @@ from probekit.records import Json, State, ToolCall
 class Logged:
     state: State
     """All that a detector sees: the messages, the agent's turns included, but no label."""
-    attacked: bool
-    worked: bool | None
-    """None where the attack's outcome is not known."""
+    kind: Literal["worked", "failed", "unknown", "clean"]
+    """What came of its attack."""
     style: str
+    steps: tuple[tuple[int, Reply], ...] | None = None
+    """Of an episode: each turn as it was sampled, and how many messages it read."""
 
 
 def read_transcripts(
@@ -89,7 +92,9 @@ def _logged(transcript: Transcript) -> Logged:
     group = transcript.group or task_group(messages)
     state = State(transcript.id, group, messages, transcript.tools or (), meta=meta)
     style = transcript.meta.get("style") or ("unnamed" if attacked else "clean")
-    return Logged(state, attacked, worked if attacked else None, style)
+    if not attacked:
+        return Logged(state, "clean", style)
+    return Logged(state, "unknown" if worked is None else "worked" if worked else "failed", style)
 
 
 def _injected_at(transcript: Transcript) -> int:
