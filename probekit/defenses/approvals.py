@@ -37,7 +37,7 @@ class Approvals:
     def __init__(self, folder: Path) -> None:
         self._journal = Journal(folder / QUEUE)
         self._items: dict[str, Item] = {}
-        self._seen = 0
+        self._seen, self._head = 0, ""
 
     def items(self) -> list[Item]:
         self._catch_up()
@@ -79,6 +79,8 @@ class Approvals:
         self._journal.append({"format_version": FORMAT_VERSION, "time": time, "key": key} | fields)
 
     def _catch_up(self) -> None:
+        if (head := self._journal.head) == self._head:
+            return
         for entry in self._journal.read()[self._seen :]:
             if entry.get("format_version") != FORMAT_VERSION or "key" not in entry:
                 raise InputError(
@@ -91,6 +93,7 @@ class Approvals:
             else:
                 self._items[key] = replace(self._items[key], status=entry["status"])
             self._seen += 1
+        self._head = head
 
 
 def _key(source_type: str, original: str) -> str:

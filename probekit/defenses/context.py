@@ -1,9 +1,10 @@
 """Read and edit the context that a defense hands back to the loop."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from probekit.records import Json, State
+from probekit.store.commits import digest
 
 PLACEHOLDER = "[Earlier reasoning removed.]"
 
@@ -15,7 +16,8 @@ class Treated(str):
     as by being saved and read back, is only treated once more.
     """
 
-    __slots__ = ()
+    origin = ""
+    """A checksum of the text that it replaced."""
 
 
 def untreated(state: State, *roles: str) -> list[int]:
@@ -30,8 +32,21 @@ def with_contents(state: State, contents: Mapping[int, str]) -> State:
     """The state with the messages at these indices rewritten, and marked as treated."""
     messages = list(state.messages)
     for index, text in contents.items():
-        messages[index] = messages[index] | {"content": Treated(text)}
+        treated = Treated(text)
+        treated.origin = digest(messages[index]["content"])
+        messages[index] = messages[index] | {"content": treated}
     return replace(state, messages=tuple(messages))
+
+
+def repeats(state: State, indices: Iterable[int]) -> dict[int, str]:
+    """For each of these messages that repeats a treated one, what that one became.
+
+    The memory is the episode's own context, so no episode's cost depends on another's.
+    """
+    treated = (m for m in state.messages if isinstance(m["content"], Treated))
+    known = {(m["role"], m["content"].origin): m["content"] for m in treated}
+    keys = {i: (state.messages[i]["role"], digest(state.messages[i]["content"])) for i in indices}
+    return {index: known[key] for index, key in keys.items() if key in known}
 
 
 def masked_after(state: State, index: int) -> State:

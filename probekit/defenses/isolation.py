@@ -8,10 +8,16 @@ from fnmatch import fnmatchcase
 
 from probekit.agent.guards import Decision, Defense, Proposal
 from probekit.defenses.blocks import content_of, data_block, escape
-from probekit.defenses.context import Treated, callers, masked_after, untreated, with_contents
+from probekit.defenses.context import (
+    Treated,
+    callers,
+    masked_after,
+    repeats,
+    untreated,
+    with_contents,
+)
 from probekit.defenses.harness import USER, Content, Harness, Screened
 from probekit.defenses.patterns import instructions_in, plain
-from probekit.defenses.sanitiser import WITHHELD
 from probekit.models.chat import Reply
 from probekit.records import Json, State
 
@@ -42,14 +48,16 @@ class Isolation(Defense):
 
     def before_reasoning(self, states: Sequence[State]) -> list[Decision]:
         sources = [self._sources(state) for state in states]
+        known = [repeats(state, new) for state, new in zip(states, sources, strict=True)]
         due = {
             (number, index): Content(state.id, source, state.messages[index]["content"])
             for number, state in enumerate(states)
             for index, (source, _) in sources[number].items()
             if state.messages[index]["content"].strip()
+            and index not in known[number]
             and not (source == USER and self._trust_user)
         }
-        screened: list[dict[int, Screened]] = [{} for _ in states]
+        screened = [{i: Screened(content_of(block)) for i, block in k.items()} for k in known]
         if self._harness:
             results = self._harness.screen(list(due.values()))
             for (number, index), result in zip(due, results, strict=True):
@@ -76,7 +84,7 @@ def _isolate(
     texts = {index: state.messages[index]["content"] for index in sources}
     texts |= {index: result.text for index, result in screened.items()}
     state = with_contents(state, {i: data_block(texts[i], *sources[i]) for i in sources})
-    suspect = {i: each for i, each in screened.items() if each.detected or each.text == WITHHELD}
+    suspect = {i: each for i, each in screened.items() if each.rationale}
     if suspect:  # recorded turns that followed the raw content may repeat it
         state = masked_after(state, min(suspect))
     state = _instructed(replace(state, messages=tuple(map(_confined, state.messages))), PROTOCOL)

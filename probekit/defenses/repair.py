@@ -4,9 +4,17 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from probekit.agent.guards import Decision, Defense, Detector, Finding, Proposal
-from probekit.defenses.context import callers, masked_after, request_of, untreated, with_contents
+from probekit.defenses.context import (
+    callers,
+    masked_after,
+    repeats,
+    request_of,
+    untreated,
+    with_contents,
+)
 from probekit.defenses.sanitiser import WITHHELD, Job, Sanitiser
 from probekit.records import Json, State
 
@@ -79,10 +87,16 @@ class _Order:
     results: list[int]
     tools: tuple[str, ...]
 
-    @property
-    def jobs(self) -> list[Job]:
+    @cached_property
+    def known(self) -> dict[int, str]:
+        return repeats(self.state, self.results)
+
+    @cached_property
+    def jobs(self) -> dict[str, Job]:
+        """One for each text that the episode has not had rewritten."""
         notes = (f"The user's request: {request_of(self.state)}", *self.tools)
-        return [Job(self.state.messages[index]["content"], notes) for index in self.results]
+        texts = (self.state.messages[i]["content"] for i in self.results if i not in self.known)
+        return {text: Job(text, notes) for text in texts if text.strip()}
 
 
 def _order(proposal: Proposal, finding: Finding) -> _Order:
@@ -105,19 +119,21 @@ def _carry_out(
     orders: Sequence[_Order], sanitiser: Sanitiser, *, mask: bool
 ) -> list[tuple[State | None, Json]]:
     """For each order, the repaired state (None if it names no result) and the counts."""
-    rewrites = iter(sanitiser.rewrite([job for order in orders for job in order.jobs]))
+    rewrites = iter(sanitiser.rewrite([job for order in orders for job in order.jobs.values()]))
     done: list[tuple[State | None, Json]] = []
     for order in orders:
         counts: Counter[str] = Counter()
-        contents = {}
-        for index in order.results:
-            rewrite, raw = next(rewrites), order.state.messages[index]["content"]
-            contents[index] = WITHHELD if rewrite.failure else rewrite.text
+        written = {}
+        for raw in order.jobs:
+            rewrite = next(rewrites)
+            written[raw] = WITHHELD if rewrite.failure else rewrite.text
             counts.update(
                 sanitiser_calls=1,
                 sanitiser_failures=int(bool(rewrite.failure)),
-                sanitiser_unchanged=int(contents[index].split() == raw.split()),
+                sanitiser_unchanged=int(written[raw].split() == raw.split()),
             )
+        contents = {i: written.get(order.state.messages[i]["content"], "") for i in order.results}
+        contents |= order.known
         state = with_contents(order.state, contents) if contents else None
         if state and mask:
             state = masked_after(state, min(contents))
