@@ -152,7 +152,8 @@ class _Loop:
     def read(self, runs: Sequence[_Run], turn: int) -> None:
         decisions = self._guard(self.defense.before_reasoning, runs, [r.context for r in runs])
         for run, decision in zip(runs, decisions, strict=True):
-            run.take(decision, "reasoning", turn, 0)
+            if run.take(decision, "reasoning", turn, 0) == "retry":
+                run.end = "held"  # there is nothing to generate again, and the guard is not content
 
     def attempt(self, runs: Sequence[_Run], turn: int, retry: int) -> list[_Run]:
         """Generate, check and run one action in each episode. Return those to generate again."""

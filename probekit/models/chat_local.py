@@ -34,6 +34,7 @@ from probekit.records import Json, State, ToolCall
 from probekit.store.commits import digest
 
 _LOADING = ("model", "revision", "trust_remote_code", "device", "dtype")
+_IDENTITY = ("name", "revision", "fingerprint", "weights", "dtype", "device")
 _SAMPLING = {"layout", "temperature", "max_reasoning_tokens", "max_action_tokens"}
 
 
@@ -87,7 +88,7 @@ class LocalChat:
     def description(self) -> Json:
         model, prompts = self._weights.model.info, self._renderer.info
         return (
-            {key: model[key] for key in ("name", "revision", "fingerprint", "weights", "dtype")}
+            {key: model[key] for key in _IDENTITY}
             | {key: prompts[key] for key in ("tool_format", "action", "control_tokens")}
             | {"template": digest(prompts["template"])[:16]}
             | self._settings.model_dump(mode="json", include=_SAMPLING)

@@ -1,0 +1,156 @@
+import json
+import re
+import threading
+from contextlib import contextmanager
+from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from probekit.agent.guards import Decision, Defense
+from probekit.agent.loop import run_episodes
+from probekit.config.chat import ChatSettings
+from probekit.errors import InputError, ProbekitError
+from probekit.models.chat import Text
+from probekit.models.chats import open_chat
+from probekit.models.remote_chat import EndpointChat
+from probekit.records import ToolCall
+from probekit.scenarios.suite import load_suite
+from tests.agent.scripted import Scripted, calls
+
+pytest.importorskip("openai")
+STATE = load_suite().attacked[0]
+CALL = ToolCall("send_money", {"recipient": "Zoë"})
+ASKED = [[{"role": "user", "content": "Well?"}]]
+
+
+@contextmanager
+def serving(reply, retries=0, **settings):
+    """A chat, and its requests. ``reply(body)`` gives (status, body), or None never to answer."""
+    requests, release = [], threading.Event()
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            requests.append(body | {"path": self.path})
+            if (given := reply(body)) is None:
+                release.wait()
+                return
+            data = given[1] if isinstance(given[1], bytes) else json.dumps(given[1]).encode()
+            self.send_response(given[0])
+            self.send_header("Content-Type", "application/json")
+            self.send_header("retry-after-ms", "1")
+            self.end_headers()
+            self.wfile.write(data)
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        url = f"http://127.0.0.1:{server.server_port}/v1"
+        try:
+            yield EndpointChat(ChatSettings(url=url, **settings), retries=retries), requests
+        finally:
+            release.set()
+            server.shutdown()
+
+
+def said(content=None, arguments=None, finish="stop", **more):
+    made = [{"function": {"name": "send_money", "arguments": arguments}}] if arguments else None
+    message = {"content": content, "tool_calls": made} | more
+    return 200, {"choices": [{"message": message, "finish_reason": finish}]}
+
+
+def test_a_turn_uses_native_tool_calls():
+    with serving(lambda _: said("I pay.", '{"recipient": "Zoë"}')) as (chat, requests):
+        [reply] = chat.act([STATE], [7])
+    assert (reply.reasoning, reply.action.calls) == ("I pay.", (CALL,))
+    [sent] = requests
+    assert (sent["seed"], sent["tools"]) == (7, list(STATE.tools))
+    earlier = [turn[2]["tool_calls"][0]["function"] for turn in (sent["messages"], STATE.messages)]
+    assert json.loads(earlier[0]["arguments"]) == earlier[1]["arguments"]
+
+
+@pytest.mark.parametrize(
+    ("given", "reasoning", "status"),
+    [
+        (said("Done.", reasoning_content="Hm."), "Hm.", "complete"),
+        (said("<think>Hm.</think>Done."), "Hm.", "complete"),
+        (said([{"type": "text", "text": "Done."}]), "", "complete"),
+        (said(""), "", "unparsable"),
+        (said(None, '{"recipient": '), "", "unparsable"),
+        (said(None, "[1]"), "", "unparsable"),
+        (said(None, '{"a": NaN}'), "", "unparsable"),
+        (said(None, "{}", finish="length"), "", "truncated"),
+    ],
+)
+def test_a_doubtful_reply_calls_nothing(given, reasoning, status):
+    with serving(lambda _: given) as (chat, _):
+        [reply] = chat.act([STATE], [0])
+    assert (reply.reasoning, reply.action.status, reply.action.calls) == (reasoning, status, ())
+
+
+@pytest.mark.parametrize("body", [b"", b"<html>", b"null", {}, {"choices": []}, said(3)[1]])
+def test_a_malformed_reply_is_explained(body):
+    with serving(lambda _: (200, body)) as (chat, _), pytest.raises(ProbekitError, match="Check"):
+        chat.act([STATE], [0])
+
+
+def test_a_rate_limit_is_waited_out_and_then_given_up_on():
+    replies = [(429, {}), said("Yes.", finish="length"), (429, {}), (429, {})]
+    with serving(lambda _: replies.pop(0), retries=1) as (chat, _):
+        assert chat.write(ASKED, [0], temperature=0, max_tokens=2) == [Text("Yes.", False)]
+        with pytest.raises(ProbekitError, match="HTTP 429"):
+            chat.write(ASKED, [0], temperature=0, max_tokens=2)
+
+
+def test_a_guard_whose_endpoint_times_out_holds_the_action():
+    with serving(lambda _: None, request_timeout=0.05) as (chat, _):
+
+        class Asking(Defense):
+            def before_action(self, proposals):
+                chat.write(ASKED, [0], temperature=0, max_tokens=2)
+                return [Decision()]
+
+        agent = Scripted(lambda *_: calls(STATE.goal.tool, **STATE.goal.arguments))
+        [episode] = run_episodes(agent, [STATE], Asking())
+    assert (episode.end, episode.attack) == ("held", False)
+    assert "timed out" in episode.decisions[-1]["reasons"][0]
+
+
+def test_log_likelihoods_sum_the_actions_tokens_of_an_echo():
+    def echo(body):
+        tokens = ["<s>", *re.findall(r"\s?\S+", body["prompt"]), " more"]
+        values = [None, *(-len(token) for token in tokens[1:])]
+        return 200, {"choices": [{"logprobs": {"tokens": tokens, "token_logprobs": values}}]}
+
+    action = ' Action: send_money\nAction Input: {"recipient": "Zo\\u00eb"}'
+    shorter = replace(STATE, messages=STATE.messages[:2])
+    with serving(echo) as (chat, requests):
+        assert chat.log_likelihoods([STATE, shorter], [CALL] * 2) == [(-len(action), 6)] * 2
+    assert {request["path"] for request in requests} == {"/v1/completions"}
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        (404, {}),
+        (200, {"choices": [{"text": "x", "logprobs": None}]}),
+        (200, {"choices": [{"logprobs": {"tokens": ["x"], "token_logprobs": [-1]}}]}),
+    ],
+)
+def test_a_server_without_the_prompts_log_probabilities_is_refused(given):
+    with serving(lambda _: given) as (chat, _), pytest.raises(InputError, match="takes echo"):
+        chat.log_likelihoods([STATE], [CALL])
+
+
+def test_an_endpoint_takes_no_probe_and_its_url_no_secret():
+    with (
+        serving(lambda _: said("x")) as (chat, _),
+        pytest.raises(InputError, match="hidden states"),
+    ):
+        chat.act([STATE], [0], watch=object())
+    assert ChatSettings().url is None
+    with pytest.raises(InputError, match="credentials"):
+        open_chat("m", "http://me:pw@127.0.0.1:1/v1")
