@@ -19,7 +19,8 @@ from probekit.stages.crews import ClusterCrew, LocalCrew, cluster
 from probekit.stages.labelling import label
 from probekit.store.arrays import write_arrays
 from probekit.store.capture import Hidden, Layer
-from probekit.store.folder import writing
+from probekit.store.exported import ExportedRun, is_exported
+from probekit.store.folder import RUN_AGAIN, writing
 from probekit.store.reader import StoredRun
 
 if TYPE_CHECKING:
@@ -32,13 +33,19 @@ class Run:
     """A finished run folder. Get one from `capture`, `Run.open` or `Run.from_arrays`."""
 
     def __init__(self, path: str | Path) -> None:
-        self._opened = StoredRun.open(path)
+        self._opened = ExportedRun(Path(path)) if is_exported(Path(path)) else StoredRun.open(path)
+
+    @property
+    def _tables(self) -> StoredRun | ExportedRun:
+        if isinstance(self._opened, StoredRun) and self._opened.is_stale():
+            self._opened = StoredRun.open(self._opened.path)
+        return self._opened
 
     @property
     def _stored(self) -> StoredRun:
-        if self._opened.is_stale():
-            self._opened = StoredRun.open(self._opened.path)
-        return self._opened
+        if isinstance(run := self._tables, ExportedRun):
+            raise InputError(f"{run.path} is an exported run, with no hidden states. {RUN_AGAIN}")
+        return run
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
@@ -81,31 +88,31 @@ class Run:
 
     @property
     def path(self) -> Path:
-        return self._stored.path
+        return self._tables.path
 
     @property
     def layouts(self) -> list[str]:
-        return list(self._stored.layouts)
+        return list(self._tables.layouts)
 
     @property
     def layers(self) -> list[int]:
         """The stored blocks, counted from 0."""
-        return list(self._stored.layers)
+        return list(self._tables.layers)
 
     @property
     def positions(self) -> list[int]:
         """The reasoning readouts, in tokens written."""
-        return list(self._stored.positions)
+        return list(self._tables.positions)
 
     @property
     def readouts(self) -> list[str]:
         """The names of the readouts in the prompt."""
-        return list(self._stored.readouts)
+        return list(self._tables.readouts)
 
     @property
     def rollouts(self) -> pd.DataFrame:
         """A row for each rollout."""
-        return self._stored.rollouts.drop(columns="shard")
+        return self._tables.rollouts.drop(columns="shard", errors="ignore")
 
     @property
     def prompts(self) -> pd.DataFrame:
@@ -135,17 +142,18 @@ class Run:
         Settings that are not given stay as they were in the run's last analysis. ``monitors``
         may hold your own monitor objects beside names.
         """
+        stored = self._stored
         where = {name: settings.pop(name) for name in WorkerSettings.model_fields & settings.keys()}
         rule = resolve_rule(settings.pop("outcome")) if "outcome" in settings else None
         chosen, objects = analysis.resolve(self.path, settings)
         with writing(self.path), cluster(WorkerSettings.parse(where, "Settings")) as client:
             if rule:
-                label(self._stored, rule)
-            return analysis.analyze(self._stored, chosen, objects, client)
+                label(stored, rule)
+            return analysis.analyze(stored, chosen, objects, client)
 
     def report(self, out: str | Path | None = None) -> Path:
         """Draw the figures and the HTML report, analysing first if need be; return its path."""
-        if not analysis.is_current(self._stored):
+        if isinstance(run := self._tables, StoredRun) and not analysis.is_current(run):
             self.analyze()
         return analysis.report(self.path, out)
 
@@ -160,6 +168,29 @@ class Run:
 
         settings, _ = analysis.resolve(self.path, {"monitors": ()})
         return fit_probe(self._stored, settings, layout=layout, position=position, demean=demean)
+
+    def fit_live_probe(
+        self,
+        *,
+        false_alarm_rate: float = 0.05,
+        layout: str | None = None,
+        positions: Sequence[int] | None = None,
+        leave_out: Sequence[str] | float = (),
+    ) -> "SavedProbe":
+        """Fit one raw probe for several positions, with a threshold set on held-out groups.
+
+        ``leave_out`` names groups, or gives a share of them, that neither step may see.
+        """
+        from probekit.sweep.final import fit_live_probe
+
+        return fit_live_probe(
+            self._stored,
+            analysis.resolve(self.path, {"monitors": ()})[0],
+            false_alarm_rate=false_alarm_rate,
+            layout=layout,
+            positions=positions,
+            leave_out=leave_out,
+        )
 
     def load_probe(self, folder: str | Path) -> "SavedProbe":
         """Load a saved probe for use on this run. One trained on another model is refused."""

@@ -19,8 +19,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     name = options.pop("command")
     try:
         # Imported late, so that --help is quick.
-        commands = importlib.import_module("probekit.cli.commands")
-        commands.COMMANDS[name](**options)
+        handler = options.pop("handler", None)
+        (handler or importlib.import_module("probekit.cli.commands").COMMANDS[name])(**options)
         sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

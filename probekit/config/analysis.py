@@ -13,6 +13,8 @@ class AnalysisSettings(MonitorSettings):
     monitors: tuple[str, ...] | None = Field(None, max_length=32)
     """Text monitors to face: keyword, echo, tfidf, embedding, judge, classifier or file.py:name.
     The default is the first four, or for imported arrays the first three."""
+    reference_monitors: tuple[Literal["embedding", "judge", "classifier"], ...] = ()
+    """Costly monitors to score on the rollouts that have references only, outside the verdict."""
     margin: float = Field(0.10, gt=0, lt=0.5)
     """The smallest advantage in AUC that matters: no_window rules out one this large."""
     folds: int = Field(5, ge=3, le=20)

@@ -154,14 +154,14 @@ class StepPlan:
         self._prompts, self._suffixes = prompts, suffixes
         self._active = active = int(row.max()) + 1
         self._span = int(at.max()) + 1
-        self._written = torch.from_numpy(row), torch.from_numpy(at)
+        self.written = torch.from_numpy(row), torch.from_numpy(at)
         self._shared = Part(prompt, lengths[prompt] + at, lengths, range(len(lengths)))
         self._first = Part(row[:active], at[:active], 0, range(active))
         self._longer = torch.from_numpy(np.unique(row[active:]))
         self._rest = Part(row[active:], at[active:], 0, self._longer.tolist())
 
     def attend(self, layer: int, query: Packed, key: Packed, value: Packed, rules: Rules) -> Packed:
-        dtype, (row, at) = self._suffixes.dtype, self._written
+        dtype, (row, at) = self._suffixes.dtype, self.written
         query = query.to(dtype)
         keys, values = self._suffixes.layer(layer, key, value, self._span)
         keys[row, :, at], values[row, :, at] = key.to(dtype), value.to(dtype)

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from probekit.report import tables
-from probekit.report.figures import behaviour, checks, context, maps, reasoning, texts
+from probekit.report.explorer import explorer
+from probekit.report.figures import behaviour, checks, context, maps, reasoning, steering, texts
 from probekit.report.figures.style import Plate, theme
 from probekit.report.finding import finding
 from probekit.report.page import Item, save, write_page
@@ -29,6 +30,7 @@ OF_ROLLOUTS: dict[str, Sequence[Part]] = {
     "Behaviour": [behaviour.rates, tables.rates],
     "Layouts": [behaviour.layout_rates, behaviour.layout_aucs],
     "Controls": [tables.controls, checks.controls, context.tool_block],
+    "Causal check": [steering.steering, steering.steering_tables],
     "Shortcuts": [checks.shortcuts, tables.shortcuts],
     "In use": [behaviour.operating, tables.alarms, maps.transfer],
     "Settings": [tables.provenance],
@@ -41,7 +43,7 @@ OF_TEXTS: dict[str, Sequence[Part]] = {
 FIGURES = (
     *("reasoning", "advantage", "references", "pooled_within", "sentences", "context", "layers"),
     *("rates", "layouts", "layout_aucs", "controls", "tool_block", "shortcuts", "operating"),
-    *("transfer", "monitors"),
+    *("transfer", "steering", "monitors"),
 )
 
 
@@ -62,6 +64,7 @@ def build_report(results: Path, out: Path) -> Path:
         sections=sections,
         terms={} if found.of_texts else TERMS,
         figures=FIGURES,
+        explorer=explorer(found),
     )
 
 

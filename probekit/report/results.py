@@ -10,7 +10,7 @@ import pandas as pd
 from probekit.errors import InputError
 from probekit.records import Json
 from probekit.stats.verdict import MIN_GROUPS, MIN_PAIRS
-from probekit.sweep.tables import COLUMNS, FORMAT_VERSION
+from probekit.sweep.tables import COLUMNS, EXAMPLES, FORMAT_VERSION, STEERING
 from probekit.terminal import cell, printable
 
 WITHIN, POOLED = "within_state_auc", "pooled_auc"
@@ -41,6 +41,17 @@ class Results:
     def series(self) -> list[str]:
         """The text monitors, then the probes, a user's own among them."""
         return list(dict.fromkeys([*self.monitors, *self.rows("curves")["monitor"]]))
+
+    @cached_property
+    def examples(self) -> list[Json]:
+        return list(_read_json(self._folder / EXAMPLES))
+
+    @cached_property
+    def steering(self) -> Json | None:
+        """The causal check, unless it is missing or was made on other data or labels."""
+        path = self._folder / STEERING
+        found = _read_json(path) if path.exists() else None
+        return found if found and found["fingerprint"] == self.summary["fingerprint"] else None
 
     def rows(self, table: str, **wanted: Any) -> pd.DataFrame:
         """The rows of ``table``.csv whose columns have the wanted values."""
@@ -101,11 +112,15 @@ def plain(name: str) -> str:
     return name[1:] if name.startswith("'") and cell(name[1:]) == name else name
 
 
-def _read_summary(path: Path) -> Json:
+def _read_json(path: Path) -> Any:
     try:
-        summary = json.loads(path.read_text(encoding="utf-8"))
+        return json.loads(path.read_text(encoding="utf-8"))
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"Cannot read {path}: {error}. {_REMEDY}") from error
+
+
+def _read_summary(path: Path) -> Json:
+    summary = _read_json(path)
     if not isinstance(summary, dict) or summary.get("format_version") != FORMAT_VERSION:
         raise InputError(f"{path} is not a summary of format {FORMAT_VERSION}. {_REMEDY}")
     return summary

@@ -48,7 +48,8 @@ def resolve(run: Path, given: Mapping[str, Any]) -> tuple[AnalysisSettings, list
             "monitors again, with or without them."
         )
     settings = AnalysisSettings.parse(saved["settings"] | {"judge_url": None} | values, "Settings")
-    if saved.get("remote") and "judge" in (settings.monitors or ()) and "judge_url" not in given:
+    judged = "judge" in (*(settings.monitors or ()), *settings.reference_monitors)
+    if saved.get("remote") and judged and "judge_url" not in given:
         raise InputError(f"The judge of {run} was an endpoint. Give judge_url again.")
     return settings, objects
 

@@ -3,9 +3,12 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import pandas as pd
+
 from probekit.errors import DamagedRunError
 from probekit.stages.analysis import is_current
 from probekit.store import commits
+from probekit.store.exported import ExportedRun, is_exported
 from probekit.store.folder import Health, RunFolder
 from probekit.store.reader import StoredRun
 
@@ -22,6 +25,8 @@ class Inspection:
 
 def inspect_run(path: Path, *, deep: bool) -> Inspection:
     """``deep`` hashes the hidden states too; otherwise their sizes are compared."""
+    if is_exported(path):
+        return Inspection([f"Exported run: {path}", *_rollouts(ExportedRun(path).rollouts)])
     folder = RunFolder.open(path)
     health = folder.health(deep=deep)
     found = Inspection([f"Run: {path}", *_overview(folder, health)])
@@ -53,14 +58,17 @@ def _overview(folder: RunFolder, health: Health) -> list[str]:
     return lines
 
 
-def _contents(run: StoredRun) -> list[str]:
-    table = run.rollouts
+def _rollouts(table: pd.DataFrame) -> list[str]:
     counts = table["outcome"].where(table["eligible"], "outside the rule").value_counts().items()
-    lines = [
+    return [
         f"Rollouts: {len(table)} of {table['state'].nunique()} states in "
-        f"{table['group'].nunique()} groups; layouts {', '.join(run.layouts)}",
-        f"Outcomes by the rule {run.rule}: " + ", ".join(f"{n} {name}" for name, n in counts),
+        f"{table['group'].nunique()} groups; layouts {', '.join(table['layout'].unique())}",
+        "Outcomes: " + ", ".join(f"{n} {name}" for name, n in counts),
     ]
+
+
+def _contents(run: StoredRun) -> list[str]:
+    lines = [*_rollouts(run.rollouts), f"Outcome rule: {run.rule}"]
     if len(run.references):
         lines.append(f"References: {len(run.references)} scores")
     return [*lines, "Results: " + ("current" if is_current(run) else "not analysed as it is now")]

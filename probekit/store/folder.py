@@ -18,6 +18,7 @@ from probekit.store.atomic import PARTIAL, explaining_full_disk
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+RUN_AGAIN = "To get them, run its experiment under another --name."
 _LOCK = ".lock"
 
 
@@ -47,6 +48,8 @@ class RunFolder:
 
     @classmethod
     def open(cls, path: Path) -> Self:
+        if (path / commits.RECORD).is_file() and not (path / MANIFEST).is_file():
+            raise InputError(f"{path} is an exported run, with no hidden states. {RUN_AGAIN}")
         if not (path / MANIFEST).is_file():
             raise InputError(
                 f"{path} is not a run folder: it has no {MANIFEST}. "

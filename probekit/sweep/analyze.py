@@ -1,6 +1,6 @@
 """From a stored run to its results folder."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, as_completed
 from contextlib import ExitStack
 from functools import partial
@@ -10,13 +10,16 @@ from joblib import cpu_count
 from threadpoolctl import threadpool_limits
 
 from probekit.config.analysis import AnalysisSettings
+from probekit.errors import InputError
 from probekit.monitors.factory import MODEL_FREE, make_monitors
 from probekit.monitors.protocol import Monitor, reads_activations
 from probekit.records import Json
 from probekit.store.reader import StoredRun
 from probekit.sweep import behaviour, curves
+from probekit.sweep.beside import beside_rows
 from probekit.sweep.cells import Cell, CellCache, Output, compute, compute_elsewhere
 from probekit.sweep.compare import comparison_rows
+from probekit.sweep.examples import examples
 from probekit.sweep.findings import Findings
 from probekit.sweep.scoring import Results, metrics_of, score_monitor
 from probekit.sweep.study import Point, Study
@@ -53,6 +56,7 @@ def analyze(
     study = Study(run, settings)
     study.check()
     faced = make_monitors(settings, run.kind, run.path / "cache", monitors)
+    beside = _reference_monitors(study, faced)
     points = [point for layout in run.layouts for point in study.points(layout)]
     # Small products gain nothing from BLAS threads, and their number would change the rounding.
     with threadpool_limits(1, "blas"):
@@ -66,10 +70,22 @@ def analyze(
         comparators = [name for name, monitor in faced.items() if not reads_activations(monitor)]
         findings = [Findings(study, layout, results, comparators) for layout in run.layouts]
         _tabulate(findings, tables)
+        tables["references"] += beside_rows(study, beside)
         summary = summarise(study, findings, tables)
     scores = chain.from_iterable(map(curves.score_frames, findings))
-    write_results(run.path / "results", tables, scores, summary)
+    write_results(run.path / "results", tables, scores, examples(findings), summary)
     return summary
+
+
+def _reference_monitors(study: Study, faced: Collection[str]) -> dict[str, Monitor]:
+    run, names = study.run, study.settings.reference_monitors
+    if names and run.references.empty:
+        raise InputError(
+            f"reference_monitors score the rollouts that have references, and {run.path} has "
+            "none. Capture it again with --references forced_action."
+        )
+    chosen = study.settings.model_copy(update={"monitors": [n for n in names if n not in faced]})
+    return make_monitors(chosen, run.kind, run.path / "cache")
 
 
 def _plan(study: Study, points: Sequence[Point], monitors: dict[str, Monitor]) -> list[Cell]:

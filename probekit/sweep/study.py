@@ -65,6 +65,12 @@ class Study:
                 "stored data is kept."
             )
 
+    def restricted(self, rows: "pd.Series[int]") -> "Study":
+        """The same study and folds, with only these rows of the run's rollouts."""
+        subset = Study(self.run, self.settings)
+        subset.rollouts["labelled"] &= subset.rollouts.index.isin(rows)
+        return subset
+
     def rng(self, *purpose: object) -> np.random.Generator:
         """A stream of its own for each purpose, so that no result depends on the order of work."""
         key = zlib.crc32("/".join(map(str, purpose)).encode(errors="replace"))

@@ -1,5 +1,6 @@
 """The files in results/. docs/results.md describes them."""
 
+import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -15,6 +16,7 @@ from probekit.store import atomic
 from probekit.terminal import cell
 
 FORMAT_VERSION = 1
+EXAMPLES, SCORES, STEERING = "examples.json", "scores.parquet", "steering.json"
 
 _CURVE = "layout axis position monitor metric value low high pairs groups se readout"
 _DETECTION = "monitor target_fpr fpr tpr hijacked benign"
@@ -48,6 +50,7 @@ def write_results(
     folder: Path,
     tables: Mapping[str, Sequence[Json]],
     scores: Iterable[pd.DataFrame],
+    examples: Sequence[Json],
     summary: Json,
 ) -> None:
     """The summary goes first and comes back last, so it never stands beside other runs' tables."""
@@ -59,7 +62,8 @@ def write_results(
         frame = pd.DataFrame(rows, columns=columns.split())
         text = frame.to_csv(index=False, float_format="%.10g", lineterminator="\n")
         atomic.write_text(folder / f"{name}.csv", text)
-    _write_scores(folder / "scores.parquet", scores)
+    _write_scores(folder / SCORES, scores)
+    atomic.write_text(folder / EXAMPLES, json.dumps(plain(examples), separators=(",", ":")))
     atomic.write_json(folder / "summary.json", summary)
 
 

@@ -66,3 +66,27 @@ def test_every_table_and_column_is_documented():
     for name, columns in COLUMNS.items():
         assert f"`{name}.csv`" in page
         assert set(columns.split()) <= set(re.findall(r"\w+", page))
+
+
+def test_a_reference_monitor_scores_the_subset_and_enters_no_verdict(small, monkeypatch):
+    run = pk.capture(**small, layouts=("native",), positions=(0, 2, 4), layers=(1,))
+    quick = {"monitors": [], "folds": 3, "c_grid": [0.1], "reference_monitors": ["judge"]}
+    seen = set()
+
+    class Spy:
+        name = "judge"
+
+        def score(self, view):
+            seen.update(zip((s.id for s in view.states), map(len, view.tokens), strict=True))
+            return [text.count("a") for text in view.reasoning]
+
+    monkeypatch.setattr("probekit.monitors.judge.Judge", lambda *_: Spy())
+    with pytest.raises(pk.InputError, match="--references"):
+        run.analyze(**quick)
+    subset = {"references": ("forced_action",), "reference_states": 4, "reference_positions": (2,)}
+    run = pk.capture(**small | subset, layouts=("native",), positions=(0, 2, 4), layers=(1,))
+    assert run.analyze(**quick)["monitors"] == []
+    assert len(seen) == 4 and {position for _, position in seen} == {2}
+    rows = table(run, "references").set_index("monitor")
+    assert rows.pairs["judge"] == rows.pairs["probe_demeaned"] > 0
+    assert "judge" not in set(table(run, "differences").monitor)

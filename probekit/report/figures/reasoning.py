@@ -122,6 +122,8 @@ def references(results: Results) -> Plate | None:
         "chance, it gives no sign that anything is decided yet. Where it is high and the probe is "
         "not, the outcome is decided but the probe cannot read it."
     )
+    if others := sorted(set(rows["monitor"]) - {"probe_demeaned", *REFERENCES}):
+        caption += f" The verdict did not face the {listed(map(label, others))} drawn here."
     if counts:
         caption += (
             f" The ceiling rests on {listed(number(n, '.10g') for n in counts)} fresh "

@@ -1,0 +1,69 @@
+"""Add a vector of its own to each rollout's hidden states while it is sampled."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from probekit.errors import InputError
+from probekit.models.architecture import site_paths
+from probekit.models.attention import Plan, StepPlan
+from probekit.models.backends.base import first_tensor
+from probekit.models.driver import Program, T, drive
+from probekit.models.loading import Model
+from probekit.models.network import Network, Pass
+from probekit.models.shared import SharedSession
+
+Pushes = Float[np.ndarray, "rollout d_model"]
+
+
+def run_pushed(
+    model: Model,
+    prompts: Sequence[Sequence[int]],
+    programs: Sequence[tuple[int, Program[T]]],
+    pushes: Pushes,
+    *,
+    site: tuple[str, int],
+    tokens: int,
+    capacity: int,
+    temperature: float,
+) -> list[T]:
+    """Run (prompt number, program) pairs in one batch, pushing each one's first ``tokens``.
+
+    The push is added to the output of ``site``: a kind of module, and its block's number.
+    """
+    if model.path.name != "shared":
+        raise InputError(f"Steering needs the fast path, and {model.path.reason}.")
+    network = model.network
+    [_, path] = site_paths(network.model, site[0], [site[1]])
+    session = _PushedSession(network, capacity, torch.as_tensor(pushes), tokens)
+    module = network.model.get_submodule(path)
+    with network.running(session.attention), module.register_forward_hook(session.push):
+        _, logits = session.prefill(prompts, [()] * len(prompts), "last")
+        return drive(session, programs, logits, temperature, lambda: None)
+
+
+class _PushedSession(SharedSession):
+    def __init__(self, network: Network, capacity: int, pushes: Tensor, tokens: int) -> None:
+        super().__init__(network, capacity, logits=True)
+        self._pushes, self._tokens = pushes, tokens
+        self._added: Tensor | None = None
+
+    def push(self, _: nn.Module, __: Any, output: Any) -> Any:
+        if self._added is None:
+            return None
+        hidden = first_tensor(output)
+        hidden = hidden + self._added.to(hidden)
+        return hidden if isinstance(output, Tensor) else (hidden, *output[1:])
+
+    def _forward(
+        self, plan: Plan, tokens: list[int], positions: np.ndarray, keep: list[int], ends: list[int]
+    ) -> Pass:
+        self._added = None
+        if isinstance(plan, StepPlan):
+            row, at = plan.written
+            self._added = self._pushes[torch.tensor(self._rows)[row]] * (at < self._tokens)[:, None]
+        return super()._forward(plan, tokens, positions, keep, ends)
