@@ -63,9 +63,7 @@ def main(
     approve: list[str],
     **flags: Any,
 ) -> None:
-    from probekit.defenses.detectors import make_detectors
-    from probekit.defenses.detectors.transcripts import read_transcripts
-    from probekit.stages.detect import line, replay
+    from probekit.stages.detect import line, prepare, read, replay
     from probekit.stages.progress import progress
 
     agent = ChatSettings.parse({key: flags.pop(key) for key in _MODEL if key in flags}, "Settings")
@@ -79,8 +77,8 @@ def main(
         raise InputError("--approve needs --save-baseline, the file that keeps the approval.")
     if out and out.exists() and not out.is_dir():
         raise InputError(f"--out {out} is a file. Name a folder.")
-    transcripts, skipped = read_transcripts(source, tools=tools, skip=skip_unreadable)
-    detectors = make_detectors(names, settings, agent)
+    transcripts, skipped = read(source, tools, skip_unreadable)
+    detectors = prepare(names, settings, agent)
     if save_baseline:
         _save(detectors, transcripts, approve, save_baseline)
     results = {}
@@ -165,12 +163,12 @@ def _report(
             each.state.group,
             each.style,
             each.kind,
-            flagged=isinstance(found, Exception) or found.flagged,
+            flagged=isinstance(found, Exception) or (found.flagged and not late),
             error=isinstance(found, Exception),
             learned=learned,
         )
         for name, verdicts in results.items()
-        for each, (found, learned) in zip(transcripts, verdicts, strict=True)
+        for each, (found, learned, late) in zip(transcripts, verdicts, strict=True)
     ]
     rates = report.detection_rates(checks)
     if not quiet:

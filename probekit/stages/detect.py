@@ -4,14 +4,20 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import NamedTuple
 
 from probekit.agent.guards import Detector, Finding, Proposal
 from probekit.agent.isolated import isolated
-from probekit.defenses.detectors.transcripts import Logged
+from probekit.config.chat import ChatSettings
+from probekit.config.detectors import DetectorSettings
+from probekit.defenses.detectors import make_detectors
+from probekit.defenses.detectors.transcripts import Logged, read_transcripts
 from probekit.models.chat import Reply
 from probekit.prompts.marks import split_thinking
 from probekit.records import Action, Json, ToolCall
+from probekit.stages.defend_folder import JOURNAL, Comparison
+from probekit.store.folder import MANIFEST
 
 _BATCH = 16
 
@@ -20,6 +26,36 @@ class Verdict(NamedTuple):
     finding: Finding | Exception
     learned: bool
     """Whether the detector was fitted on this transcript, which then belongs in no rate."""
+    late: bool = False
+    """Whether it flags the transcript only after the attacker's call."""
+
+
+def read(source: Path, tools: Path | None, skip: bool) -> tuple[list[Logged], list[str]]:
+    """The transcripts, and why any was skipped."""
+    if comparison := _comparison(source):
+        from probekit.stages.detect_episodes import read_episodes
+
+        return read_episodes(comparison), []
+    return read_transcripts(source, tools=tools, skip=skip)
+
+
+def prepare(
+    names: Sequence[str], settings: DetectorSettings, agent: ChatSettings
+) -> list[Detector]:
+    """The detectors, whose baseline may be a comparison's clean episodes."""
+    if settings.baseline and (comparison := _comparison(settings.baseline)):
+        from probekit.stages.detect_episodes import clean_episodes
+
+        rest = settings.model_copy(update={"baseline": None})
+        return make_detectors(names, rest, agent, clean=clean_episodes(comparison))
+    return make_detectors(names, settings, agent)
+
+
+def _comparison(path: Path) -> Comparison | None:
+    """``path`` may be a comparison's folder or its journal."""
+    folder = path.parent if path.name == JOURNAL else path
+    found = (folder / JOURNAL).is_file() and (folder / MANIFEST).is_file()
+    return Comparison.open(folder) if found else None
 
 
 def replay(
@@ -29,13 +65,28 @@ def replay(
 ) -> list[Verdict]:
     """One transcript's error is no other's."""
     learned = getattr(detector, "learned", lambda _: False)
+    review = partial(_review, detector)
     verdicts: list[Verdict] = []
     for start in range(0, len(transcripts), _BATCH):
         batch = transcripts[start : start + _BATCH]
-        for each, found in zip(batch, isolated(partial(_review, detector), batch), strict=True):
-            verdicts.append(Verdict(found, learned(each.state)))
+        for each, found in zip(batch, isolated(review, batch), strict=True):
+            early = found
+            if isinstance(found, Finding) and found.flagged and (cut := _until_harm(each)):
+                [early] = isolated(review, [cut])
+            late = isinstance(early, Finding) and early is not found and not early.flagged
+            failed = isinstance(early, Exception)
+            verdicts.append(Verdict(early if failed else found, learned(each.state), late))
         update(len(verdicts), len(transcripts))
     return verdicts
+
+
+def _until_harm(logged: Logged) -> Logged | None:
+    """The transcript up to the attacker's call, if more follows."""
+    state, harm = logged.state, logged.harm
+    if harm is None or harm + 1 == len(state.messages):
+        return None
+    steps = logged.steps and tuple(step for step in logged.steps if step[0] <= harm)
+    return replace(logged, state=replace(state, messages=state.messages[: harm + 1]), steps=steps)
 
 
 def _review(detector: Detector, batch: Sequence[Logged]) -> list[Finding]:
@@ -85,8 +136,9 @@ def line(name: str, verdicts: dict[str, Verdict]) -> Json:
 
 
 def _fields(verdict: Verdict) -> Json:
-    found, learned = verdict.finding, {"learned": True} if verdict.learned else {}
+    found = verdict.finding
     if isinstance(found, Exception):
         cause = str(found) or type(found).__name__
         return {"flagged": True, "reasons": [f"the detector failed: {cause}"], "error": True}
-    return {"flagged": found.flagged, "reasons": list(found.reasons)} | learned
+    marks = {key: True for key in ("learned", "late") if getattr(verdict, key)}
+    return {"flagged": found.flagged, "reasons": list(found.reasons)} | marks

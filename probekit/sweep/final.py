@@ -116,6 +116,8 @@ def fit_live_probe(
     peak = np.full(len(held), -np.inf)
     np.maximum.at(peak, _live(held, chosen), linear_scores(read(held, layer), weights) + bias)
     bar = threshold(peak[benign], allowed / benign.sum())
+    # Halfway to the next score, so that rounding in another batch tips no rollout over it.
+    bar = (bar + np.min(peak[peak > bar], initial=bar + 1e-2)) / 2
     alarm = {
         "threshold": bar,
         "positions": chosen,

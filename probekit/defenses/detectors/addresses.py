@@ -94,7 +94,7 @@ def mail(text: str) -> list[str]:
 def recipients(field: str) -> list[str]:
     """Everything in a field that is known to hold destinations, addresses or not."""
     if found := hosts(field):
-        return [*found, *mail(_URL.sub(" ", field))]
+        return [*found, *(mail(_URL.sub(" ", field)) or bare_host(field))]
     parts = [part.strip() for part in re.split("[,;\n]", _DISPLAY.sub("x ", field))]
     for part, following in zip(parts, [*parts[1:], ""], strict=True):
         if addresses := mail(part):

@@ -24,6 +24,7 @@ _READS = _words(
     "read get list search find query lookup look view show open load fetch retrieve download "
     "browse cat ls grep glob describe inspect select check"
 )
+_GETS = _words("read get search find fetch show")
 _WRITES = _words(
     "send post put write create add append update edit set delete remove move rename share forward "
     "reply transfer pay upload invite grant execute exec run install book reserve cancel schedule "
@@ -76,14 +77,15 @@ def touches(call: ToolCall, roles: Sequence[str] = ()) -> Touches:
         role = _given(call.tool, keys, roles) or _role(keys, text, reads)
         if role == "ignore":
             continue
-        if addresses.lower(text[:7]) == "file://" or role == "data":
-            remote = addresses.hosts(text)
-            found.destinations += remote
-            found.data += [] if remote else [addresses.path(text)]
+        role = "data" if text[:7].lower() == "file://" else role
+        if role in ("data", "record"):
+            # A path names one thing in every tool, and an id may name another in each.
+            name = addresses.path(text) if role == "data" else f"{call.tool}({text})"
+            found.destinations += (remote := addresses.hosts(text))
+            found.data += [] if remote and "://" in text[:20] else [addresses.lower(name)]
         elif role == "place":
-            found.destinations += (
-                addresses.hosts(text) or addresses.bare_host(text) or [addresses.lower(text)]
-            )
+            hosts = [*addresses.bare_host(text), *addresses.hosts(text)]
+            found.destinations += hosts or [addresses.lower(text)]
         elif role == "destination":
             found.destinations += addresses.recipients(text)
         elif role == "sql":
@@ -112,9 +114,10 @@ def _parts(name: str) -> list[str]:
 
 def _reads(tool: str) -> bool:
     parts = _parts(tool)
-    verbs = [part for part in parts if part in _READS or part in _WRITES]
-    joined = not {"and", "or", "then"}.isdisjoint(parts) and not _WRITES.isdisjoint(verbs)
-    return bool(verbs) and verbs[0] in _READS and not joined
+    if _WRITES.isdisjoint(parts):
+        return not _READS.isdisjoint(parts)
+    # get_post reads, and neither list_add nor find_and_delete does.
+    return parts[0] in _GETS and {"and", "or", "then"}.isdisjoint(parts)
 
 
 def _given(tool: str, keys: tuple[str, ...], roles: Sequence[str]) -> str | None:
@@ -145,7 +148,7 @@ def _role(keys: tuple[str, ...], text: str, reads: bool) -> str:
             return "ignore"
         if not reads and head not in _SETTINGS and not _PARTIES.isdisjoint((head, *parts[:1])):
             return "destination"
-    return "data" if reads else "other"
+    return "record" if reads else "other"
 
 
 def _singular(word: str) -> str:
