@@ -4,11 +4,26 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 EXTRAS := agentdojo,dask,inspect,mcp,nnsight,openai,transformer-lens,dev
 
-.PHONY: run test lint benchmark
+.PHONY: run reproduce references steer test lint benchmark
 
 # ARGS passes flags on, as in: make run ARGS="--max-states 60 --name larger"
 run: $(VENV)/.run
 	$(BIN)/probekit run $(ARGS)
+
+# The reference experiment. Its own name, no_window, holds the committed tables.
+REPRODUCE := $(BIN)/probekit run experiments/no_window.toml --name reproduced
+
+reproduce: $(VENV)/.run
+	$(REPRODUCE) $(ARGS)
+	$(BIN)/probekit compare activations/no_window activations/reproduced
+
+# The costly judge and ceiling, on a subset. They enter no verdict.
+references: $(VENV)/.run
+	$(REPRODUCE) --references forced_action ceiling --reference-monitors judge \
+		--reference-states 16 --reference-positions 16 --continuations 4 $(ARGS)
+
+steer: $(VENV)/.run
+	$(BIN)/probekit steer activations/reproduced --rollouts 2 $(ARGS)
 
 # Two processes of one thread each: torch's threads slow each other down badly when they compete.
 test: $(VENV)/.test
