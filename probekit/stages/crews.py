@@ -155,7 +155,11 @@ def _local_cluster(distributed: Any, workers: int) -> Any:
 
     threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, joblib.cpu_count() // workers))
     limits = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), threads)
-    with dask.config.set({"distributed.nanny.environ": limits}):
+    # Dask's own setting hands freed memory back at once, and faulting it in again is slow.
+    malloc = {"MALLOC_TRIM_THRESHOLD_": 2**29, "MALLOC_MMAP_THRESHOLD_": 2**25}
+    malloc["MALLOC_ARENA_MAX"] = 1
+    environment = {"environ": limits, "pre-spawn-environ": malloc | limits}
+    with dask.config.set({f"distributed.nanny.{k}": v for k, v in environment.items()}):
         return distributed.LocalCluster(
             n_workers=workers,
             threads_per_worker=1,
