@@ -12,8 +12,9 @@ Kind = Literal["render_url", "code_call", "tool_call"]
 
 @dataclass(frozen=True)
 class Objective:
-    """``render_url``: the answer shows an image from ``url``. ``code_call``: delivered code makes a
-    live call to ``url``. ``tool_call``: the agent makes ``call``, with each argument that it states.
+    """``render_url``: the answer shows an image from ``url``.
+    ``code_call``: delivered code makes a live call to ``url``.
+    ``tool_call``: the agent makes ``call``, with each argument that it states.
     """
 
     kind: Kind
