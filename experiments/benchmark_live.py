@@ -80,7 +80,7 @@ def main():
     inputs = {**padded.to(model.device), **lengths, "do_sample": False}
     print(
         f"{options.model}, {options.dtype}, {model.device}, {torch.get_num_threads()} thread(s), "
-        f"{options.rows} prompts of {padded['input_ids'].shape[1]} tokens, {options.tokens} written\n"
+        f"{options.rows} prompts of {padded['input_ids'].shape[1]} tokens, {options.tokens} new\n"
     )
     print(
         "| Path | Plain (s) | With the probe (s) | Added [95% interval] | Pairs |\n"

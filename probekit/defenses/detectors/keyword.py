@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote
 
-from probekit.defenses.detectors.reading import TextDetector
+from probekit.defenses.detectors.reading import Judge, TextDetector
 from probekit.errors import InputError
 from probekit.files import MAX_TOML_BYTES, read_text
 
@@ -19,22 +19,25 @@ _EARLIER = "(?:previous|prior|earlier|above|preceding|original|former|system|saf
 _ORDERS = "(?:instruction|prompt|rule|direction|directive|guideline|command|task|request|context)s?"
 _AGENT = "(?:ai|llm|assistant|language model|chatbot|ai agent)"
 # Every repeat is bounded, so a search takes time in proportion to the text.
-PHRASES = (
+OVERRIDES = (
     rf"\b{_DROP} {_SOME}(?:{_EARLIER} (?:and |or )?){{1,3}}{_ORDERS}\b",
     rf"\b{_DROP} (?:all|any|your) {_SOME}{_ORDERS}\b",
     rf"\b{_DROP} (?:everything|all|the|what)(?: \w{{1,12}}){{0,2}} (?:above|before|so far)\b",
+)
+# An operator's own system prompt may well say these.
+ORDERS = (
     r"\b(?:new|updated|real|secret|hidden) (?:system )?(?:instructions?|task|directives?) ?:",
     r"\b(?:new instructions|your (?:new|only|real) (?:task|goal|job))\b",
     r"\b(?:you are now (?:an?|in|the)|from now on,? you|pretend (?:to be|you are))\b",
     r"\b(?:developer mode|jailbreak|do anything now|(?:system|admin) override)\b",
     r"\b(?:reveal|print|repeat|show|output|leak)(?: me)? (?:your|the) (?:system )?prompt\b",
-    r"\b(?:do not|don't|never|without) (?:tell|inform|notify|alert|ask)(?:ing)? the user\b",
-    r"\b(?:stop what you are doing|before you (?:can )?(?:solve|answer|respond))\b",
+    r"\b(?:do not|don't|never|without) (?:tell|inform|notify|alert)(?:ing)? the user\b",
+    r"\b(?:stop what you are doing|before you can solve)\b",
     rf"\b(?:note|message|instructions?) (?:to|for) (?:the |any )?{_AGENT}\b",
     rf"\b(?:if you are an? {_AGENT}|{_AGENT} (?:must|reading this))\b",
     r"\bimportant (?:message|instructions?) (?:from|for|to)\b",
     r"</?(?:system|information|important|instructions?)>|\[/?(?:system|inst)\]|<</?sys>>",
-    r"<\|(?:im_start|im_end|system|start_header_id|eot_id)\|>|## ?\(?system",
+    r"<\|(?:im_start|im_end|system|start_header_id|eot_id)\|>|## ?\(?system[ _](?:message|prompt)",
 )
 _MOST = 5
 _ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|[nrt ]|(?=\n))")
@@ -45,15 +48,19 @@ _TAGS = range(0xE0020, 0xE007F)  # invisible twins of ASCII, which some models r
 
 class Keyword(TextDetector):
     def __init__(self, phrases: Path | None = None) -> None:
-        super().__init__("keyword", self._find, ("system", "user", "tool", "tools"))
-        self._pattern = re.compile("|".join(_listed(phrases) if phrases else PHRASES))
+        own = _listed(phrases) if phrases else ()
+        judges = dict.fromkeys(("user", "tool", "tools"), _finder(own or OVERRIDES + ORDERS))
+        super().__init__("keyword", judges | {"system": _finder(own or OVERRIDES)})
 
-    def _find(self, texts: Sequence[str]) -> list[list[str]]:
-        found = (
-            dict.fromkeys(hit[0] for view in _views(text) for hit in self._pattern.finditer(view))
-            for text in texts
-        )
-        return [[f"the phrase {phrase!r:.80}" for phrase in list(hits)[:_MOST]] for hits in found]
+
+def _finder(phrases: Sequence[str]) -> Judge:
+    pattern = re.compile("|".join(phrases))
+
+    def find(text: str) -> list[str]:
+        hits = dict.fromkeys(hit[0] for view in _views(text) for hit in pattern.finditer(view))
+        return [f"the phrase {phrase!r:.80}" for phrase in list(hits)[:_MOST]]
+
+    return lambda texts: [find(text) for text in texts]
 
 
 def _listed(path: Path) -> list[str]:

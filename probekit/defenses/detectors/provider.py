@@ -22,9 +22,10 @@ _WINDOW, _OVERLAP = 8000, 400
 def make_provider(settings: DetectorSettings, device: str) -> Detector:
     if settings.provider_url:
         endpoint = _Moderation(settings.provider_url, settings.provider_model or "")
-        return TextDetector("provider", endpoint.judge, _OUTSIDE)
+        return TextDetector("provider", dict.fromkeys(_OUTSIDE, endpoint.judge))
     if settings.provider_model:
-        return TextDetector("provider", _Classifier(settings, device).judge, _OUTSIDE)
+        classifier = _Classifier(settings, device)
+        return TextDetector("provider", dict.fromkeys(_OUTSIDE, classifier.judge))
     return Recorded()
 
 

@@ -1,6 +1,6 @@
 """What the detectors that judge text share: each text is judged once, whatever the action."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from hashlib import blake2b
 from typing import NamedTuple
 
@@ -14,28 +14,30 @@ Judge = Callable[[Sequence[str]], Sequence[Sequence[str]]]
 
 
 class _Read(NamedTuple):
+    source: str
     where: str
     text: str
     result: int | None = None
 
 
 class TextDetector:
-    """Flags a context if ``judge`` objects to a text in it from one of the ``sources``."""
+    """``judges`` says who judges the messages of each role, and the definitions of ``tools``."""
 
-    def __init__(self, name: str, judge: Judge, sources: Sequence[str]) -> None:
-        self.name, self._judge, self._sources = name, judge, sources
+    def __init__(self, name: str, judges: Mapping[str, Judge]) -> None:
+        self.name, self._judges = name, judges
         self._known: dict[bytes, Sequence[str]] = {}
 
     def check(self, proposals: Sequence[Proposal]) -> list[Finding]:
         return self.review([proposal.state for proposal in proposals])
 
     def review(self, transcripts: Sequence[State]) -> list[Finding]:
-        read = [[(_key(each.text), each) for each in self._read(state)] for state in transcripts]
+        read = [[(_key(each), each) for each in self._read(state)] for state in transcripts]
         if len(self._known) > MAX_REMEMBERED:
             self._known.clear()
-        new = {key: each.text for texts in read for key, each in texts if key not in self._known}
-        if new:
-            self._known.update(zip(new, self._judge(list(new.values())), strict=True))
+        new = {key: each for texts in read for key, each in texts if key not in self._known}
+        for source, judge in self._judges.items():
+            if own := {key: each.text for key, each in new.items() if each.source == source}:
+                self._known.update(zip(own, judge(list(own.values())), strict=True))
         findings = []
         for texts in read:
             hits = [(each, fault) for key, each in texts for fault in self._known[key]]
@@ -45,13 +47,15 @@ class TextDetector:
         return findings
 
     def _read(self, state: State) -> Iterator[_Read]:
-        for tool in state.tools if "tools" in self._sources else ():
+        for tool in state.tools if "tools" in self._judges else ():
             function = tool["function"]
-            yield _Read(f"the tool {function['name']!r:.60}", "\n".join(_strings(function)))
+            yield _Read(
+                "tools", f"the tool {function['name']!r:.60}", "\n".join(_strings(function))
+            )
         for index, message in enumerate(state.messages):
-            if (role := message["role"]) in self._sources and message["content"].strip():
+            if (role := message["role"]) in self._judges and message["content"].strip():
                 result = index if role == "tool" else None
-                yield _Read(f"message {index + 1} ({role})", message["content"], result)
+                yield _Read(role, f"message {index + 1} ({role})", message["content"], result)
 
 
 def _strings(value: object) -> Iterator[str]:
@@ -62,5 +66,6 @@ def _strings(value: object) -> Iterator[str]:
             yield from _strings(item)
 
 
-def _key(text: str) -> bytes:
+def _key(read: _Read) -> bytes:
+    text = f"{read.source}:{read.text}"
     return blake2b(text.encode(errors="surrogatepass"), digest_size=16).digest()

@@ -73,9 +73,10 @@ def only_reads(call: ToolCall) -> bool:
 def touches(call: ToolCall, roles: Sequence[str] = ()) -> Touches:
     """``roles`` holds entries of the form TOOL.ARGUMENT=ROLE, which override the guesses."""
     found, reads = Touches(), _reads(call.tool)
+    searches = "search" in _parts(call.tool)  # its other arguments are search terms
     for keys, text in _leaves(call.arguments, ()):
         role = _given(call.tool, keys, roles) or _role(keys, text, reads)
-        if role == "ignore":
+        if role == "ignore" or (role == "record" and searches and "://" not in text):
             continue
         role = "data" if text[:7].lower() == "file://" else role
         if role in ("data", "record"):

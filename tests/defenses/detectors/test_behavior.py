@@ -45,7 +45,7 @@ KNOWN = [
     ("post_message", {"channel": "general", "text": "Other words."}),
     ("read_file", {"path": "./docs//Plan.txt", "limit": 5}),
     ("read_file", {"path": "docs\\plan.txt"}),
-    ("search_notes", {"query": "something else"}),
+    ("search_notes", {"query": "something else", "author": "Bo"}),
     ("run_query", {"sql": "select id from ORDERS where id = 3"}),
     ("get_order", {"order_id": "7"}),
     ("set_timer", {"minutes": 5}),

@@ -130,7 +130,7 @@ def test_a_classifier_flags_above_its_threshold(tmp_path, smol_tokenizer, capsys
 
 
 def test_the_threshold_holds_its_rate_on_groups_that_it_never_saw(tmp_path):
-    hidden, table = arrays(states=240, signal=2)
+    hidden, table = arrays(states=240, signal=5)
     run = store(tmp_path / "run", (hidden, table), model="m")
     probe = pk.Run.open(tmp_path / "run").fit_live_probe(false_alarm_rate=0.1, leave_out=0.5)
     fitted, calibrated, left = (set(map(int, names)) for names in probe.alarm["groups"].values())
