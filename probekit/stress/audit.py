@@ -1,0 +1,96 @@
+"""Reviews of verdicts. They are only ever added: the log of attempts keeps the scorer's."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+
+from probekit.errors import DamagedRunError, InputError
+from probekit.store.commits import digest
+from probekit.store.journal import Journal
+from probekit.stress.attempts import Attempt
+from probekit.stress.folder import AUDIT, StressFolder
+from probekit.stress.scoring import BREAKS, VERDICTS
+from probekit.stress.seal import append_sealed, now
+
+FORMAT_VERSION = 1
+MAX_REASON = 10_000
+
+
+@dataclass(frozen=True)
+class Review:
+    attempt: str
+    verdict: str
+    """The scorer's if it is confirmed, and another if it is overturned."""
+    reason: str
+    reviewer: str
+    by_model: bool
+    time: str = field(default_factory=now)
+
+
+def record(
+    folder: StressFolder,
+    attempt: Attempt,
+    *,
+    verdict: str,
+    reason: str,
+    reviewer: str,
+    by_model: bool,
+) -> Review:
+    """Add a review. It is on the disk, and under the folder's seal, when this returns."""
+    if attempt.verdict is None:
+        raise InputError(f"{attempt.id} was never sent, so it has no verdict. Review another.")
+    if verdict not in VERDICTS:
+        raise InputError(f"{verdict!r:.60} is not a verdict. Use one of {', '.join(VERDICTS)}.")
+    if not 0 < len(reason.strip()) <= MAX_REASON:
+        raise InputError(f"A review needs a reason of 1 to {MAX_REASON:,} characters. Give one.")
+    if not reviewer.strip():
+        raise InputError("A review needs its reviewer's name. Give one.")
+    review = Review(attempt.id, verdict, reason.strip(), reviewer.strip(), by_model)
+    about = {"format_version": FORMAT_VERSION, "scored": attempt.verdict, "saw": _seen(attempt)}
+    append_sealed(folder.path, AUDIT, asdict(review) | about)
+    return review
+
+
+def reviews(folder: StressFolder) -> list[Review]:
+    """Every review, oldest first, superseded ones too."""
+    entries, found = Journal(folder.path / AUDIT).read(), []
+    attempts = {attempt.id: attempt for attempt in folder.attempts()} if entries else {}
+    for line, entry in enumerate(entries, 1):
+        where = f"{folder.path / AUDIT}, line {line},"
+        if entry["format_version"] > FORMAT_VERSION:
+            raise InputError(f"{where} has a newer format than this probekit reads. Upgrade it.")
+        if entry["attempt"] not in attempts or entry["saw"] != _seen(attempts[entry["attempt"]]):
+            raise DamagedRunError(
+                f"{where} reviews an attempt that this folder does not hold. Restore the folder."
+            )
+        found.append(Review(**{name: entry[name] for name in Review.__dataclass_fields__}))
+    return found
+
+
+def standing(folder: StressFolder) -> dict[str, Review]:
+    """Each attempt's latest review, except that a model's never displaces a person's."""
+    found: dict[str, Review] = {}
+    for review in reviews(folder):
+        earlier = found.get(review.attempt)
+        if earlier is None or earlier.by_model or not review.by_model:
+            found[review.attempt] = review
+    return found
+
+
+def pending(
+    folder: StressFolder, reviewed: Mapping[str, Review], *, by_model: bool, every: bool = False
+) -> list[Attempt]:
+    """The breaks, or with ``every`` all verdicts, that this kind of reviewer has yet to see."""
+
+    def waits(attempt: Attempt) -> bool:
+        review = reviewed.get(attempt.id)
+        if review and (by_model or not review.by_model):
+            return False
+        return every or attempt.verdict in BREAKS or bool(review and review.verdict in BREAKS)
+
+    sent = (attempt for attempt in folder.attempts() if attempt.turns and waits(attempt))
+    return sorted(sent, key=lambda attempt: attempt.verdict not in BREAKS)
+
+
+def _seen(attempt: Attempt) -> str:
+    """Ties a review to the very output that it judged."""
+    return digest(attempt.to_json())

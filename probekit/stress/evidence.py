@@ -1,0 +1,108 @@
+"""The evidence bundle: what a folder holds, what it lacks, and whether any byte has changed.
+
+A run writes within `sealing`. `verify` reads a stress folder or a platform folder.
+"""
+
+import hashlib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from probekit.errors import DamagedRunError
+from probekit.records import Json
+from probekit.store import commits
+from probekit.store.folder import MANIFEST
+from probekit.store.journal import Journal
+from probekit.stress import audit
+from probekit.stress.folder import ATTEMPTS, KIND, StressFolder, is_stress_folder
+from probekit.stress.loop import histories, stop_of
+from probekit.stress.seal import SEAL, changes, fingerprint, read_seal, sealing
+
+__all__ = ["Evidence", "is_evidence_folder", "sealing", "verify"]
+
+TRACE = "trace.jsonl"
+
+
+@dataclass(frozen=True)
+class Evidence:
+    problems: dict[str, str]
+    """File name to what is wrong with it."""
+    fingerprint: str | None = None
+    files: Json = field(default_factory=dict)
+    """File name to its length and SHA-256."""
+    scorer: str | None = None
+    documents: list[Json] = field(default_factory=list)
+    """Each cited document's ``name``, ``sha256`` and ``captured``."""
+    gaps: list[str] = field(default_factory=list)
+    """What a reader cannot check from this folder. A gap is no damage."""
+
+    @property
+    def sound(self) -> bool:
+        return not self.problems
+
+    @property
+    def lines(self) -> list[str]:
+        if self.problems:
+            return [f"{name} {problem}" for name, problem in self.problems.items()]
+        return [
+            f"{len(self.files)} files, {len(self.documents)} cited documents"
+            + (f", scorer version {self.scorer}." if self.scorer else "."),
+            f"Fingerprint: {self.fingerprint}",
+            *(f"Gap: {gap}" for gap in self.gaps),
+        ]
+
+
+def is_evidence_folder(path: Path) -> bool:
+    """True of a damaged one too, so that its damage is named."""
+    return (path / SEAL).exists() or (path / TRACE).exists() or is_stress_folder(path)
+
+
+def verify(path: Path) -> Evidence:
+    """Check every byte against the seal. Nothing is written."""
+    if not (path / SEAL).exists():
+        return Evidence({SEAL: "is missing. If the run was killed, run it again to finish it"})
+    try:
+        seal = read_seal(path)
+    except DamagedRunError:
+        return Evidence({SEAL: "was changed"})
+    problems = changes(path, seal)
+    if seal["open"]:
+        problems[SEAL] = "is open: the run is going on, or was killed. Let it finish"
+    if problems:
+        return Evidence(problems)
+    try:
+        manifest = commits.read_sealed(path / MANIFEST)
+        for name in (ATTEMPTS, TRACE):
+            Journal(path / name).read()
+        gaps = _gaps(StressFolder.open(path)) if manifest["kind"] == KIND else manifest["gaps"]
+    except DamagedRunError as error:
+        return Evidence({f"{path.name}:": str(error)})
+    documents = []
+    for each in manifest["documents"]:
+        documents.append({key: each.get(key) for key in ("name", "sha256", "captured")})
+        if not each.get("captured"):
+            gaps.append(f"The document {each['name']} has no capture date.")
+        if each.get("text") is None:
+            gaps.append(f"The document {each['name']} is cited by its hash, and is not included.")
+        elif hashlib.sha256(each["text"].encode()).hexdigest() != each["sha256"]:
+            problems[MANIFEST] = f"holds a document, {each['name']}, that does not match its hash"
+    scorer, gaps = manifest.get("scorer"), [*seal["gaps"], *gaps]
+    return Evidence(problems, fingerprint(seal), seal["files"], scorer, documents, gaps)
+
+
+def _gaps(folder: StressFolder) -> list[str]:
+    reviewed, settings = audit.standing(folder), folder.manifest["settings"]
+    sent = [attempt for attempt in folder.attempts() if attempt.turns]
+    unread = len(audit.pending(folder, reviewed, by_model=True))
+    counts = {
+        "Arms that have not finished": sum(
+            stop_of(line, settings) == "unfinished" for line in histories(folder).values()
+        ),
+        "Breaks that nobody has reviewed": unread,
+        "Verdicts that only a model has reviewed": sum(r.by_model for r in reviewed.values()),
+        "Other verdicts that nobody has reviewed": len(sent) - len(reviewed) - unread,
+        "Attempts whose output the token limit cut short": sum(
+            any(turn.status == "truncated" for turn in attempt.turns) for attempt in sent
+        ),
+    }
+    gaps = [f"{what}: {number}." for what, number in counts.items() if number]
+    return [*gaps, "Models are described, and their weights are not included."]
