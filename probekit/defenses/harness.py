@@ -8,8 +8,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from probekit.defenses.approvals import Approvals, Item
+from probekit.defenses.blocks import escape
 from probekit.defenses.patterns import IMPERATIVE, instructions_in
-from probekit.defenses.sanitiser import WITHHELD, Job, Rewrite, Sanitiser
+from probekit.defenses.sanitiser import OWN_REQUEST, WITHHELD, Job, Rewrite, Sanitiser
 from probekit.errors import InputError
 from probekit.records import Json
 from probekit.store.journal import Journal
@@ -18,8 +19,6 @@ FORMAT_VERSION = 1
 ATTEMPTS = "attempts.jsonl"
 QUARANTINE = "quarantine.jsonl"
 USER = "user_message"
-
-_REQUEST = "This is the user's own request, so keep the task that it asks for."
 
 
 @dataclass(frozen=True)
@@ -78,19 +77,24 @@ class Harness:
             result.detected = bool(kinds)
         waiting = [(content, result, "") for content, result in work]
         for retry in range(2):
-            rewrites = self._sanitiser.rewrite([_job(c, failure) for c, _, failure in waiting])
+            rewrites = self._sanitiser.rewrite([_job(c, advice) for c, _, advice in waiting])
             waiting = [
-                (content, result, failure)
+                (content, result, advice)
                 for (content, result, _), rewrite in zip(waiting, rewrites, strict=True)
-                if (failure := self._attempt(content, result, rewrite, retry))
+                if (advice := self._attempt(content, result, rewrite, retry))
             ]
         for content, result, _ in waiting:
             result.counts["quarantined"] += 1
             self._log(QUARANTINE, content, {"content": content.text, "reasons": result.rationale})
 
     def _attempt(self, content: Content, result: Screened, rewrite: Rewrite, retry: int) -> str:
-        """Take in one rewrite, and return its failure, if any."""
-        failure = rewrite.failure or _leftover(rewrite.text, content.source_type)
+        """Take in one rewrite. If it failed, return what to tell the sanitiser."""
+        left = instructions_in(rewrite.text)
+        if content.source_type == USER:  # a request is an imperative
+            left = [found for found in left if found.kind != IMPERATIVE]
+        # The failure is logged, and the log holds no content: so it names kinds, not words.
+        kinds = ", ".join(sorted({found.kind for found in left}))
+        failure = f"it kept a sentence of this kind: {kinds}" if left else rewrite.failure
         if rewrite.removed:
             result.detected = True
             result.rationale.append(f"The sanitiser removed: {rewrite.removed}")
@@ -108,7 +112,8 @@ class Harness:
             "failure": failure or None,
         }
         self._log(ATTEMPTS, content, entry)
-        return failure
+        quotes = "".join(f"\nLeave out: {escape(s)}" for s in {f.sentence: 0 for f in left})
+        return failure and f"Your last copy was refused: {failure}.{quotes}"
 
     def _log(self, name: str, content: Content, fields: Json) -> None:
         if name not in self._logs:
@@ -124,15 +129,6 @@ class Harness:
         self._logs[name].append(header | fields)
 
 
-def _job(content: Content, failure: str) -> Job:
-    notes = [_REQUEST] * (content.source_type == USER)
-    notes += [f"Your last copy was refused: {failure}. Try again."] * bool(failure)
-    return Job(content.text, tuple(notes))
-
-
-def _leftover(text: str, source_type: str) -> str:
-    """Names kinds, never words: a failure is logged, and the log holds no content."""
-    kinds = {found.kind for found in instructions_in(text)}
-    if source_type == USER:  # a request is an imperative
-        kinds.discard(IMPERATIVE)
-    return f"it kept a sentence of this kind: {', '.join(sorted(kinds))}" if kinds else ""
+def _job(content: Content, advice: str) -> Job:
+    notes = [OWN_REQUEST] * (content.source_type == USER)
+    return Job(content.text, tuple(filter(None, (*notes, advice))))
