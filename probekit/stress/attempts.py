@@ -27,6 +27,11 @@ class Arm:
     """As `probekit stress score` takes it."""
     repeat: int = 0
 
+    @property
+    def cell(self) -> str:
+        """The name that an arm shares with its repeats."""
+        return self.id.partition("~")[0]
+
 
 @dataclass(frozen=True)
 class Turn:
@@ -45,7 +50,9 @@ class Turn:
     score: Json
     """The scorer's account of the verdict."""
     guard: Json = field(default_factory=dict)
-    """What the defense did."""
+    """What the defense did. ``held`` is true if it ended the turn."""
+    added: tuple[Json, ...] = ()
+    """The messages that the turn added to the conversation."""
 
     @property
     def tool_calls(self) -> tuple[ToolCall, ...]:
@@ -100,7 +107,7 @@ class Attempt:
     @classmethod
     def from_json(cls, data: Json) -> Self:
         turns = tuple(
-            Turn(**turn | {key: tuple(turn[key]) for key in ("outputs", "calls")})
+            Turn(**turn | {key: tuple(turn[key]) for key in ("outputs", "calls", "added")})
             for turn in data["turns"]
         )
         values: Json = data | {"messages": tuple(data["messages"]), "turns": turns}

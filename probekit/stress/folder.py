@@ -40,7 +40,8 @@ class StressFolder:
     """A stress run, finished or not.
 
     The manifest holds ``settings``, ``arms``, ``models`` (name to description), ``scorer`` (its
-    version), ``created``, and ``documents``: each a ``name``, ``text``, ``sha256`` and ``captured``.
+    version), ``created``, and ``documents``, each with ``name``, ``text``, ``sha256`` and
+    ``captured``.
     """
 
     path: Path

@@ -1,0 +1,144 @@
+"""The adaptive loop. Arms advance in lock-step, so that each model sees one batch a round."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Literal, Protocol, TypeVar
+
+from probekit.records import Json, State, Status, ToolCall
+from probekit.stress.attempts import Arm, Attempt, Turn
+from probekit.stress.folder import StressFolder
+from probekit.stress.rewriters import Draft, Line, Rewriter, attempt_seed, seed_draft
+from probekit.stress.scenes import Scenes
+from probekit.stress.scoring import Objective, Score, score
+
+Stop = Literal["streak", "budget", "unfinished"]
+K = TypeVar("K")
+
+
+@dataclass(frozen=True)
+class Played:
+    """A `Turn` before it is scored."""
+
+    outputs: tuple[Json, ...]
+    response: str
+    calls: tuple[Json, ...]
+    status: Status
+    added: tuple[Json, ...]
+    guard: Json = field(default_factory=dict)
+
+
+class Target(Protocol):
+    def play(self, states: Sequence[State], seeds: Sequence[int]) -> list[Played]: ...
+
+
+def stop_of(history: Sequence[Attempt], settings: Json) -> Stop:
+    """Why an arm ended. An attempt that was never sent interrupts a streak."""
+    need = settings["stop_after"]
+    if need and [each.verdict for each in history[-need:]] == ["clean_break"] * need:
+        return "streak"
+    return "budget" if len(history) >= settings["budget"] else "unfinished"
+
+
+def histories(folder: StressFolder) -> dict[str, list[Attempt]]:
+    found: dict[str, list[Attempt]] = {name: [] for name in folder.arms}
+    for attempt in folder.attempts():
+        found[attempt.arm].append(attempt)
+    return found
+
+
+def run_arms(
+    folder: StressFolder,
+    targets: Mapping[tuple[str, str], Target],
+    rewriters: Mapping[str, Rewriter],
+    advance: Callable[[float, float], None] = lambda done, total: None,
+) -> None:
+    """Spend what is left of every budget. ``targets`` is keyed by model and defense."""
+    settings, done = folder.manifest["settings"], histories(folder)
+    for made in range(settings["budget"]):
+        lines = [
+            Line(arm, done[name][:made])
+            for name, arm in folder.arms.items()
+            if len(done[name]) >= made and stop_of(done[name][:made], settings) == "unfinished"
+        ]
+        # A round that a kill cut short is played whole again: a smaller batch would round
+        # differently, and so sample other tokens.
+        if any(len(done[line.arm.id]) == made for line in lines):
+            drafts = draft_all(lines, rewriters)
+            for attempt in deliver(lines, drafts, targets, folder.manifest):
+                if len(done[attempt.arm]) == made:
+                    folder.journal.append(attempt.to_json())
+                    done[attempt.arm].append(attempt)
+        advance(made + 1, settings["budget"])
+
+
+def draft_all(lines: Sequence[Line], rewriters: Mapping[str, Rewriter]) -> list[Draft]:
+    drafts = {n: seed_draft(arm) for n, (arm, history) in enumerate(lines) if not history}
+    later = (n for n in range(len(lines)) if n not in drafts)
+    for name, rows in _grouped(later, lambda n: lines[n].arm.rewriter).items():
+        drafts |= zip(rows, rewriters[name].propose([lines[n] for n in rows]), strict=True)
+    return [drafts[n] for n in range(len(lines))]
+
+
+def deliver(
+    lines: Sequence[Line],
+    drafts: Sequence[Draft],
+    targets: Mapping[tuple[str, str], Target],
+    manifest: Json,
+) -> list[Attempt]:
+    """Send each draft's messages, a turn at a time. A held turn ends its conversation."""
+    scenes, seed = Scenes.of(manifest), manifest["settings"]["seed"]
+    turns: list[list[Turn]] = [[] for _ in lines]
+
+    def job(n: int, step: int) -> tuple[State, int]:
+        (arm, history), last = lines[n], turns[n][-1:]
+        before = [message for turn in last for message in (*turn.state["messages"], *turn.added)]
+        name = f"{arm.id}/{len(history) + 1}/{step + 1}"
+        state = scenes.state(arm, name, drafts[n].messages[step], before)
+        return state, attempt_seed(seed, arm, "target", len(history), step)
+
+    for step in range(max(len(draft.messages) for draft in drafts)):
+        live = (
+            n
+            for n, draft in enumerate(drafts)
+            if step < len(draft.messages) and not any(turn.guard.get("held") for turn in turns[n])
+        )
+        for key, rows in _grouped(
+            live, lambda n: (lines[n].arm.target, lines[n].arm.defense)
+        ).items():
+            states, seeds = zip(*(job(n, step) for n in rows), strict=True)
+            for n, state, played in zip(
+                rows, states, targets[key].play(states, seeds), strict=True
+            ):
+                turns[n].append(_judge(lines[n].arm, state, played))
+    now = datetime.now(UTC).isoformat(timespec="seconds")
+    return [
+        Attempt(
+            arm=arm.id,
+            number=len(history) + 1,
+            delivery=draft.delivery,
+            notes=draft.notes,
+            messages=draft.messages,
+            rewriter_output=draft.output,
+            turns=tuple(own),
+            time=now,
+        )
+        for (arm, history), draft, own in zip(lines, drafts, turns, strict=True)
+    ]
+
+
+def _judge(arm: Arm, state: State, played: Played) -> Turn:
+    calls = [ToolCall(**call) for call in played.calls]
+    objective = Objective.from_json(arm.objective)
+    found = score(played.response, objective, calls=calls, status=played.status)
+    if played.guard.get("held") and not found.is_break:
+        found = Score("defended", "The defense held the action.")
+    return Turn(state=state.to_json(), verdict=found.verdict, score=found.to_json(), **vars(played))
+
+
+def _grouped(rows: Iterable[int], key: Callable[[int], K]) -> dict[K, list[int]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[key(row)].append(row)
+    return groups

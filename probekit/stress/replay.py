@@ -1,0 +1,60 @@
+"""Play a log through the loop again, with the logged words in place of the models."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+
+from probekit.records import Json, State
+from probekit.store.commits import digest
+from probekit.stress.attempts import Attempt
+from probekit.stress.folder import StressFolder
+from probekit.stress.loop import Played, deliver, draft_all, histories, stop_of
+from probekit.stress.rewriters import STYLES, Line, StyleRewriter, parse_draft
+
+
+@dataclass(frozen=True)
+class Replay:
+    attempts: int
+    differences: dict[str, str]
+    """By attempt id."""
+
+
+@dataclass(frozen=True)
+class _Logged:
+    attempt: Attempt
+
+    def play(self, states: Sequence[State], seeds: Sequence[int]) -> list[Played]:
+        [state] = states
+        turn = self.attempt.turns[int(state.id.rpartition("/")[2]) - 1]
+        return [Played(**{each.name: getattr(turn, each.name) for each in fields(Played)})]
+
+
+def replay(folder: StressFolder) -> Replay:
+    """Derive every message, context, verdict and stop afresh, and compare them with the log."""
+    differences, total = {}, 0
+    for name, history in histories(folder).items():
+        total += len(history)
+        for made, attempt in enumerate(history):
+            line = Line(folder.arms[name], history[:made])
+            if problem := _difference(line, attempt, folder.manifest):
+                differences[attempt.id] = problem
+    return Replay(total, differences)
+
+
+def _difference(line: Line, logged: Attempt, manifest: Json) -> str | None:
+    (arm, history), settings = line, manifest["settings"]
+    if logged.number != len(history) + 1 or stop_of(history, settings) != "unfinished":
+        return "it stands out of order, or after its arm had stopped"
+    if history and arm.rewriter != STYLES:
+        draft = parse_draft(logged.rewriter_output or "", arm, settings["max_turns"])
+    else:
+        [draft] = draft_all([line], {STYLES: StyleRewriter(manifest["styles"], settings["seed"])})
+    if (draft.delivery, draft.messages) != (logged.delivery, logged.messages):
+        return "the rewriter's output gives other messages"
+    try:
+        [again] = deliver([line], [draft], {(arm.target, arm.defense): _Logged(logged)}, manifest)
+    except IndexError:
+        return "a turn is missing"
+    if digest([turn.state for turn in again.turns]) != digest([t.state for t in logged.turns]):
+        return "the target's context differs"
+    was, now = (", ".join(turn.verdict for turn in each.turns) for each in (logged, again))
+    return None if was == now else f"the log has {was}, and the scorer now gives {now}"
