@@ -14,6 +14,7 @@ from probekit.scenarios.suite import load_suite
 from probekit.stages import stress_plan
 from probekit.stages.progress import progress
 from probekit.store.folder import MANIFEST, writing
+from probekit.stress.evidence import sealing
 from probekit.stress.folder import StressFolder
 from probekit.stress.loop import run_arms
 from probekit.stress.monitoring import try_detectors
@@ -22,7 +23,10 @@ from probekit.stress.target import AgentTarget
 
 
 def stress(settings: StressSettings) -> StressFolder:
-    with writing(path := settings.folder):
+    path = settings.folder
+    if (path / MANIFEST).exists():
+        StressFolder.open(path)  # another kind of folder is refused before it is sealed
+    with writing(path), sealing(path):
         manifest = stress_plan.materials(settings)
         folder = StressFolder.open(path) if (path / MANIFEST).exists() else None
         if folder:

@@ -1,0 +1,41 @@
+"""Write a stress run's report, from a folder that matches its seal."""
+
+from pathlib import Path
+
+from probekit.errors import InputError
+from probekit.report.page import Item, Passage
+from probekit.report.stress import write_report
+from probekit.report.tables import Table
+from probekit.stress.evidence import Evidence, verify
+from probekit.stress.folder import StressFolder
+from probekit.stress.rates import Findings
+from probekit.stress.seal import refuse_changes
+
+
+def read_findings(path: Path) -> Findings:
+    folder = StressFolder.open(path)
+    refuse_changes(path)
+    return Findings(folder)
+
+
+def publish(path: Path, out: Path | None = None) -> tuple[Findings, Path]:
+    findings, whole = read_findings(path), path.resolve()
+    if out is None:
+        if whole.parent.name != "activations":
+            raise InputError(f"{path} does not stand in ROOT/activations. Give --out.")
+        out = whole.parent.parent / "figures" / whole.name
+    if out.resolve().is_relative_to(whole):
+        raise InputError(f"--out {out} is inside the evidence folder. Name one outside it.")
+    return findings, write_report(findings, out, _evidence(verify(path)))
+
+
+def _evidence(found: Evidence) -> list[Item]:
+    if not found.sound:
+        return [Passage("The folder does not verify", found.lines)]
+    documents = [[each["name"], each["captured"], each["sha256"]] for each in found.documents]
+    files = [[name, f"{size:,}", checksum] for name, (size, checksum) in found.files.items()]
+    return [
+        Passage("The bundle, which `probekit verify` checks", found.lines),
+        Table("Documents", ["Surface", "Captured", "SHA-256"], documents, folded=True),
+        Table("Files", ["Name", "Bytes", "SHA-256"], files, folded=True),
+    ]
