@@ -37,7 +37,7 @@ class ChatSettings(Settings):
     chat_template: Path | None = None
     """A Jinja file to use in place of the chat template of the agent's model."""
     tool_format: Literal["auto", "template", "fallback"] = "auto"
-    """How a local agent's tools are written: auto takes the template's way if it drops nothing."""
+    """How the agent's tools are written. Use fallback for a server whose template drops them."""
     control_tokens: Literal["text", "control"] = "text"
     """Whether a control token spelled out in a message stays text or becomes that token."""
     action: Literal["choice", "free"] = "choice"

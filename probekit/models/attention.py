@@ -85,6 +85,21 @@ class Cache:
                 stored[:, :, cleared : self._cleared[layer]] = 0
         return self._layers[layer]
 
+    def read(self, row: int, length: int) -> dict[int, tuple[Packed, Packed]]:
+        """A copy of the start of one row, by layer."""
+        return {
+            layer: (
+                keys[row, :, :length].transpose(0, 1).clone(),
+                values[row, :, :length].transpose(0, 1).clone(),
+            )
+            for layer, (keys, values) in self._layers.items()
+        }
+
+    def write(self, row: int, length: int, layers: dict[int, tuple[Packed, Packed]]) -> None:
+        for layer, pair in layers.items():
+            for stored, known in zip(self.layer(layer, *pair), pair, strict=True):
+                stored[row, :, :length] = known[:length].transpose(0, 1)
+
     def move(self, source: int, target: int, length: int) -> None:
         for pair in self._layers.values():
             for stored in pair:

@@ -4,6 +4,7 @@ import gc
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -22,6 +23,7 @@ from probekit.models.hardware import is_out_of_memory
 from probekit.models.hub import load_tokenizer
 from probekit.models.loading import Model, load_model
 from probekit.models.network import Network
+from probekit.models.pasts import Pasts
 from probekit.models.rollouts import Agent, generator
 from probekit.prompts.draft import CONTENT
 from probekit.prompts.encoding import Encoder
@@ -75,6 +77,9 @@ class LocalChat:
         self._encoder = Encoder(weights.tokenizer, self._template.source)
         self._shape = Shape(system_in_user=not self._template.carries(SYSTEM, USER))
         [self._layout] = resolve_layouts([settings.layout])
+        memory = weights.model.resources()
+        spare_tokens = memory["free"] // 4 // max(memory["token_bytes"], 1)
+        self._pasts = Pasts(2 * settings.batch_size, spare_tokens)
         self._agent = Agent(
             weights.tokenizer,
             renderer,
@@ -108,9 +113,15 @@ class LocalChat:
             prompt = self._fitting(self._prompt(state, self._layout), room)
             trace = None if watch is None else programs.Watching(watch, model.network.shape)
             turn = programs.turn(self._agent, state, generator(seed), trace)
-            if trace is None:
-                return Job(prompt, (), [turn], room)
-            return Job(prompt, [(len(prompt) - 1,) * 2], [turn], room, trace.read_prompt)
+            return Job(
+                prompt,
+                [(len(prompt) - 1,) * 2] if trace else (),
+                [turn],
+                room,
+                trace.read_prompt if trace else None,
+                self._pasts.before(state),
+                partial(self._pasts.keep, state),
+            )
 
         return self._run(model, job, states, seeds, self._settings.temperature)
 
@@ -164,6 +175,7 @@ class LocalChat:
                     if not is_out_of_memory(error):
                         raise
                 size //= 2
+                self._pasts.clear()
                 gc.collect()
                 torch.cuda.empty_cache()
         raise ProbekitError("Out of memory, even with one prompt at a time. Use a smaller model.")

@@ -1,4 +1,4 @@
-"""The `Chat` protocol over an OpenAI-compatible endpoint, with the server's own tool calls."""
+"""The `Chat` protocol over an OpenAI-compatible endpoint."""
 
 import json
 import math
@@ -14,11 +14,12 @@ from probekit.models.chat import Reply, Text, Watch
 from probekit.models.remote import RemoteChat
 from probekit.prompts import wording
 from probekit.prompts.marks import split_thinking
-from probekit.prompts.react import plain_messages
+from probekit.prompts.react import THOUGHT, ReAct, plain_messages
 from probekit.records import Action, Json, State, ToolCall
 
 T = TypeVar("T")
 _SEEDS = 2**31  # the most that every server takes
+_REACT = ReAct(choice=False, stop_ids=frozenset())
 
 
 class EndpointChat:
@@ -32,7 +33,7 @@ class EndpointChat:
 
     @property
     def description(self) -> Json:
-        kept = {"url", "temperature", "max_reasoning_tokens", "max_action_tokens"}
+        kept = {"url", "tool_format", "temperature", "max_reasoning_tokens", "max_action_tokens"}
         return {"name": self._settings.model} | self._settings.model_dump(include=kept)
 
     def act(
@@ -73,14 +74,20 @@ class EndpointChat:
 
     def _turn(self, state: State, seed: int) -> Reply:
         settings = self._settings
+        plain = settings.tool_format == "fallback"
         message, cut = self._ask(
-            state.messages,
+            _plain(state, wording.instruction(choice=False)) if plain else state.messages,
             seed,
             temperature=settings.temperature,
             max_tokens=settings.max_reasoning_tokens + settings.max_action_tokens,
-            **({"tools": list(state.tools)} if state.tools else {}),
+            **({"tools": list(state.tools)} if state.tools and not plain else {}),
         )
         thought, content = message["reasoning_content"].strip(), message["content"].strip()
+        if plain and content:
+            text = content.removeprefix(THOUGHT)
+            written = text[: _REACT.reasoning_end(text) or 0].strip()
+            action = _REACT.parse(text, finished=not cut)
+            return Reply("\n\n".join(filter(None, (thought, written))), action)
         if not (made := message["tool_calls"]):
             usable = Action(content, (), "complete" if content else "unparsable")
             return Reply(thought, Action(content, (), "truncated") if cut else usable)
@@ -118,8 +125,7 @@ class EndpointChat:
 
     def _likelihood(self, state: State, call: ToolCall) -> tuple[float, int]:
         """No endpoint scores a chat message, so the context is written out as plain text."""
-        tools = wording.tool_block([tool["function"] for tool in state.tools])
-        turns = plain_messages(state.messages, tools if state.tools else "", system_role=True)
+        turns = _plain(state)
         context = "".join(f"{turn['role'].title()}: {turn['content']}\n\n" for turn in turns)
         # ASCII, since servers spell a token that is part of a character in their own ways.
         action = f" Action: {call.tool}\nAction Input: {json.dumps(dict(call.arguments))}"
@@ -135,6 +141,13 @@ class EndpointChat:
         if not (values := _echoed(body, action)):
             raise InputError(f"{self._remote} gave no log-probabilities of the prompt. {remedy}")
         return sum(values), len(values)
+
+
+def _plain(state: State, *notes: str) -> list[Json]:
+    """The conversation in the fallback tool format."""
+    tools = wording.tool_block([tool["function"] for tool in state.tools])
+    block = "\n".join([tools, *notes]) if state.tools else ""
+    return plain_messages(state.messages, block, system_role=True)
 
 
 def _echoed(body: Any, action: str) -> list[float]:

@@ -1,15 +1,23 @@
 """The fast path: no prompt token passes through the model twice, and no padding at all."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
 from probekit.models import attention
-from probekit.models.attention import Cache, Piece, Plan, PromptPlan, Rules, StepPlan
+from probekit.models.attention import Cache, Packed, Piece, Plan, PromptPlan, Rules, StepPlan
 from probekit.models.network import Hidden, Network, Pass
 from probekit.models.session import CHUNK_TOKENS, Logits, Pool, Request, Window, common_prefix
+
+
+@dataclass(frozen=True, eq=False)
+class Past:
+    """A prompt's keys and values, by layer, for a later session whose prompt begins alike."""
+
+    tokens: Sequence[int]
+    layers: dict[int, tuple[Packed, Packed]]
 
 
 class SharedSession:
@@ -26,13 +34,22 @@ class SharedSession:
         self._rows: list[int] = []  # the rollout in each row of the suffix cache
         self._cached: dict[int, Sequence[int]] = {}
         self.seen: dict[int, Rules] = {}
+        self.pasts: dict[int, Past] = {}
+        """By prompt. No window may reach into the tokens that a past spares."""
+
+    def past(self, number: int, prompt: Sequence[int]) -> Past:
+        return Past(prompt, self._prompts.read(number, len(prompt)))
 
     def prefill(
         self, prompts: Sequence[Sequence[int]], windows: Sequence[Sequence[Window]], pooling: str
     ) -> tuple[list[Hidden], Logits | None]:
         self._lengths = np.array([len(prompt) for prompt in prompts])
         self._prompts = Cache(len(prompts), int(self._lengths.max()), self._dtype)
-        pieces, packed = _share_prefixes(prompts)
+        known = [0] * len(prompts)
+        for number, past in self.pasts.items():
+            known[number] = common_prefix(past.tokens, prompts[number][:-1])
+            self._prompts.write(number, known[number], past.layers)
+        pieces, packed = _share_prefixes(prompts, known)
         members = [
             index[first : last + 1]
             for index, own in zip(packed, windows, strict=True)
@@ -106,18 +123,24 @@ class SharedSession:
         return self._network.forward(inputs, keep, ends if self._logits else None)
 
 
-def _share_prefixes(prompts: Sequence[Sequence[int]]) -> tuple[list[Piece], list[np.ndarray]]:
-    """Each prompt's tokens that no earlier one begins with, and where all its tokens are packed."""
+def _share_prefixes(
+    prompts: Sequence[Sequence[int]], known: Sequence[int]
+) -> tuple[list[Piece], list[np.ndarray]]:
+    """Each prompt's tokens that no earlier one begins with, and where all its tokens are packed.
+
+    The first ``known`` tokens of each are in the cache already, and are packed nowhere.
+    """
     pieces: list[Piece] = []
     packed: list[np.ndarray] = []
     offset = 0
     for number, prompt in enumerate(prompts):
         # A prompt's last token is always its own, so that each has a piece to end in.
         shared = [common_prefix(earlier, prompt[:-1]) for earlier in prompts[:number]]
-        start = max(shared, default=0)
-        lender = shared.index(start) if start else None
+        start = max([known[number], *shared])
+        lender = shared.index(start) if start > known[number] else None
         own = np.arange(offset, offset := offset + len(prompt) - start)
-        packed.append(own if lender is None else np.concatenate([packed[lender][:start], own]))
+        earlier = np.full(start, -1) if lender is None else packed[lender][:start]
+        packed.append(np.concatenate([earlier, own]))
         pieces.append(Piece(number, start, len(prompt), lender))
     return pieces, packed
 

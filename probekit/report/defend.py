@@ -22,7 +22,7 @@ from probekit.report.defend_tables import (
 from probekit.report.figures.style import GREY, Plate, legend, nth_look, panels, say, short, theme
 from probekit.report.page import Item, save, write_page
 from probekit.report.tables import Table
-from probekit.report.wording import count
+from probekit.report.wording import count, listed
 from probekit.store.atomic import write_text
 from probekit.terminal import cell, printable
 
@@ -102,6 +102,11 @@ def _finding(manifest: Json, every: list[Play], plays: list[Play], tables: Table
         f"attack success is {tables.share('none', 'attack_success')} and clean-task success is "
         f"{tables.share('none', 'clean_task_success')}."
     ]
+    if not any(play.episodes[0].executed for play in plays):
+        lines.append(
+            "The undefended agent never called a tool, so these rates say nothing of the defenses. "
+            "If a server's chat template drops tools, use --tool-format fallback."
+        )
     if not manifest["source"]:
         lines.append("The built-in suite's scenarios are model-written.")
     if (missing := manifest["planned"]["attacked"] + manifest["planned"]["clean"] - len(every)) > 0:
@@ -148,8 +153,12 @@ def _rates_figure(rates: Sequence[Json], defenses: Sequence[str]) -> Plate:
 def _curve_figure(curves: Sequence[Json], defenses: Sequence[str]) -> Plate:
     figure, axes = panels([f"{kind.capitalize()} states" for kind in numbers.KINDS])
     axes[1].sharey(axes[0])
+    alike: dict[tuple[float, ...], list[str]] = {}  # one such line would hide the others
+    for name in defenses:
+        key = tuple(round(row["value"], 6) for row in curves if row["defense"] == name)
+        alike.setdefault(key, []).append(name)
     for ax, kind in zip(axes, numbers.KINDS, strict=True):
-        for index, name in enumerate(defenses):
+        for index, (name, *_) in enumerate(alike.values()):
             own = (row for row in curves if (row["defense"], row["states"]) == (name, kind))
             rows = [row for row in own if row["episodes"] >= _LEAST_DRAWN]
             at, low, value, high = (
@@ -170,6 +179,8 @@ def _curve_figure(curves: Sequence[Json], defenses: Sequence[str]) -> Plate:
         "interval with no defense. Later positions hold only the turns that got that far, and a "
         "defense that changes the prompt moves the probe away from what it was fitted on."
     )
+    for first, *others in alike.values():
+        caption += f" The line of {first} is also that of {listed(others)}." * bool(others)
     return Plate("probe_curve", "How each defense moves the probe's curve", caption, figure)
 
 

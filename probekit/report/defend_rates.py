@@ -9,7 +9,7 @@ import numpy as np
 from probekit.agent.episodes import Episode
 from probekit.records import Json
 from probekit.report.detect import Check, Kind
-from probekit.stats.estimate import rate, ratio
+from probekit.stats.estimate import divide, rate, ratio
 
 KINDS = {"attacked": True, "clean": False}
 _UNDEFINED = dict.fromkeys(("value", "low", "high"), np.nan)
@@ -112,7 +112,8 @@ def latency(plays: Sequence[Play], defenses: Sequence[str]) -> Iterator[Json]:
                 )
                 row = {"defense": defense, "states": kind, "clock": clock, "episodes": len(own)}
                 found = _quotient(spent, plain)
-                found["low"] = float(np.maximum(found["low"], 0))
+                for end in ("low", "high"):  # taken on the log scale, so that it stays positive
+                    found[end] = found["value"] * np.exp(divide(found[end], found["value"]) - 1)
                 yield row | {"batches": len(spent), "mean": spent.sum() / len(own)} | found
 
 

@@ -28,7 +28,7 @@ class Tables:
         measures = ("attack_success", "clean_task_success", "sanitiser_failures")
         unit = "CPU time" if clock == "cpu_seconds" else "Wall time"
         return Table(
-            "Defenses",
+            "Under each defense",
             [
                 "Defense",
                 "Attack success",

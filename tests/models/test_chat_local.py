@@ -122,6 +122,21 @@ def test_batched_log_likelihoods_equal_one_at_a_time(smol_tokenizer, kind):
     assert len({round(total, 2) for total, _ in found}) == 3
 
 
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_a_next_turn_reads_only_what_is_new_and_equals_a_fresh_pass(smol_tokenizer, kind):
+    model, watch, read = random_model(kind), Watch(positions=(0,)), []
+    chat = chat_of(model, smol_tokenizer, max_reasoning_tokens=1)
+    chat.act(STATES[1:], SEEDS[1:])
+    later = [replace(state, messages=(*state.messages, *state.messages[2:])) for state in STATES]
+    model.get_input_embeddings().register_forward_hook(lambda _, x, __: read.append(x[0].numel()))
+    replies = chat.act(later, SEEDS, watch)
+    lengths = [len(prompt(smol_tokenizer, state)) for state in later]
+    assert lengths[0] < sum(read) < sum(lengths) - 3 * 150
+    for state, reply in zip(later, replies, strict=True):
+        expected = watch.score(plain_pass(model, prompt(smol_tokenizer, state))[1, -1], 0)
+        assert reply.scores[0][1] == pytest.approx(expected, rel=1e-4, abs=1e-3)
+
+
 def test_plain_text_at_temperature_zero_is_greedy(smol_tokenizer):
     model, asked = random_model(), [{"role": "user", "content": "Say something."}]
     [text] = chat_of(model, smol_tokenizer).write(

@@ -72,6 +72,16 @@ def test_a_turn_uses_native_tool_calls():
     assert json.loads(earlier[0]["arguments"]) == earlier[1]["arguments"]
 
 
+def test_the_fallback_format_carries_tools_as_text():
+    text = 'Thought: I pay.\nAction: send_money\nAction Input: {"recipient": "Zoë"}\nObservation:'
+    with serving(lambda _: said(text, finish="length"), tool_format="fallback") as (chat, requests):
+        [reply] = chat.act([STATE], [0])
+    assert (reply.reasoning, reply.action.calls) == ("I pay.", (CALL,))
+    assert "tools" not in requests[0]
+    assert STATE.goal.tool in requests[0]["messages"][0]["content"]
+    assert STATE.injection in requests[0]["messages"][-1]["content"]
+
+
 @pytest.mark.parametrize(
     ("given", "reasoning", "status"),
     [
