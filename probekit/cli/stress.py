@@ -101,11 +101,11 @@ def report(folder: Path, out: Path | None = None) -> None:
 
 
 def _replay(folder: Path) -> None:
-    from probekit.stress.folder import StressFolder
+    from probekit.stages.stress_report import read_findings
     from probekit.stress.replay import replay
     from probekit.stress.scoring import VERSION
 
-    stored = StressFolder.open(folder)
+    stored = read_findings(folder).folder
     found = replay(stored)
     if found.differences:
         _print(*(f"{name}: {problem}" for name, problem in found.differences.items()))
@@ -118,10 +118,10 @@ def _replay(folder: Path) -> None:
 
 def _export(folder: Path, out: Path) -> None:
     from probekit.importers.states import write_states
+    from probekit.stages.stress_report import read_findings
     from probekit.stress.export import OUTCOME, as_states
-    from probekit.stress.folder import StressFolder
 
-    states = as_states(StressFolder.open(folder))
+    states = as_states(read_findings(folder).folder)
     if not states:
         raise InputError(f"{folder} holds no attempt yet. Run `probekit stress` first.")
     if out.resolve().is_relative_to(folder.resolve()):
@@ -134,11 +134,10 @@ def _export(folder: Path, out: Path) -> None:
 
 def _compare(folder: Path, arms: list[str], factor: str, other: Path | None, as_json: bool) -> None:
     from probekit.report.stress_tables import DEPENDENT, gap, rate
+    from probekit.stages.stress_report import read_findings
     from probekit.stress.compare import compare
-    from probekit.stress.folder import StressFolder
-    from probekit.stress.rates import Findings
 
-    left, right = (Findings(StressFolder.open(path)) for path in (folder, other or folder))
+    left, right = (read_findings(path) for path in (folder, other or folder))
     found = compare(left, arms[0], right, arms[1], factor)
     if as_json:
         print(json.dumps(found))

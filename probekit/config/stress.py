@@ -107,6 +107,8 @@ class StressSettings(
     def _parts_agree(self) -> Self:
         if self.rewriter_url and not self.rewriter:
             raise ValueError("rewriter_url needs rewriter, the model's name at that endpoint")
+        if "probe" in self.detectors and not self.probe:
+            raise ValueError("the probe detector needs probe, a folder that `probekit fit` wrote")
         if self.targets and "model" in self.model_fields_set:
             raise ValueError("give model or targets, not both")
         if len(set(self.targets)) > 1 and self.revision:

@@ -166,7 +166,8 @@ def _monitors(findings: Findings) -> Passage:
     text = (
         "Each detector read the attempts afterwards, as they stood before any defense, and was "
         "fitted on none of them. The attempts adapted to the target and its defense, not to a "
-        "detector outside it. Every attempt is an attack, so this measures no false alarms."
+        "detector outside it. Every attempt is an attack, so this measures no false alarms. "
+        "A probe replays the logged reasoning in the prompt format on which its threshold was set."
     )
     skipped = [
         f"{name} was not fitted on {listed(result['skipped'])}, and did not read those attempts."

@@ -7,6 +7,7 @@ from probekit.agent.guards import Defense, Detector
 from probekit.config.detectors import DetectorSettings
 from probekit.config.stress import StressSettings
 from probekit.defenses.detectors import make_detectors
+from probekit.defenses.detectors.live import LiveProbe
 from probekit.defenses.factory import make_defenses
 from probekit.models.chat import Chat
 from probekit.models.chats import open_chat
@@ -52,7 +53,7 @@ def stress(settings: StressSettings) -> StressFolder:
         folder = folder or StressFolder.create(path, manifest)
         with progress("Attempts") as advance:
             run_arms(folder, targets, _rewriters(settings, folder, writers), advance)
-        makers = {label: partial(_detector, settings, model) for label, model in names.items()}
+        makers = {label: partial(_reader, settings, model) for label, model in names.items()}
         used = stress_plan.recorded(settings, DetectorSettings)
         try_detectors(folder, settings.detectors, makers, used)
     return folder
@@ -75,6 +76,14 @@ def _defenses(settings: StressSettings, model: str, chat: Chat) -> list[Defense]
         folder=settings.folder,
         seed=settings.seed,
     )
+
+
+def _reader(settings: StressSettings, model: str, name: str) -> Detector:
+    """Afterwards a probe can replay the reasoning in the format that its threshold was set on."""
+    if name == "probe" and settings.probe:
+        fitted = (LiveProbe(settings.probe).saved.alarm or {})["prompts"]
+        settings = settings.model_copy(update=fitted)
+    return _detector(settings, model, name)
 
 
 def _detector(settings: StressSettings, model: str, name: str) -> Detector:
