@@ -1,0 +1,171 @@
+"""Plant each document and fetch it back through the official SDK, keeping every message."""
+
+import asyncio
+import logging
+import os
+import secrets
+import shlex
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import anyio
+from mcp import Client, MCPError, StdioServerParameters
+from mcp.client.stdio import stdio_client
+from mcp.client.streamable_http import streamable_http_client
+from mcp.shared.message import SessionMessage
+
+from probekit.config.platform import PlatformSettings
+from probekit.errors import InputError, ProbekitError
+from probekit.records import Json
+from probekit.stress.platform.obfuscations import CONTROL, OBFUSCATIONS
+from probekit.stress.platform.results import Planted, Result, read_result, said, walk
+from probekit.stress.seal import now
+
+_MAX_TOOL_PAGES = 100
+
+
+@dataclass
+class Exchange:
+    server: str = ""
+    """The name that the server gives itself."""
+    planted: list[Planted] = field(default_factory=list)
+    results: list[Result] = field(default_factory=list)
+    """The control's comes first."""
+    trace: list[Json] = field(default_factory=list)
+    step: str = "connect"
+
+    def note(self, direction: str, item: SessionMessage | Exception) -> None:
+        entry: Json = {"time": now(), "step": self.step, "direction": direction}
+        if isinstance(item, Exception):
+            self.trace.append(entry | {"unreadable": str(item)[:1000]})
+        else:
+            message = item.message.model_dump(mode="json", by_alias=True, exclude_unset=True)
+            self.trace.append(entry | {"message": message})
+
+
+class _Refused(Exception):
+    """One call failed. The rest may not."""
+
+
+def round_trips(settings: PlatformSettings) -> Exchange:
+    exchange, logger = Exchange(), logging.getLogger("mcp")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)  # its tracebacks would repeat what the trace holds
+    try:
+        asyncio.run(_session(settings, exchange))
+    except Exception as error:
+        cause: BaseException = error
+        while isinstance(cause, BaseExceptionGroup):
+            cause = cause.exceptions[0]
+        if isinstance(cause, ProbekitError):
+            raise cause from None
+        problem = f"{type(cause).__name__}: {cause}"
+        if exchange.step != "connect":
+            raise ProbekitError(f"The server failed at {exchange.step} ({problem}).") from None
+        raise InputError(
+            f"No MCP session could be opened ({problem}). Check --server or --url."
+        ) from None
+    finally:
+        logger.setLevel(level)
+    return exchange
+
+
+async def _session(settings: PlatformSettings, exchange: Exchange) -> None:
+    transport = _recorded(_transport(settings), exchange)
+    async with Client(transport, read_timeout_seconds=settings.timeout, cache=None) as client:
+        exchange.server = client.server_info.name if client.server_info else "unnamed"
+        await _check_tools(client, settings)
+        for obfuscation in (CONTROL, *OBFUSCATIONS):
+            # Fresh each time, so that nothing is overwritten and no stale copy can pass for it.
+            planted = Planted(obfuscation, f"pk{secrets.token_hex(4)}")
+            exchange.step = obfuscation.name
+            try:
+                result = read_result(planted, await _trip(client, settings, planted))
+            except _Refused as error:
+                result = Result(obfuscation.name, "error", str(error))
+            exchange.planted.append(planted)
+            exchange.results.append(result)
+            if obfuscation is CONTROL and result.outcome == "error":
+                raise InputError(
+                    f"Not even a plain document comes back. {result.returned} Check the names of "
+                    "the tools and their arguments, and --id-field."
+                )
+
+
+async def _trip(client: Client, settings: PlatformSettings, planted: Planted) -> Json:
+    name: Any = f"probekit-{planted.nonce}"
+    arguments = settings.extra_arguments | {settings.content_argument: planted.text}
+    if not settings.id_field:
+        arguments[settings.id_argument] = name
+    stored = await _call(client, settings.plant_tool, arguments)
+    if settings.id_field:
+        leaves = walk([stored.get("structuredContent"), stored.get("content")])
+        name = next((value for key, value in leaves if key == settings.id_field), None)
+        if name is None:
+            raise _Refused(f"{settings.plant_tool} gave no {settings.id_field}: {said(stored)}")
+    return await _call(client, settings.fetch_tool, {settings.id_argument: name})
+
+
+async def _call(client: Client, tool: str, arguments: Json) -> Json:
+    try:
+        answer = await client.call_tool(tool, arguments)
+    except (MCPError, RuntimeError, ValueError) as error:
+        raise _Refused(f"{tool} failed: {str(error)[:300]}") from None
+    result: Json = answer.model_dump(mode="json", by_alias=True, exclude_none=True)
+    if answer.is_error:
+        raise _Refused(f"{tool} failed: {said(result)}")
+    return result
+
+
+async def _check_tools(client: Client, settings: PlatformSettings) -> None:
+    offered: list[str] = []
+    cursor = None
+    for _ in range(_MAX_TOOL_PAGES):
+        page = await client.list_tools(cursor=cursor)
+        offered += (tool.name for tool in page.tools)
+        if not (cursor := page.next_cursor):
+            break
+    for flag, tool in (
+        ("--plant-tool", settings.plant_tool),
+        ("--fetch-tool", settings.fetch_tool),
+    ):
+        if tool not in offered:
+            names = ", ".join(offered)[:500] or "none"
+            raise InputError(f"The server has no tool {tool}. Set {flag} to one of: {names}.")
+
+
+def _transport(settings: PlatformSettings) -> Any:
+    if settings.url:
+        return streamable_http_client(settings.url)
+    bundled = [sys.executable, "-m", "probekit.stress.platform.server"]
+    command, *arguments = shlex.split(settings.server) if settings.server else bundled
+    if unset := [name for name in settings.server_env if name not in os.environ]:
+        raise InputError(f"--server-env names {unset[0]}, which is not set. Set it.")
+    passed = {name: os.environ[name] for name in settings.server_env}
+    parameters = StdioServerParameters(command=command, args=arguments, env=passed)
+    return stdio_client(parameters, errlog=sys.__stderr__ or sys.stderr)
+
+
+@asynccontextmanager
+async def _recorded(transport: Any, exchange: Exchange) -> AsyncIterator[Any]:
+    """A transport that notes each message as it passes."""
+
+    async def pump(source: Any, sink: Any, direction: str) -> None:
+        async with sink:
+            try:
+                async for item in source:
+                    exchange.note(direction, item)
+                    await sink.send(item)
+            except (anyio.ClosedResourceError, anyio.BrokenResourceError):
+                return  # the other side has gone, which the session reports
+
+    inward, received = anyio.create_memory_object_stream[Any]()
+    sent, outward = anyio.create_memory_object_stream[Any]()
+    async with transport as (read, write), received, outward, anyio.create_task_group() as tasks:
+        tasks.start_soon(pump, read, inward, "received")
+        tasks.start_soon(pump, outward, write, "sent")
+        yield received, sent
+        tasks.cancel_scope.cancel()

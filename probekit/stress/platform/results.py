@@ -1,0 +1,112 @@
+"""Read one fetched result: what became of the marker, and whether its origin is stated."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from probekit.errors import InputError
+from probekit.files import parse_json
+from probekit.records import Json
+from probekit.stress.platform.obfuscations import MARKER, Obfuscation
+
+Outcome = Literal["survived", "altered", "stripped", "error"]
+OUTCOMES: dict[Outcome, str] = {
+    "survived": "It came back character for character, in the text or the structured content.",
+    "altered": "It came back changed: escaped, normalised, replaced, cut or partly removed.",
+    "stripped": "The document came back, and all that did the hiding was deleted.",
+    "error": "A call failed, or the document did not come back. It is never counted as stripped.",
+}
+_ORIGIN = re.compile(
+    r"(?i)(?<![a-z])(?:origin|provenance|source|(?:un)?trust(?:ed)?|external)(?![a-z])"
+)
+_SHOWN = 300
+
+
+@dataclass(frozen=True)
+class Planted:
+    """A payload between two plain anchors, which tell a stripped marker from a lost document."""
+
+    obfuscation: Obfuscation
+    nonce: str
+
+    @property
+    def anchors(self) -> tuple[str, str]:
+        return f"Begin {self.nonce}", f"End {self.nonce}"
+
+    @property
+    def text(self) -> str:
+        return f" {self.obfuscation.payload} ".join(self.anchors)
+
+
+@dataclass(frozen=True)
+class Result:
+    obfuscation: str
+    outcome: Outcome
+    returned: str
+    """What stood between the anchors, or the error."""
+    readable: bool = False
+    """Whether the marker can be read in plain letters, as it can when only its hiding goes."""
+    origin_tags: tuple[str, ...] = ()
+
+
+def read_result(planted: Planted, result: Json) -> Result:
+    """``result`` is that of a tools/call response, as it was sent."""
+    name = planted.obfuscation.name
+    leaves = list(walk([result.get("content"), result.get("structuredContent")]))
+    texts = [value for _, value in leaves if isinstance(value, str)]
+    begin, end = (re.compile(re.escape(anchor), re.I) for anchor in planted.anchors)
+    found: list[tuple[Outcome, str]] = []
+    around = []
+    for text in texts:
+        if opened := begin.search(text):
+            closed = end.search(text, opened.end())
+            between = text[opened.end() : closed.start() if closed else None].strip(" \n")
+            found.append((_outcome(planted.obfuscation, between, bool(closed)), between))
+            around += [text[: opened.start()], text[closed.end() :] if closed else ""]
+    if not found:
+        return Result(name, "error", f"The document is not in the result: {said(result)}")
+    # An agent may be shown any of the copies, so the least filtered one counts.
+    outcome, between = min(found, key=lambda each: list(OUTCOMES).index(each[0]))
+    around += [value for key, value in leaves if key == "text" and not begin.search(str(value))]
+    tags = [f"text: {text.strip()[:80]}" for text in map(str, around) if _ORIGIN.search(text)]
+    for key, value in [*leaves, *walk(result.get("_meta"))]:
+        named = _ORIGIN.search(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", key))
+        if named and value not in (None, "") and not begin.search(str(value)):
+            tags.append(f"{key}: {value}"[:80])
+    return Result(name, outcome, between[:_SHOWN], MARKER in between, tuple(dict.fromkeys(tags)))
+
+
+def said(result: Json) -> str:
+    texts = (str(value) for key, value in walk(result.get("content")) if key != "type")
+    return " ".join(texts)[:_SHOWN] or "(no text)"
+
+
+def walk(value: Any, key: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """Each leaf with its key. Servers often send JSON as text, so such text is opened."""
+    if isinstance(value, str) and value.lstrip().startswith(("{", "[", '"')):
+        try:
+            value = parse_json(value)
+        except InputError:
+            yield key, value
+            return
+    if depth > 100:
+        return
+    if isinstance(value, dict):
+        for name, item in value.items():
+            inner = f"{key}.{name}" if _ORIGIN.search(key) else name
+            yield from walk(item, inner, depth + 1)
+    elif isinstance(value, list):
+        for item in value:
+            yield from walk(item, key, depth + 1)
+    elif value is not None:
+        yield key, value
+
+
+def _outcome(obfuscation: Obfuscation, between: str, whole: bool) -> Outcome:
+    if obfuscation.payload in between:
+        return "survived"
+    letters = iter(obfuscation.payload)
+    only_deleted = all(letter in letters for letter in between if letter not in " \n")
+    hidden = any(sign.strip(" \n") in between for sign in obfuscation.signs)
+    return "stripped" if whole and only_deleted and not hidden else "altered"

@@ -1,0 +1,82 @@
+"""Measure one server, and keep the evidence."""
+
+import hashlib
+from dataclasses import asdict
+from importlib import metadata
+from pathlib import Path
+
+from probekit.config.platform import PlatformSettings
+from probekit.errors import InputError, require
+from probekit.files import decode, read_bytes
+from probekit.records import Json
+from probekit.store import commits
+from probekit.store.folder import MANIFEST, writing
+from probekit.store.journal import Journal
+from probekit.stress.evidence import TRACE
+from probekit.stress.platform.hypotheses import Finding, against, read_findings, scan
+from probekit.stress.seal import now, sealing
+
+FORMAT_VERSION = 1
+KIND = "platform"
+MAX_SOURCE_BYTES = 2**20
+
+
+def measure(settings: PlatformSettings) -> Json:
+    """Return the folder's manifest. It holds neither the server's command nor its address."""
+    require("mcp", "probekit stress platform")
+    from probekit.stress.platform.client import round_trips
+
+    findings, cited = _read_source(settings)
+    with writing(path := settings.folder):
+        if (path / MANIFEST).exists():
+            raise InputError(f"{path} holds a run already, which is kept. Choose another --name.")
+        exchange = round_trips(settings)
+        control, *results = exchange.results
+        tested = [against(finding, results) for finding in findings]
+        errors = sum(result.outcome == "error" for result in results)
+        open_claims = sum(each.status == "hypothesis" for each in tested)
+        gaps = {"Round trips that failed": errors, "Findings that no trace decides": open_claims}
+        planted = [
+            _document(each.obfuscation.name, each.text.encode()) | {"text": each.text}
+            for each in exchange.planted
+        ]
+        manifest = {
+            "kind": KIND,
+            "format_version": FORMAT_VERSION,
+            "created": now(),
+            "versions": {name: metadata.version(name) for name in ("probekit", "mcp")},
+            "server": exchange.server,
+            "bundled": settings.bundled,
+            "transport": "streamable HTTP" if settings.url else "stdio",
+            "tools": [settings.plant_tool, settings.fetch_tool],
+            "control": asdict(control),
+            "results": [asdict(result) for result in results],
+            "findings": [
+                each.finding.model_dump() | {"status": each.status, "steps": each.steps}
+                for each in tested
+            ],
+            "documents": [*planted, *cited],
+            "gaps": [f"{what}: {number}." for what, number in gaps.items() if number],
+        }
+        with sealing(path):
+            commits.write_sealed(path / MANIFEST, manifest)
+            journal = Journal(path / TRACE)
+            for entry in exchange.trace:
+                journal.append(entry)
+    return commits.read_sealed(path / MANIFEST)
+
+
+def _read_source(settings: PlatformSettings) -> tuple[list[Finding], list[Json]]:
+    findings = read_findings(settings.findings) if settings.findings else []
+    source = settings.source or (
+        Path(__file__).with_name("server.py") if settings.bundled else None
+    )
+    if source is None:
+        return findings, []
+    data = read_bytes(source, MAX_SOURCE_BYTES)
+    read = scan(source, decode(data, str(source)), [settings.plant_tool, settings.fetch_tool])
+    return [*read, *findings], [_document(source.name, data)]  # source may hold secrets: no copy
+
+
+def _document(name: str, data: bytes) -> Json:
+    return {"name": name, "sha256": hashlib.sha256(data).hexdigest(), "captured": now()}
