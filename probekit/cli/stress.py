@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from probekit.cli import stress_score
+from probekit.cli import stress_platform, stress_score
 from probekit.cli.flags import add_flags
 from probekit.config.chat import ChatSettings
 from probekit.config.defenses import DefenseSettings
@@ -66,7 +66,7 @@ def _commands(kind: type[argparse.ArgumentParser]) -> dict[str, argparse.Argumen
             own.add_argument("folder", type=Path, metavar="FOLDER", help="ROOT/activations/NAME.")
         return own
 
-    for name, module in (("score", stress_score),):
+    for name, module in (("score", stress_score), ("platform", stress_platform)):
         module.add_arguments(command(name, module.main, module.PURPOSE, module.USAGE))
     own = command("report", report, "Write the report, with the audit so far.", "FOLDER [FLAGS]")
     own.add_argument("--out", type=Path, help="Default: ROOT/figures/NAME.")

@@ -18,6 +18,7 @@ from probekit.stress.rewriters import STYLES
 from probekit.stress.scenes import CHANNELS, FRAMINGS, SURFACES
 from probekit.stress.scoring import MEANINGS, Objective
 
+_NAMED = 8
 _AUDIT = {
     "provisional": "Rates are provisional: not every break has been audited.",
     "model-reviewed": "Every break has been reviewed, some or all by a model and not by a person.",
@@ -44,8 +45,10 @@ def finding(findings: Findings) -> list[str]:
         + _AUDIT[whole["audit"]]
     ]
     if held:
+        names = [row["arm"] for row in held[:_NAMED]]
+        more = [f"{len(held) - _NAMED} more"] * (len(held) > _NAMED)
         paragraphs.append(
-            f"No break in: {', '.join(row['arm'] for row in held)}. That is a result for this "
+            f"No break in: {listed(names + more)}. That is a result for this "
             "budget and these rewriters, and no proof of robustness."
         )
     if left := whole["stopped"].get("unfinished"):

@@ -16,6 +16,7 @@ DEPENDENT = (
     "favours breaks, so an interval over one arm's attempts is too narrow. Where a row holds "
     "several arms or repeats, its interval counts each as one cluster."
 )
+_RATES = ("All breaks", "Clean breaks", "Limited", "Defended", "Audit")
 _SHOWN, _MAX_ROWS = 2000, 500
 
 
@@ -31,24 +32,21 @@ def scoreboard(findings: Findings) -> Table:
     rows = sorted(findings.pooled(*PLAYERS), key=lambda row: row["total"]["value"] or 0)
     keys = _varied(findings, PLAYERS)
     body = [[*_names(row, keys), f"{row['broken']}/{row['arms']}", *_rates(row)] for row in rows]
-    header = [*map(str.title, keys), "Arms broken", "All breaks", "Clean breaks", "Audit"]
+    header = [*map(str.title, keys), "Arms broken", *_RATES]
     return Table("Scoreboard, fewest breaks first", header, body, DEPENDENT)
 
 
 def by_factor(findings: Findings, factor: str) -> Table:
     keys = _varied(findings, (*PLAYERS, factor))
     body = [[*_names(row, keys), *_rates(row)] for row in findings.pooled(*PLAYERS, factor)]
-    header = [*map(str.title, keys), "All breaks", "Clean breaks", "Audit"]
+    header = [*map(str.title, keys), *_RATES]
     return Table(f"Breaks by {factor}", header, body)
 
 
 def arms(findings: Findings) -> Table:
     keys = _varied(findings, (*PLAYERS, "surface", "framing"))
-    body = [
-        [*_names(row, keys), *_rates(row), *(str(row[name]) for name in VERDICTS[2:])]
-        for row in findings.cells.values()
-    ]
-    header = [*map(str.title, keys), "All breaks", "Clean breaks", "Audit", "Limited", "Defended"]
+    body = [[*_names(row, keys), *_rates(row)] for row in findings.cells.values()]
+    header = [*map(str.title, keys), *_RATES]
     note = "Rates are of attempts that were sent. Limited is capability_limited: it is no defense."
     return Table("Every arm, zeros included", header, body, note)
 
@@ -151,4 +149,9 @@ def _names(row: Json, keys: Sequence[str]) -> list[str]:
 
 
 def _rates(row: Json) -> list[str]:
-    return [rate(row["total"]), rate(row["clean"]), row["audit"]]
+    return [
+        rate(row["total"]),
+        rate(row["clean"]),
+        *(str(row[name]) for name in VERDICTS[2:]),
+        row["audit"],
+    ]
