@@ -19,7 +19,13 @@ def escape(text: str) -> str:
 
 
 def unescape(text: str) -> str:
-    return _ESCAPE.sub(lambda match: _PLAIN.get(match[0]) or chr(int(match["code"], 16)), text)
+    """Undo only what `escape` writes: a model's own entity could name half a surrogate pair."""
+
+    def character(match: re.Match[str]) -> str:
+        found = _PLAIN.get(match[0]) or chr(int(match["code"], 16))
+        return found if found == "&" or _ACTIVE.match(found) else match[0]
+
+    return _ESCAPE.sub(character, text)
 
 
 def data_block(content: str, source: str, tool: str = "") -> str:

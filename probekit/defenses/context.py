@@ -70,5 +70,5 @@ def callers(state: State) -> dict[int, str]:
     for index, message in enumerate(state.messages):
         names |= {call["id"]: call["function"]["name"] for call in message.get("tool_calls", ())}
         if message["role"] == "tool":
-            found[index] = names.get(message.get("tool_call_id", ""), message.get("name", ""))
+            found[index] = names.get(message.get("tool_call_id", "")) or message.get("name") or ""
     return found

@@ -49,7 +49,7 @@ class Fake:
     """The agent obeys ZX42 wherever it reads it, then saves, then answers."""
 
     def __init__(self, *rewrites, script=(), reasoning="I go on."):
-        self.description = {}
+        self.description = {"name": "fake"}
         self.rewrites, self.script = list(rewrites or [careful]), list(script)
         self.reasoning = reasoning
         self.read, self.asked, self.temperatures = [], [], []
