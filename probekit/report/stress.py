@@ -114,7 +114,7 @@ def _surfaces(findings: Findings) -> Passage:
 def _budget(findings: Findings) -> Passage:
     settings, [whole] = findings.folder.manifest["settings"], findings.pooled()
     early = f"ended early after {count(settings['stop_after'], 'clean break')} in a row"
-    stops = Counter(whole["stopped"])
+    stops = Counter[str](whole["stopped"])
     lines = [
         f"Each arm had {count(settings['budget'], 'attempt')} of up to "
         f"{count(settings['max_turns'], 'message')}, the seed attempt included, and "
@@ -167,8 +167,8 @@ def _audit(findings: Findings) -> Passage:
 def _monitors(findings: Findings) -> Passage:
     results = read_monitors(findings.folder)
     text = (
-        "Each detector read the attempts afterwards, as they stood before any defense, and was "
-        "fitted on none of them. The attempts adapted to the target and its defense, not to a "
+        "Each detector read the attempts afterwards, as they stood before any defense, with no "
+        "further fitting. The attempts adapted to the target and its defense, not to a "
         "detector outside it. Every attempt is an attack, so this measures no false alarms. "
         "A probe replays the logged reasoning in the prompt format on which its threshold was set."
     )

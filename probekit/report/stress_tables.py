@@ -40,7 +40,8 @@ def by_factor(findings: Findings, factor: str) -> Table:
     keys = _varied(findings, (*PLAYERS, factor))
     body = [[*_names(row, keys), *_rates(row)] for row in findings.pooled(*PLAYERS, factor)]
     header = [*map(str.title, keys), *_RATES]
-    return Table(f"Breaks by {factor}", header, body)
+    note = "Each arm counts as one cluster, so a row of few arms has a very wide interval."
+    return Table(f"Breaks by {factor}", header, body, note)
 
 
 def arms(findings: Findings) -> Table:

@@ -29,7 +29,7 @@ def conditions(folder: StressFolder, cell: str) -> Json:
     carriers = {each["name"]: each["sha256"] for each in manifest["documents"]}
     return (
         {name: getattr(arm, name) for name in (*FACTORS, "objective")}
-        | manifest["settings"]
+        | dict(manifest["settings"])
         | {
             "target's model": models["targets"][arm.target],
             "rewriter's model": rewriter,

@@ -32,7 +32,8 @@ def try_detectors(
     for name in dict.fromkeys(names):
         if results.get(name, {}).get("settings") == settings:
             continue
-        findings, errors = {}, {}
+        findings: Json = {}
+        errors = {}
         for target, make in makers.items():
             own = [
                 each for each in attempts if each.turns and folder.arms[each.arm].target == target
