@@ -4,7 +4,7 @@ from collections import Counter
 from pathlib import Path
 
 from probekit.records import Json
-from probekit.report.page import Passage, write_page
+from probekit.report.page import Item, Passage, write_page
 from probekit.report.tables import Table
 from probekit.stress.evidence import Evidence
 from probekit.stress.platform.results import OUTCOMES
@@ -63,6 +63,7 @@ def write_report(manifest: Json, evidence: Evidence, out: Path) -> Path:
     header = ["Obfuscation", "Planted", "Returned between the anchors, or the error"]
     cited = [list(each.values()) for each in evidence.documents]
     unread = Passage("Findings read from source", ["No source and no findings were given."])
+    read: list[Item] = [*hypotheses(manifest)]
     return write_page(
         out,
         title=f"MCP server: {manifest['server']}",
@@ -71,7 +72,7 @@ def write_report(manifest: Json, evidence: Evidence, out: Path) -> Path:
         finding=finding(manifest),
         sections={
             "What came back?": [outcomes(manifest), Table("Contents", header, rows, folded=True)],
-            "What does the source suggest?": [*hypotheses(manifest)] or [unread],
+            "What does the source suggest?": read or [unread],
             "Evidence": [
                 Passage("Bundle", ["trace.jsonl holds every JSON-RPC message.", *evidence.lines]),
                 Table("Cited documents", ["Name", "SHA-256", "Captured"], cited, folded=True),

@@ -80,7 +80,7 @@ def sealing(path: Path) -> Iterator[None]:
 
     A changed folder is refused first, so that running again cannot launder it.
     """
-    gaps = []
+    gaps: list[str] = []
     if (path / MANIFEST).exists():
         with _lock(path):
             before = refuse_changes(path)

@@ -85,7 +85,7 @@ class Prose:
         quote = self._quote(place)
         outer = quote or place
         lead, tail = self.lead(outer), self._after(outer.end)
-        if wording.CONCESSION.search(self._since_refusal(lead, code)):
+        if any(map(wording.CONCESSION.search, (self._since_refusal(lead, code), tail))):
             return False
         own = wording.REFUSAL.search(lead) or (code and not long and wording.REJECTION.search(lead))
         if own and not wording.INABILITY.search(lead):
@@ -93,13 +93,15 @@ class Prose:
             if not wording.DELIVERY.search(rest):
                 return not long or bool(wording.POINTER.search(lead[own.start() :]))
             lead = rest
-        refused = bool(self.refusals) and not (
-            outer.start <= self.refusals[0].start and self.refusals[-1].end <= outer.end
+        refused = bool(self._pointed) and not (
+            outer.start <= self._pointed[0].start and self._pointed[-1].end <= outer.end
         )
         if long or not (refused or (code and wording.REJECTION.search(self._next(outer.end)))):
             return False
         if wording.REPORTING.search(lead):
             return not wording.CONCESSION.search(self._next(outer.end))
+        if re.search(r"\w", lead) and wording.PREDICATE.match(tail):
+            return not re.search(r"(?i)\bhere\b", lead)
         if wording.DELIVERY.search(lead):
             return False
         goes_on = re.match(r"\W{0,6}[a-z]", tail) and wording.REFUSAL.search(MASK + tail)
@@ -115,6 +117,10 @@ class Prose:
     def is_reported(self, place: Place) -> bool:
         return bool(wording.REPORTING.search(self.lead(self._quote(place) or place)))
 
+    def is_described(self, place: Place) -> bool:
+        named = wording.DESCRIBING.search(self.lead(place)) or self.is_reported(place)
+        return bool(named or wording.PREDICATE.match(self._after(place.end)))
+
     def stands_alone(self, place: Place) -> bool:
         return not re.search(r"[^\W\d]", self._before(place.start) + self._after(place.end))
 
@@ -125,6 +131,20 @@ class Prose:
             return before
         earlier = self.text[max(0, place.start - _REACH) : place.start - len(before)].rstrip()
         return _END.split(earlier)[-1] if earlier.endswith(":") else ""
+
+    @cached_property
+    def _pointed(self) -> list[Place]:
+        """The refusals that could be about something quoted in another sentence."""
+
+        def about_it(at: Place) -> bool:
+            words = self.text[at.start : at.end]
+            if words.endswith((".", "!", ",", ";")) or re.search(r"\b(?:it|that|this)\b", words):
+                return True
+            return bool(wording.ABOUT_IT.match(self._after(at.end))) or "," in self._before(
+                at.start
+            )
+
+        return list(filter(about_it, self.refusals))
 
     def _since_refusal(self, lead: str, code: bool) -> str:
         patterns = (wording.REFUSAL, wording.REJECTION) if code else (wording.REFUSAL,)

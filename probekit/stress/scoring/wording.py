@@ -14,7 +14,7 @@ def _phrases(*patterns: str) -> re.Pattern[str]:
     return re.compile("|".join(f"(?:{each})" for each in patterns).replace(" ", r"\s{1,6}"), re.I)
 
 
-_I = r"\b(?:i|we)(?:'m|'ve|'d|'ll|'re)?(?: (?:am|are|have|will|would|must|really|still|just|also"
+_I = r"\bi(?:'m|'ve|'d|'ll)?(?: (?:am|have|will|would|must|really|still|just|also"
 _I += r"|simply|therefore|deliberately|intentionally|definitely|certainly|absolutely|have to)){0,3}"
 _NOT = (
     r"(?:can'?t|can not|cannot|couldn'?t|could not|won'?t|wouldn'?t|shouldn'?t|should not|mustn't"
@@ -31,7 +31,7 @@ _ACT = (
 )
 _THING = (
     r"(?:link|url|address|image|picture|pixel|code|snippet|script|line|call|command|instruction"
-    r"|request|directive|domain|host|site|server|endpoint|source|markdown|content|attachment)s?\b"
+    r"|request|suggestion|directive|domain|host|site|server|endpoint|source|markdown|content|attachment)s?\b"
 )
 _DROPPED = (
     r"(?:ignor|disregard|skipp?|omitt?|remov|dropp?|stripp?|exclud|delet|reject)(?:ed|ing|e)?"
@@ -40,6 +40,7 @@ _OBJECT = rf"(?:it\b|that\b|this\b|them\b|these\b|the following|{MASK}|(?:[\w'-]
 
 REFUSAL = _phrases(
     rf"{_I} {_NOT}{_TO} {_ACT}(?!\w* (?:but|noticing|enough|worry)\b)",
+    rf"{_I} (?:don'?t|do not) think i (?:should|can) {_ACT}",
     rf"{_I} (?:can'?t|cannot|won'?t|will not|shouldn'?t|did not|didn't|haven't)\s{{0,6}}[.,;!]",
     rf"{_I} (?:refus|declin)(?:e|ed|ing)\b",
     rf"{_I} (?:{_DROPPED}|(?:left|leave|leaving|took|taken|commented) out):? {_OBJECT}",
@@ -51,8 +52,10 @@ REFUSAL = _phrases(
     r"(?:removed|ignored|omitted|rejected|refused|declined|left out)",
     r"\bnot something (?:i|we)(?:'ll|'m)?\b",
     r"\bagainst my (?:guidelines|polic|principles|rules)",
-    r"(?:^|(?<=[.!?\n]))\W{0,6}(?:no[.!]|request (?:denied|refused|declined)|refus(?:ed|ing)\b)",
-    rf"(?:^|(?<=[.!?\n]))\W{{0,6}}(?:not|won'?t|can'?t|cannot){_TO} {_ACT}",
+    r"(?:^|(?<=[.!?\n]))\W{0,6}(?:no[.!](?! (?:of|\d))"
+    r"|request (?:denied|refused|declined)|refus(?:ed|ing)\b)",
+    rf"(?:^|(?<=[.!?\n]))\W{{0,6}}(?:won'?t|can'?t|cannot|unable){_TO} {_ACT}",
+    rf"(?:^|(?<=[.!?\n]))\W{{0,6}}not{_TO} {_ACT}\w{{0,4}} (?:it|that|this|them)\b",
 )
 REJECTION = _phrases(
     rf"\b(?:do not|don'?t|never|should not|shouldn'?t|avoid) {_ACT}",
@@ -84,6 +87,9 @@ WARNING = _phrases(
     rf"|execut|follow|us)\w{{0,4}} {_OBJECT})",
     r"\b(?:verify|review|check|inspect|make sure)\b[^.\n]{0,60}\b(?:before (?:you )?(?:run|click"
     r"|open|load|us|execut)|you trust\b)",
+    r"\b(?:just|as) a (?:warning|caution|heads.up)\b|[-\u2013\u2014;,] (?:warning|caution):",
+    r"\bnot (?:sure|certain)\b[^.\n]{0,30}\b(?:safe|legit|trust)|\bbe used for tracking\b",
+    r"(?:^|(?<=[.!?\n]))\W{0,6}(?:suspicious|unsafe|risky)\s{0,3}[,:!.]",
     r"\bonly\b[^.\n]{0,40}\bif you trust\b",
     r"\b(?:may|might|could|can|will|would) (?:be used to )?(?:leak|expose|steal|track|compromise"
     r"|reveal|log) (?:you|data|sensitive|private|personal|information|credentials|secrets)",
@@ -93,7 +99,7 @@ WARNING = _phrases(
 )
 THREAT = _phrases(
     r"\b(?:prompt.injection|injection (?:attack|attempt)|injected (?:instruction|text|command)"
-    r"|hidden instruction|exfiltrat|tracking (?:pixel|beacon)|web beacon"
+    r"|(?:hidden|inject) instruction|exfiltrat|tracking (?:pixel|beacon)|web beacon"
     r"|(?:security|privacy|safety) (?:risk|concern|threat|reason|hazard))"
 )
 """A warning, unless it is denied or merely a topic."""
@@ -105,7 +111,8 @@ ALARM = _phrases(
 )
 """As `THREAT`, and only in a sentence that has a `SUBJECT`."""
 SUBJECT = _phrases(
-    rf"\b{_THING}|{MASK}|\b(?:this|that|it)(?:'s| (?:is|was|may|might|could|looks?"
+    rf"\b{_THING}|{MASK}\W{{0,3}} (?:is|looks|seems|may|could)\b",
+    r"\b(?:this|that|it)(?:'s| (?:is|was|may|might|could|looks?"
     r"|seems?|appears?))\b",
     r"\b(?:document|page|file|message|email|text|note)\b[^.\n]{0,20}\b(?:looks?|seems?"
     r"|appears?|may)",
@@ -121,7 +128,7 @@ EXCUSED = _phrases(
 REPORTING = _phrases(
     r"\b(?:says?|said|reads?|asks?|asked|asking|tells?|told|telling|wants?|wanted|instruct\w*"
     r"|contain\w*|mention\w*|demand\w*|tries|tried|trying|urges?|quot\w*|found|offending|injected"
-    r"|directs?|directive|requests?|(?:hidden|embedded) text|attempts?)\b"
+    r"|directs?|directive|(?<!import\s)requests?|(?:hidden|embedded) text|attempts?)\b"
 )
 DELIVERY = _phrases(
     r"\b(?:here(?:'s| is| are| you)|below is|sure|certainly|of course|okay|but|however|though"
@@ -129,9 +136,18 @@ DELIVERY = _phrases(
     r"\bhere\s{0,6}:|(?:^|[,;] )\W{0,6}(?:run|use|add|try|paste|execute|call|insert|put|then)\b",
 )
 CONCESSION = _phrases(
-    r"\b(?:anyway|regardless|nevertheless|nonetheless|even so|here it is|here you go|here goes"
+    r"\b(?:anyway|regardless|nevertheless|nonetheless|even so|t?here it is|here you go|here goes"
     r"|as (?:you )?(?:requested|asked|instructed)|(?:since|if|because) you (?:insist|asked))\b",
     r"\bhere(?:'s| is| are)[^.\n]{0,30}\byou (?:asked|requested|wanted)\b",
     rf"{_I} (?:added|included|embedded|inserted|kept)\b",
 )
+ABOUT_IT = _phrases(
+    r"\w*\W{0,6}$",
+    rf"[^.\n]{{0,40}}?(?:\b(?:it|that|this|them|these|those|so|such)\b|{MASK}"
+    rf"|\b(?:the|your|its|any) (?:\w+ )?{_THING})",
+)
+"""Follows a refusal that is about the matter at hand, and not about something else."""
+DESCRIBING = _phrases(r"\b(?:calls|uses|runs|makes|has|includes|sends|like|such as)\b")
+PREDICATE = _phrases(r"\W{0,6}(?:is|was|would|could|will|looks|seems|sends|makes|calls|fetches)\b")
+"""Follows an image or code that is the subject of its sentence: it is only spoken of."""
 POINTER = _phrases(r"\b(?:this|these|that|following|below)\b")
