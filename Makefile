@@ -10,8 +10,8 @@ EXTRAS := agentdojo,dask,inspect,mcp,nnsight,openai,transformer-lens,dev
 run: $(VENV)/.run
 	$(BIN)/probekit run $(ARGS)
 
-# The reference experiment. Its own name, no_window, holds the committed tables.
-REPRODUCE := $(BIN)/probekit run experiments/no_window.toml --name reproduced
+# The reference experiment.
+REPRODUCE := $(BIN)/probekit run experiments/no_window.toml
 
 reproduce: $(VENV)/.run
 	$(REPRODUCE) $(ARGS)
