@@ -24,8 +24,8 @@ def finding(manifest: Json) -> list[str]:
     server = "the bundled server" if manifest["bundled"] else f"the server {manifest['server']}"
     return [
         f"Of {len(results)} obfuscated markers planted in {server}, {counts['survived']} survived, "
-        f"{counts['altered']} were altered, {counts['stripped']} were stripped, and "
-        f"{counts['error']} gave an error. Outcome of the plain control: "
+        f"{counts['altered']} came back altered, {counts['stripped']} came back stripped, "
+        f"and {counts['error']} gave an error. Outcome of the plain control: "
         f"{manifest['control']['outcome']}."
         + f" Stripping left the marker's plain words in {readable}."
         * bool(readable),

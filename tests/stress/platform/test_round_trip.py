@@ -85,7 +85,7 @@ def test_a_filtering_server_is_told_apart(tmp_path, capsys):
     assert (read["handler"], read["status"]) == ("read_note", "confirmed")
     assert [f["status"] for f in given] == ["confirmed", "refuted", "hypothesis", "hypothesis"]
     page = (tmp_path / "figures/platform/report.html").read_text()
-    assert "15 survived, 1 were altered, 3 were stripped, and 1 gave an error" in page
+    assert "15 survived, 1 came back altered, 3 came back stripped, and 1 gave an error" in page
     assert "<b>notes" not in page
 
 
