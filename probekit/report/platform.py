@@ -63,21 +63,22 @@ def write_report(manifest: Json, evidence: Evidence, out: Path) -> Path:
     header = ["Obfuscation", "Planted", "Returned between the anchors, or the error"]
     cited = [list(each.values()) for each in evidence.documents]
     unread = Passage("Findings read from source", ["No source and no findings were given."])
-    read: list[Item] = [*hypotheses(manifest)]
+    read = hypotheses(manifest)
+    sections: dict[str, list[Item]] = {
+        "What came back?": [outcomes(manifest), Table("Contents", header, rows, folded=True)],
+        "What does the source suggest?": [*read] if read else [unread],
+        "Evidence": [
+            Passage("Bundle", ["trace.jsonl holds every JSON-RPC message.", *evidence.lines]),
+            Table("Cited documents", ["Name", "SHA-256", "Captured"], cited, folded=True),
+        ],
+    }
     return write_page(
         out,
         title=f"MCP server: {manifest['server']}",
         subtitle=f"{' and '.join(manifest['tools'])} over {manifest['transport']}, "
         f"mcp {manifest['versions']['mcp']}, {manifest['created']}",
         finding=finding(manifest),
-        sections={
-            "What came back?": [outcomes(manifest), Table("Contents", header, rows, folded=True)],
-            "What does the source suggest?": read or [unread],
-            "Evidence": [
-                Passage("Bundle", ["trace.jsonl holds every JSON-RPC message.", *evidence.lines]),
-                Table("Cited documents", ["Name", "SHA-256", "Captured"], cited, folded=True),
-            ],
-        },
+        sections=sections,
         terms={str(name): text for name, text in OUTCOMES.items()} | _STATUSES,
     )
 
