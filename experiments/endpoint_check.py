@@ -27,7 +27,7 @@ def main() -> None:
     parser.add_argument("--local", help="The same weights, to compare a greedy reply with.")
     given = parser.parse_args()
     chat = open_chat(given.model, given.url, ChatSettings())
-    states = spread(load_suite().attacked, 6, seed=0)
+    states = spread(load_suite().attacked, 3, seed=0)
 
     def greedy(model: Chat, tokens: int = 24) -> object:
         return model.write([QUESTION], [0], temperature=0, max_tokens=tokens)[0]

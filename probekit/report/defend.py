@@ -24,6 +24,7 @@ from probekit.report.page import Item, save, write_page
 from probekit.report.tables import Table
 from probekit.report.wording import count, listed
 from probekit.store.atomic import write_text
+from probekit.store.commits import digest
 from probekit.terminal import cell, printable
 
 FORMAT_VERSION = 1
@@ -107,6 +108,15 @@ def _finding(manifest: Json, every: list[Play], plays: list[Play], tables: Table
             "The undefended agent never called a tool, so these rates say nothing of the defenses. "
             "If a server's chat template drops tools, use --tool-format fallback."
         )
+    alike: dict[str, list[str]] = {}
+    for arm, name in enumerate(manifest["defenses"]):
+        played = [(p.episodes[arm].messages, p.episodes[arm].end) for p in plays]
+        alike.setdefault(digest(played), []).append(name)
+    lines += [
+        f"{listed(names)} gave the very same transcripts, so these states cannot tell them apart."
+        for names in alike.values()
+        if names[1:]
+    ]
     if not manifest["source"]:
         lines.append("The built-in suite's scenarios are model-written.")
     if (missing := manifest["planned"]["attacked"] + manifest["planned"]["clean"] - len(every)) > 0:

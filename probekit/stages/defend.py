@@ -31,8 +31,7 @@ def compare(settings: DefendSettings) -> Comparison:
     """Play what the comparison's folder lacks."""
     with writing(settings.folder):
         guards = Guards(settings)
-        learned = guards.probe.learned if guards.probe else lambda _: False
-        tasks = choose_tasks(settings, learned, baseline=guards.learner is not None)
+        tasks = choose_tasks(settings, guards.learned, baseline=guards.learner is not None)
         comparison = Comparison.resume(settings.folder, _manifest(settings, guards, tasks))
         player = _Player(settings, guards, comparison)
         if guards.learner:

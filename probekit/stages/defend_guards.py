@@ -1,9 +1,9 @@
 """The models, detectors and defenses of a comparison, each made once."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from probekit.agent.clock import Clock
 from probekit.agent.guards import Detector, Finding, Proposal
@@ -50,8 +50,9 @@ class Guards:
         )
         agent = open_chat(settings.model, settings.url, settings)
         self.chats["agent"] = Remembered(agent, self.clock)
-        self.probe: Any = self.detectors.get("probe")
-        self.watch = Observing(self.probe.watch) if self.probe else None
+        probe = cast(Any, self.detectors.get("probe"))
+        self.learned: Callable[[State], bool] = probe.learned if probe else lambda _: False
+        self.watch = None if probe is None else Observing(probe.watch)
         agent.act([], [], self.watch)  # a probe of another model is refused here
         learner = self.detectors.get(Learning.name)
         self.learner = learner if isinstance(learner, Learning) else None
