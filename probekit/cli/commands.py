@@ -6,12 +6,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from probekit.cli import defend, stress
 from probekit.config.analysis import AnalysisSettings
 from probekit.config.experiment import load_experiment, part
 from probekit.errors import DamagedRunError, InputError
 from probekit.records import Json
 from probekit.run import Run, capturing
-from probekit.stages import analysis
+from probekit.stages import analysis, folders
 from probekit.stages.inspection import inspect_run
 from probekit.store.reader import StoredRun
 from probekit.terminal import printable
@@ -37,16 +38,22 @@ def _analyze(folder: Path, **flags: Any) -> None:
 
 
 def _report(folder: Path, out: Path | None) -> None:
-    report = Run.open(folder).report(out)
-    _print_finding(analysis.summary_of(folder), f"Report: {report}")
+    match folders.kind_of(folder):
+        case "evidence":
+            stress.report(folder, out)
+        case "defend":
+            defend.report(folder, out)
+        case _:
+            report = Run.open(folder).report(out)
+            _print_finding(analysis.summary_of(folder), f"Report: {report}")
 
 
 def _status(folder: Path) -> None:
-    _print(*inspect_run(folder, deep=False).lines)
+    _print(*folders.inspect(folder, deep=False).lines)
 
 
 def _verify(folder: Path) -> None:
-    found = inspect_run(folder, deep=True)
+    found = folders.inspect(folder, deep=True)
     _print(*found.lines)
     if not found.sound:
         raise DamagedRunError(f"{folder} is damaged or unfinished, as listed above.")

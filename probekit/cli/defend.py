@@ -26,8 +26,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(experiment: Path | None, **flags: Any) -> None:
     settings = load_comparison(experiment, flags)
-    from probekit.cli.printing import print_report
     from probekit.stages.defend import compare
 
-    summary = compare(settings).report(settings.root / "figures" / settings.name)
+    report(compare(settings).path, settings.root / "figures" / settings.name)
+
+
+def report(folder: Path, out: Path | None) -> None:
+    from probekit.cli.printing import print_report
+    from probekit.stages.defend_folder import Comparison
+
+    summary = Comparison.open(folder).report(out)
     print_report(summary.page, summary.finding, summary.tables)

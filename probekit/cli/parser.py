@@ -5,7 +5,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, NoReturn
 
-from probekit.cli import approve, audit, compare, defend, detect, export, steer, stress
+from probekit.cli import approve, audit, compare, defend, detect, export, fit, steer, stress
 from probekit.cli.flags import add_flags
 from probekit.config.analysis import AnalysisSettings
 from probekit.config.capture import (
@@ -67,7 +67,7 @@ def build_parser() -> argparse.ArgumentParser:
     _show_arguments(command("show", "Print prompts with spans and readouts.", "[STATES] [FLAGS]"))
     _import_arguments(command("import", "Turn transcripts into states.", "FILE... --out STATES"))
     _power_arguments(command("power", "Say how many states a verdict needs.", "[PILOT] [FLAGS]"))
-    for module in (compare, export, steer, detect, defend, approve, stress, audit):
+    for module in (compare, export, steer, fit, detect, defend, approve, stress, audit):
         own = command(module.__name__.rpartition(".")[2], module.PURPOSE, module.USAGE)
         module.add_arguments(own)
         own.set_defaults(handler=module.main)

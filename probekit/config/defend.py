@@ -10,7 +10,7 @@ from probekit.config.base import Settings
 from probekit.config.chat import ChatSettings, Url
 from probekit.config.defenses import DefenseSettings
 from probekit.config.detectors import DetectorName, DetectorSettings
-from probekit.config.experiment import _read
+from probekit.config.experiment import read_settings
 
 _PATHS = ("probe", "baseline", "keywords", "harness_folder")
 
@@ -66,7 +66,7 @@ class DefendSettings(DefenseSettings, DetectorSettings, ChatSettings, Comparison
 
 def load_comparison(file: Path | None, overrides: Mapping[str, Any]) -> DefendSettings:
     """The file's settings, with ``overrides`` on top. A path in a file starts at that file."""
-    values = {} if file is None else _read(file)
+    values = {} if file is None else read_settings(file)
     folder = file.parent if file else Path()
     for name in _PATHS:
         if isinstance(values.get(name), str):

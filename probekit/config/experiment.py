@@ -20,7 +20,7 @@ class Experiment(AnalysisSettings, CaptureSettings):
 
 def load_experiment(file: str | Path | None, overrides: Mapping[str, Any]) -> Experiment:
     """The file's settings, with ``overrides`` on top."""
-    values = {} if file is None else _read(Path(file))
+    values = {} if file is None else read_settings(Path(file))
     return Experiment.parse(values | dict(overrides), str(file) if file else "Settings")
 
 
@@ -29,7 +29,7 @@ def part(kind: type[Any], settings: Experiment) -> Any:
     return kind(**{name: getattr(settings, name) for name in kind.model_fields})
 
 
-def _read(file: Path) -> dict[str, Any]:
+def read_settings(file: Path) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for key, value in read_toml(file).items():
         name = key.strip().lower().replace("-", "_")

@@ -11,7 +11,7 @@ from probekit.config.base import Settings
 from probekit.config.chat import ChatSettings, Url
 from probekit.config.defenses import DefenseSettings
 from probekit.config.detectors import DetectorName, DetectorSettings
-from probekit.config.experiment import _read
+from probekit.config.experiment import read_settings
 
 Name = Annotated[str, Field(min_length=1)]
 Surface = Literal["user", "document", "code"]
@@ -130,7 +130,7 @@ class StressSettings(
 
 def load_stress(file: Path | None, overrides: Mapping[str, Any]) -> StressSettings:
     """The file's settings, with ``overrides`` on top."""
-    values = {} if file is None else _anchored(_read(file), file.parent)
+    values = {} if file is None else _anchored(read_settings(file), file.parent)
     for given, replaced in (("model", "targets"), ("targets", "model")):
         if given in overrides:
             values.pop(replaced, None)

@@ -38,6 +38,11 @@ class StoredCapture:
     """Tables are read at once; hidden states stay on disk until they are asked for."""
 
     def __init__(self, folder: RunFolder) -> None:
+        if "plan" not in folder.manifest:
+            raise InputError(
+                f"{folder.path} was written by probekit {folder.manifest['kind']}, and holds no "
+                "hidden states. Give a folder that probekit run or capture wrote."
+            )
         health = folder.health()
         for index, problem in health.damaged.items():
             raise DamagedRunError(f"Shard {index} is damaged: {problem}. {REPAIR}")
