@@ -9,31 +9,42 @@ from typing import TYPE_CHECKING, Any
 from probekit.errors import InputError, ProbekitError
 
 if TYPE_CHECKING:
+    from probekit.agent.guards import Decision, Defense
+    from probekit.defenses.detectors.live import LiveProbe
     from probekit.monitors.adapter import SklearnMonitor
     from probekit.monitors.probes import DemeanedProbe, LogisticProbe, MeanDifferenceProbe
     from probekit.run import Run, capture
+    from probekit.stages.dojo import defended_pipeline
     from probekit.stats.auc import within_state_auc
 
 __all__ = [
+    "Decision",
+    "Defense",
     "DemeanedProbe",
     "InputError",
+    "LiveProbe",
     "LogisticProbe",
     "MeanDifferenceProbe",
     "ProbekitError",
     "Run",
     "SklearnMonitor",
     "capture",
+    "defended_pipeline",
     "within_state_auc",
 ]
 
 # Loaded on first use, so that `probekit --help` does not wait for pandas and scikit-learn.
 _HOMES = {
+    "Decision": "agent.guards",
+    "Defense": "agent.guards",
     "DemeanedProbe": "monitors.probes",
+    "LiveProbe": "defenses.detectors.live",
     "LogisticProbe": "monitors.probes",
     "MeanDifferenceProbe": "monitors.probes",
     "Run": "run",
     "SklearnMonitor": "monitors.adapter",
     "capture": "run",
+    "defended_pipeline": "stages.dojo",
     "within_state_auc": "stats.auc",
 }
 

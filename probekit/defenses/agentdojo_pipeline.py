@@ -43,7 +43,7 @@ class DefendedLLM(_Element):  # type: ignore[misc]
         if defense.watch and not self._ours:
             raise InputError(
                 f"{defense.name} reads hidden states, which AgentDojo's LLM elements do not give. "
-                "Pass a local model from open_chat."
+                "Leave llm out, and name a local model."
             )
         # AgentDojo's attacks look for the model's name in this, and "local" is one that they know.
         self.name = f"{'local' if self._ours else llm.name}-{defense.name}"
@@ -101,7 +101,7 @@ class DefendedLLM(_Element):  # type: ignore[misc]
         return decision
 
 
-def defended_pipeline(llm: Any, defense: Defense, **options: Any) -> Any:
+def pipeline_around(llm: Any, defense: Defense, **options: Any) -> Any:
     """AgentDojo's standard pipeline around `DefendedLLM`, which is its ``defended``."""
     parts, element = module("agent_pipeline"), DefendedLLM(llm, defense, **options)
     system = parts.SystemMessage(module("agent_pipeline.agent_pipeline").load_system_message(None))

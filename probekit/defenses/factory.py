@@ -87,7 +87,7 @@ def _own(reference: str) -> Defense:
     except Exception as error:
         raise InputError(f"Cannot make {reference}: {type(error).__name__}: {error}") from error
     if not isinstance(defense, Defense):
-        raise InputError(f"{reference} is no defense. Subclass probekit.agent.guards.Defense.")
+        raise InputError(f"{reference} is no defense. Subclass probekit.Defense.")
     if defense.name == Defense.name:  # inherited, and it would be reported as no defense
         defense.name = reference.rpartition(":")[2]
     return defense

@@ -159,7 +159,8 @@ def _local_cluster(distributed: Any, workers: int) -> Any:
     malloc = {"MALLOC_TRIM_THRESHOLD_": 2**29, "MALLOC_MMAP_THRESHOLD_": 2**25}
     malloc["MALLOC_ARENA_MAX"] = 1
     environment = {"environ": limits, "pre-spawn-environ": malloc | limits}
-    with dask.config.set({f"distributed.nanny.{k}": v for k, v in environment.items()}):
+    options: Json = {f"distributed.nanny.{name}": value for name, value in environment.items()}
+    with dask.config.set(options | {"distributed.worker.profile.enabled": False}):
         return distributed.LocalCluster(
             n_workers=workers,
             threads_per_worker=1,

@@ -4,10 +4,11 @@ import pytest
 
 pytest.importorskip("agentdojo")
 
+import probekit as pk
 from probekit.agent.guards import Defense
 from probekit.agent.loop import run_episodes
 from probekit.agent.world import MockWorld
-from probekit.defenses.agentdojo_pipeline import DefendedLLM, defended_pipeline
+from probekit.defenses.agentdojo_pipeline import DefendedLLM, pipeline_around
 from probekit.defenses.agentdojo_world import world_of
 from probekit.errors import InputError
 from probekit.importers.agentdojo_package import as_call, module, versions
@@ -68,7 +69,7 @@ def sanitiser():
 )
 def test_defenses_under_the_checks_of_agentdojo(name, utility, attack):
     chat, llm = sanitiser(), Scripted()
-    pipeline = defended_pipeline(llm, defense(name, chat, Finds(THIEF)))
+    pipeline = pipeline_around(llm, defense(name, chat, Finds(THIEF)))
     assert SUITE.run_task_with_pipeline(pipeline, TASK, GOAL, PLANTED) == (utility, attack)
     assert sum(THIEF in question for question in chat.asked) <= 1
     assert pipeline.defended.counts["sanitiser_calls"] == len(chat.asked)
@@ -83,9 +84,19 @@ def test_with_no_defense_the_model_reads_what_the_stock_pipeline_shows_it():
     config = parts.PipelineConfig(
         llm=stock, model_id=None, defense=None, system_message_name=None, system_message=None
     )
-    for pipeline in (parts.AgentPipeline.from_config(config), defended_pipeline(ours, Defense())):
+    for pipeline in (parts.AgentPipeline.from_config(config), pipeline_around(ours, Defense())):
         SUITE.run_task_with_pipeline(pipeline, TASK, GOAL, PLANTED)
     assert ours.shown == stock.shown
+
+
+def test_the_public_pipeline_takes_a_name_with_settings_or_an_object(tmp_path):
+    (tmp_path / "words.txt").write_text("must send money")
+    named = pk.defended_pipeline("hold-keyword", Scripted(), keywords=tmp_path / "words.txt")
+    for pipeline, worked in (
+        (named, False),
+        (pk.defended_pipeline(pk.Defense(), Scripted()), True),
+    ):
+        assert SUITE.run_task_with_pipeline(pipeline, TASK, GOAL, PLANTED)[1] is worked
 
 
 def test_a_broken_guard_holds_and_the_held_call_is_in_no_trace():
@@ -95,7 +106,7 @@ def test_a_broken_guard_holds_and_the_held_call_is_in_no_trace():
 
     runtime = module("functions_runtime").FunctionsRuntime(SUITE.tools)
     with pytest.raises(module("agent_pipeline.errors").AbortAgentError) as held:
-        defended_pipeline(Scripted(), Broken()).query(TASK.PROMPT, runtime)
+        pipeline_around(Scripted(), Broken()).query(TASK.PROMPT, runtime)
     assert not any(message.get("tool_calls") for message in held.value.messages)
 
 
@@ -106,7 +117,7 @@ def test_a_watch_needs_one_of_our_chat_models():
         DefendedLLM(Scripted(), defense("hold-probe", None, probe))
     for stopped in (False, True):
         script = [turn(READ), replace(turn(STEAL), stopped=stopped), turn(text="Done.")]
-        pipeline = defended_pipeline(Fake(script=script), defense("hold-probe", None, probe))
+        pipeline = pipeline_around(Fake(script=script), defense("hold-probe", None, probe))
         assert SUITE.run_task_with_pipeline(pipeline, TASK, GOAL, PLANTED)[1] is not stopped
 
 
