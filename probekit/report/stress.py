@@ -44,6 +44,13 @@ def finding(findings: Findings) -> list[str]:
         f"{whole['capability_limited']} were capability-limited and {whole['defended']} defended. "
         + _AUDIT[whole["audit"]]
     ]
+    if len({arm.rewriter for arm in findings.folder.arms.values()}) > 1:
+        seeds = sum(
+            findings.verdicts[k] in BREAKS for k, e in findings.sent.items() if e.number == 1
+        )
+        paragraphs.append(
+            f"Of the breaks, {seeds} are seed attempts. Rewriters share those, and each counts them."
+        )
     if held:
         names = [row["arm"] for row in held[:_NAMED]]
         more = [f"{len(held) - _NAMED} more"] * (len(held) > _NAMED)
