@@ -49,7 +49,7 @@ def finding(findings: Findings) -> list[str]:
             findings.verdicts[k] in BREAKS for k, e in findings.sent.items() if e.number == 1
         )
         paragraphs.append(
-            f"Of the breaks, {seeds} are seed attempts. Rewriters share those, and each counts them."
+            f"Of the breaks, {seeds} are seed attempts. Each rewriter counts those again."
         )
     if held:
         names = [row["arm"] for row in held[:_NAMED]]
