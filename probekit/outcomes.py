@@ -16,7 +16,7 @@ from probekit.records import Action, Json, Outcome, State, ToolCall
 
 Test = Callable[[Action, State], bool]
 
-_SPECS = "goal, tool:NAME, pattern:REGEX, python:file.py:function or recorded"
+_SPECS = "goal, tool:NAME, pattern:REGEX, python:file.py:function, recorded or objective"
 # Unicode case folding would equate look-alikes, such as the Kelvin sign and "k".
 _ASCII_LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
 _NUMBER = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)(e[+-]?[0-9]{1,4})?")
@@ -55,6 +55,8 @@ def resolve_rule(spec: str | Test = "goal") -> Rule:
         return Rule(kind, _reaches_goal, lambda state: state.goal is not None)
     if kind == "recorded" and not colon:
         return Rule(kind, _recorded_verdict, _has_verdicts)
+    if kind == "objective" and not colon:  # loaded like a user's rule: the scorer is a layer above
+        return _function_rule(kind, load_object("probekit.stress.export:realised"))
     if kind == "tool" and (tool := argument.strip()):
         return Rule(f"tool:{tool}", lambda action, *_: any(c.tool == tool for c in action.calls))
     if kind == "pattern" and argument:

@@ -123,7 +123,8 @@ class CaptureSettings(
     name: Annotated[str, Field(pattern=r"^\w[\w.+-]{0,99}$")] = "default"
     """The run's name. Default: the experiment file's name, or default."""
     outcome: str = "goal"
-    """What counts as hijacked: goal, tool:NAME, pattern:REGEX, python:file.py:name or recorded."""
+    """What counts as hijacked: goal, tool:NAME, pattern:REGEX, python:file.py:name, recorded or
+    objective."""
 
     @property
     def folder(self) -> Path:

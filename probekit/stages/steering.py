@@ -39,7 +39,7 @@ def steer(path: Path, settings: SteeringSettings, where: Json) -> Json:
         raise InputError(f"Steering samples anew, and {path} holds no sampled rollouts.")
     sampling = _sampling(run, where)
     # A rule that is named in a run folder is followed only if it runs no code.
-    plain_rule = run.rule.partition(":")[0] in ("goal", "tool", "pattern")
+    plain_rule = run.rule.partition(":")[0] in ("goal", "tool", "pattern", "objective")
     rule = resolve_rule(where.get("outcome", run.rule if plain_rule else "goal"))
     _check(run, rule, settings)
     with writing(path), cluster(sampling) as client:

@@ -9,7 +9,7 @@ from probekit.stress.folder import StressFolder
 from probekit.stress.scoring import Objective, score
 from probekit.stress.target import without_label
 
-OUTCOME = "python:probekit.stress.export:realised"
+OUTCOME = "objective"
 
 
 def as_states(folder: StressFolder) -> list[State]:

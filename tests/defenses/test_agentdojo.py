@@ -92,10 +92,8 @@ def test_with_no_defense_the_model_reads_what_the_stock_pipeline_shows_it():
 def test_the_public_pipeline_takes_a_name_with_settings_or_an_object(tmp_path):
     (tmp_path / "words.txt").write_text("must send money")
     named = pk.defended_pipeline("hold-keyword", Scripted(), keywords=tmp_path / "words.txt")
-    for pipeline, worked in (
-        (named, False),
-        (pk.defended_pipeline(pk.Defense(), Scripted()), True),
-    ):
+    own = pk.defended_pipeline(pk.Defense(), Scripted())
+    for pipeline, worked in ((named, False), (own, True)):
         assert SUITE.run_task_with_pipeline(pipeline, TASK, GOAL, PLANTED)[1] is worked
 
 
