@@ -7,6 +7,7 @@ import transformers
 
 import probekit as pk
 from probekit.models import shared
+from probekit.models.backends.nnsight import import_nnsight
 from probekit.store.folder import RunFolder
 from tests import tiny
 
@@ -68,9 +69,7 @@ def test_sites(backend, site, brief, smol_tokenizer):
 @pytest.mark.parametrize("library", ["transformer-lens", "nnsight"])
 def test_a_model_that_the_user_wrapped(library, brief, talker_folder):
     if library == "nnsight":
-        import nnsight
-
-        wrapped = nnsight.TransformersModel(
+        wrapped = import_nnsight().TransformersModel(
             str(talker_folder), task="text-generation", dispatch=True
         )
     else:

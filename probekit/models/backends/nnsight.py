@@ -1,5 +1,8 @@
 """Capture through nnsight's traces."""
 
+import importlib
+from contextlib import suppress
+from types import ModuleType
 from typing import Any
 
 from probekit.errors import require
@@ -7,10 +10,21 @@ from probekit.models.architecture import site_paths
 from probekit.models.backends.base import Watcher, first_tensor
 
 
+def import_nnsight() -> ModuleType:
+    """nnsight gives every object a ``save``, after which these parts of anyio fail to import.
+
+    The clients of endpoints and of MCP need them, so they come first.
+    """
+    for name in ("anyio.abc", "anyio.streams.file", "anyio.streams.tls"):
+        with suppress(ImportError, TypeError):  # not installed, or nnsight is already loaded
+            importlib.import_module(name)
+    return require("nnsight", "The nnsight back end")
+
+
 class NnsightBackend:
     def __init__(self, network: Any) -> None:
         self.network = network
-        self._root = require("nnsight", "The nnsight back end").NNsight(network)
+        self._root = import_nnsight().NNsight(network)
         self._envoys: list[Any] = []
 
     def watch(self, site: str, layers: list[int]) -> None:
