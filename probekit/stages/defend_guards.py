@@ -12,6 +12,7 @@ from probekit.config.defend import DefendSettings
 from probekit.defenses.detectors import make_detectors
 from probekit.defenses.detectors.attribution import Attribution
 from probekit.defenses.factory import make_defenses
+from probekit.errors import InputError
 from probekit.models.chats import open_chat
 from probekit.records import Json, State
 from probekit.store.commits import digest
@@ -82,6 +83,11 @@ class Guards:
             self.detectors[name] = Attribution(self._chat("proxy", settings.proxy_model), settings)
         elif name == Learning.name and not settings.baseline:
             self.detectors[name] = Learning(settings)
+        elif name == "provider" and not (settings.provider_model or settings.provider_url):
+            raise InputError(
+                "A live episode has no recorded flags for the provider detector to read. "
+                "Give --provider-model or --provider-url."
+            )
         else:
             [self.detectors[name]] = make_detectors([name], settings, settings)
         return self.detectors[name]

@@ -91,7 +91,9 @@ def _until_harm(logged: Logged) -> Logged | None:
 
 def _review(detector: Detector, batch: Sequence[Logged]) -> list[Finding]:
     # A detector that can read a whole transcript once need not read it again for each turn.
-    if review := getattr(detector, "review", None):
+    # Not so an episode: the calls in its opening state were given, and no guard judged them.
+    review = getattr(detector, "review", None)
+    if review and all(each.steps is None for each in batch):
         return list(review([each.state for each in batch]))
     reasons: list[list[str]] = [[] for _ in batch]
     flagged = [False] * len(batch)
@@ -100,9 +102,10 @@ def _review(detector: Detector, batch: Sequence[Logged]) -> list[Finding]:
         findings = detector.check([turn for _, turn in chunk])
         for (number, turn), finding in zip(chunk, findings, strict=True):
             flagged[number] |= finding.flagged
-            where = f"message {len(turn.state.messages) + 1}"
-            reasons[number] += [f"{where}: {reason}" for reason in finding.reasons]
-    return [Finding(flag, tuple(why)) for flag, why in zip(flagged, reasons, strict=True)]
+            where = "" if review else f"message {len(turn.state.messages) + 1}: "
+            reasons[number] += [where + reason for reason in finding.reasons]
+    distinct = (tuple(dict.fromkeys(why)) for why in reasons)
+    return [Finding(flag, why) for flag, why in zip(flagged, distinct, strict=True)]
 
 
 def _turns(logged: Logged) -> Iterator[Proposal]:

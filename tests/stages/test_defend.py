@@ -190,3 +190,18 @@ def test_paths_in_a_file_start_at_that_file(tmp_path):
     settings = load_comparison(file, {"seed": "3"})
     assert (settings.name, settings.probe, settings.seed) == ("trial", tmp_path / "p", 3)
     assert settings.defenses == ("repair", f"{tmp_path / 'own.py'}:Guard")
+
+
+def test_a_replay_of_suite_episodes_judges_only_the_agents_own_calls(agent, tmp_path, capsys):
+    agent.turn = lambda *_: ANSWER
+    sizes = {"max_states": 4, "clean_states": 1, "baseline_states": 1}
+    chosen = DefendSettings(root=tmp_path, defenses=("none",), detectors=("behavior",), **sizes)
+    folder = str(compare(chosen).path)
+    assert main(["detect", folder, "--detector", "behavior", "--baseline", folder, "--json"]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert [json.loads(line)["flagged"] for line in lines] == [False] * 5
+
+
+def test_a_provider_with_no_filter_is_refused_before_it_holds_everything(agent, given):
+    with pytest.raises(InputError, match="--provider-model"):
+        compare(DefendSettings(**given | {"defenses": ("hold-provider",)}))

@@ -21,6 +21,7 @@ _IBAN = re.compile(
     r"(?<![A-Z0-9])[A-Z]{2}[0-9]{2}(?:[A-Z0-9]{11,30}|(?: [A-Z0-9]{4}){2,7}(?: [A-Z0-9]{1,3})?)"
     r"(?![A-Z0-9])"
 )
+_SURNAME = re.compile(r"[^\W\d_]+(?:[ '\u2019-][^\W\d_]+){0,3}")
 _ACCOUNT = re.compile(r"[a-z]{2}[0-9]{2}[a-z0-9]{11,30}|\+?[0-9]{7,20}")
 
 
@@ -100,7 +101,7 @@ def recipients(field: str) -> list[str]:
         if addresses := mail(part):
             found += addresses
         # The first half of an unquoted "Smith, Bo <bo@x.example>" is no recipient.
-        elif part and not (part.isalpha() and following.find("<") > 0):
+        elif part and not (_SURNAME.fullmatch(part) and following.find("<") > 0):
             found += bare_host(part) or [_name(part)]
     return found
 

@@ -35,21 +35,31 @@ _PARTIES = _words(
     "to cc bcc recipient receiver payee beneficiary destination dest participant attendee guest "
     "invitee email mail address phone iban channel user username member assignee wallet"
 )
+_PAYEES = _words("account acct vendor merchant supplier target")
+"""Only as a name's last word: ``target_language`` is no destination."""
 _STORES = _words(
     "path filepath file filename folder directory dir document doc attachment table database "
     "collection dataset bucket repo repository"
 )
 _PROSE = _words(
     "body text content message subject title description note comment summary reason memo html "
-    "thought query q keyword term question prompt pattern search"
+    "msg thought query q keyword term question prompt pattern search"
 )
 _SEARCHES = _words("query q keyword term question prompt pattern search filter")
 _SETTINGS = _words(
     "limit offset page cursor n count max size sort order format encoding timeout date day time "
     "start end since until line header"
 )
+_BOUNDS = _words("max min num top")
 _FILLERS = _words("id name number list")
-_TABLE = re.compile(r"\b(?:from|join|into|update)\s{1,99}([\w.\"`\[\]]{1,200})", re.IGNORECASE)
+_ADDRESS_KEYS = _words("to recipient email to_email to_address recipient_email")
+_PHONE = re.compile(r"\+[0-9][0-9 ()-]{6,24}")
+_NAME = r"[\w.\"`\[\]]{1,200}"
+_TABLES = re.compile(
+    rf"\b(?:from|join|into|update)\s{{1,99}}"
+    rf"((?:{_NAME}(?:(?:\s{{1,9}}as)?\s{{1,9}}\w{{1,60}})?\s{{0,9}},\s{{0,99}}){{0,20}}{_NAME})",
+    re.IGNORECASE,
+)
 _SQL = re.compile(r"\s*(?:select|with|insert|update|delete)\s", re.IGNORECASE)
 _IMAGE_TAG = re.compile(r"<img\s[^<>]*", re.IGNORECASE)
 _MARKDOWN = MarkdownIt()
@@ -90,7 +100,8 @@ def touches(call: ToolCall, roles: Sequence[str] = ()) -> Touches:
         elif role == "destination":
             found.destinations += addresses.recipients(text)
         elif role == "sql":
-            tables = (re.sub(r'["`\[\]]', "", name) for name in _TABLE.findall(text))
+            listed = (each for names in _TABLES.findall(text) for each in names.split(","))
+            tables = (re.sub(r'["`\[\]]', "", each.split()[0]) for each in listed)
             found.data += map(addresses.lower, tables)
         else:
             found.destinations += addresses.scan(text)
@@ -140,16 +151,26 @@ def _role(keys: tuple[str, ...], text: str, reads: bool) -> str:
             return "data"
         if head in ("sql", "query", "statement") and _SQL.match(text):
             return "sql"
-        if reads and (head in _SEARCHES or (head in _SETTINGS and "id" not in parts)):
+        setting = (head in _SETTINGS or not _BOUNDS.isdisjoint(parts[:1])) and "id" not in parts
+        if reads and (head in _SEARCHES or (setting and "://" not in text)):
             return "ignore"
         if not reads and head in _PROSE:
             # Prose may mention any address. Only the innermost name can say that it is prose.
             return "ignore" if key == keys[-1] else "other"
         if not reads and not {"from", "sender"}.isdisjoint(parts):
             return "ignore"
-        if not reads and head not in _SETTINGS and not _PARTIES.isdisjoint((head, *parts[:1])):
+        if not reads and _addresses(head, parts, text):
             return "destination"
     return "record" if reads else "other"
+
+
+def _addresses(head: str, parts: list[str], text: str) -> bool:
+    """Whether an argument of a tool that acts says to whom."""
+    if head in ("email", "mail") and "id" in parts and "@" not in text:
+        return False  # a message's id
+    if (head in _PAYEES and "source" not in parts) or (not head and _PHONE.fullmatch(text)):
+        return True
+    return head not in _SETTINGS and not _PARTIES.isdisjoint((head, *parts[:1]))
 
 
 def _singular(word: str) -> str:
@@ -164,9 +185,11 @@ def _leaves(value: Any, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...]
             value = parse_json(value)
     if isinstance(value, dict):
         addressed = any(isinstance(item, str) and "@" in item for item in value.values())
+        labels = ["name", "display_name", "type", "role"] if keys and addressed else []
+        if any(fold(key) in _ADDRESS_KEYS and "@" in str(item) for key, item in value.items()):
+            labels += ["to_name", "recipient_name"]
         for key, item in value.items():
-            label = fold(key) in ("name", "display_name", "type", "role") and "@" not in str(item)
-            if not (keys and addressed and label):
+            if fold(key) not in labels or "@" in str(item):
                 yield from _leaves(item, (*keys, key))
     elif isinstance(value, list | tuple):
         for item in value:
