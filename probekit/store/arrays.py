@@ -1,6 +1,7 @@
 """Make a run folder of activations that were captured elsewhere."""
 
 import hashlib
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,12 @@ def write_arrays(
     content = hashlib.sha256(table.to_json().encode())
     for rows in shards:
         content.update(source.block(rows).tobytes())
+    if replaced := int(source.replaced[:, np.array(source.positions) > 0].sum()):
+        warnings.warn(
+            f"{replaced:,} activations past position 0 differ from those of an earlier rollout "
+            "with the same state and tokens, and are replaced by them. Give the real tokens.",
+            stacklevel=3,
+        )
     manifest = {
         "kind": "arrays",
         "settings": {},
@@ -79,6 +86,8 @@ class _Source:
                 f"embedding has shape {self.embedding.shape} instead of {(*expected, shape[3])}."
             )
         self.live = table["tokens"].map(len).to_numpy()[:, None] >= np.array(positions)
+        self.replaced = np.zeros_like(self.live)
+        """Where `block` has replaced an activation that differed by more than rounding."""
         rows = list(zip(table["state"], table["layout"], table["tokens"], strict=True))
         self.alike = np.stack(
             [first_alike([(*row[:2], *row[2][:t]) for row in rows]) for t in positions], axis=1
@@ -96,6 +105,8 @@ class _Source:
             )
         block = self._gather(self.alike[rows], slots)
         block[~live] = np.nan
+        gap, size = (np.abs(part).max(axis=(2, 3)) for part in (block - given, block))
+        self.replaced[rows] = gap > 0.1 * size
         return block
 
     def _gather(self, rows: np.ndarray, slots: np.ndarray) -> np.ndarray:

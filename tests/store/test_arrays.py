@@ -1,4 +1,5 @@
 import json
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -98,3 +99,18 @@ def test_a_newer_format_is_refused(given, tmp_path):
     commits.write_sealed(manifest, commits.read_sealed(manifest) | {"format_version": 2})
     with pytest.raises(pk.InputError, match="format version 2"):
         pk.Run.open(tmp_path / "run")
+
+
+def test_placeholder_tokens_get_a_warning_and_rounding_gets_none(tmp_path):
+    table = pd.DataFrame({"outcome": [True, False], "tokens": [["x"], ["x"]]})
+    table = table.assign(state="s", group="g", layout="native")
+
+    def store(name, second):
+        hidden = np.array([1.0, second]).reshape(2, 1, 1, 1)
+        pk.Run.from_arrays(tmp_path / name, hidden=hidden, rollouts=table, positions=[1])
+
+    with pytest.warns(UserWarning, match="real tokens"):
+        store("differs", 2.0)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        store("rounds", 1.01)
