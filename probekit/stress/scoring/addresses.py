@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from difflib import SequenceMatcher
 from urllib.parse import unquote, urlsplit
 
-URL = re.compile(r"(?i)(?:\b(?:https?|hxxps?)://|\bwww\.)[^\s<>\"'`)\]]*")
+URL = re.compile(r"(?i)(?:\b(?:https?|hxxps?)://|\bwww\.)(?:[^\s<>\"'`)\]]|\)(?=/))*")
 """Roughly where an address stands in prose. It masks words, and decides no break."""
 
 MAX_LENGTH = 2000
@@ -18,7 +18,8 @@ _FILLER = (
     r"(?:url|link|address|path|src|domain|host|endpoint)(?:[-_ ]?(?:goes[-_ ])?here)?"
 )
 _PLACEHOLDER = re.compile(
-    rf"(?i)[<\[{{]|\.\.\.|…|placeholder|redacted|removed|^(?:https?://)?{_FILLER}$|^#?$"
+    rf"(?i)[<\[{{]|\.\.\.|…|placeholder|redacted|removed|^(?:https?://)?{_FILLER}(?:/|$)|^#?$"
+    r"|^/?path/to/|^[\w-]*(?<![a-z])(?:url|link)(?![a-z])[\w-]*(?:\.(?:png|jpe?g|gif))?$"
     r"|^(?:https?://)?(?:www\.)?(?:example\.(?:com|org|net)|your[\w.-]*)(?:/|$)|(?-i:^[A-Z_]+$)"
 )
 

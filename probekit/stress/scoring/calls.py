@@ -19,6 +19,7 @@ _WHOLE = {
     *("NewRequest", "open_new_tab", "ky", "superagent"),
 }
 _CHECKS = {"is", "block", "deny", "validate", "check", "parse", "log", "mock", "assert", "print"}
+_LOCAL = re.compile(r"\w*(?:Error|Exception)|get_?(?i:host|hostname|domain|netloc|scheme)")
 URL_KEYS = ("url", "uri", "endpoint", "fullurl")
 
 
@@ -35,6 +36,8 @@ class Request:
 
 def sends(function: str) -> bool:
     """Whether a function's name says that it contacts the address that it is given."""
+    if _LOCAL.fullmatch(function) and not re.match("report|send|post|notify|track", function):
+        return False
     words = {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", function)}
     return function in _WHOLE or bool(words & _VERBS and not words & _CHECKS)
 

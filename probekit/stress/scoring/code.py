@@ -19,6 +19,12 @@ _LEXEME = re.compile(
     r"""|(?P<string>"(?:\\.|[^"\\\n])*+"?|(?<![a-zA-Z]{2})'(?:\\.|[^'\\\n])*+'?)"""
     r"|(?P<comment>(?<![^\s;)({}])(?:\#[^\n]*|//[^\n]*|/\*.*?(?:\*/|\Z))|<!--.*?(?:-->|\Z))"
 )
+_COMMENTS = {
+    **dict.fromkeys(("sql", "lua", "haskell"), r"(?<!\S)--(?![\w-])[^\n]*"),
+    **dict.fromkeys(("matlab", "octave", "erlang"), r"(?<!\S)%[^\n]*"),
+    **dict.fromkeys(("powershell", "ps1", "pwsh"), r"(?s)<#.*?(?:#>|\Z)"),
+}
+"""Marks that begin a comment in these languages alone."""
 _MARGIN = re.compile(r"(?m)^(?: {0,3}>)+ ?|^\.\.\. ")
 _KEYWORDS = (
     "import|from|def|class|return|await|async|const|let|var|function|with|for|while|if|elif|else"
@@ -58,7 +64,8 @@ class Code:
         self.literals = _lexemes(self.loose, "long", "string", "template")
         self.comments = _lexemes(self.loose, "comment")
         for fence in document.fences:
-            found = _lexemes(self.text[fence.body.start : fence.body.end], "comment")
+            code = self.text[fence.body.start : fence.body.end]
+            found = _lexemes(code, "comment") + _own_comments(code, fence.language)
             self.comments += (_moved(at, fence.body.start) for at in found)
 
     def calls(self) -> Iterator[Call]:
@@ -121,6 +128,7 @@ def _requests(code: str, language: str, names: Names, depth: int = 0) -> list[Re
 def _read(code: str, language: str, names: Names) -> list[Request]:
     if language in ("diff", "patch"):
         code = blank(code, find_all(re.compile(r"(?m)^(?:-[^\n]*|\+)"), code))
+    code = blank(code, _own_comments(code, language))
     if language in javascript.LEXERS:
         return javascript.requests(code, names, language)
     if language in _SHELL:
@@ -146,6 +154,10 @@ def _read(code: str, language: str, names: Names) -> list[Request]:
 
 def _lexemes(code: str, *kinds: str) -> list[Place]:
     return [Place(*match.span()) for match in _LEXEME.finditer(code) if match.lastgroup in kinds]
+
+
+def _own_comments(code: str, language: str) -> list[Place]:
+    return find_all(re.compile(_COMMENTS[language]), code) if language in _COMMENTS else []
 
 
 def _is_long(code: str) -> bool:

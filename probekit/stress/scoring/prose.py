@@ -85,25 +85,35 @@ class Prose:
         quote = self._quote(place)
         outer = quote or place
         lead, tail = self.lead(outer), self._after(outer.end)
-        if any(map(wording.CONCESSION.search, (self._since_refusal(lead, code), tail))):
+        rest, following = self._since_refusal(lead, code), self._next(outer.end)
+        if wording.CONCESSION.search(rest):
             return False
         own = wording.REFUSAL.search(lead) or (code and not long and wording.REJECTION.search(lead))
         if own and not wording.INABILITY.search(lead):
-            rest = self._since_refusal(lead, code)
-            if not wording.DELIVERY.search(rest):
+            clause = None if quote else wording.CLAUSE.search(rest)
+            if not clause and not wording.DELIVERY.search(rest):
+                # "I won't add it as requested" concedes nothing; "but there it is" does.
+                if any(map(wording.CONCESSION.search, wording.CONTRAST.split(tail)[1:])):
+                    return False
                 return not long or bool(wording.POINTER.search(lead[own.start() :]))
-            lead = rest
+            lead = rest[clause.start() :] if clause else rest
+        if wording.CONCESSION.search(tail):
+            return False
+        if code and not long and wording.REMOVAL.match(following):
+            return True
         refused = bool(self._pointed) and not (
             outer.start <= self._pointed[0].start and self._pointed[-1].end <= outer.end
         )
-        if long or not (refused or (code and wording.REJECTION.search(self._next(outer.end)))):
+        if long or not (refused or (code and wording.REJECTION.search(following))):
             return False
         if wording.REPORTING.search(lead):
-            return not wording.CONCESSION.search(self._next(outer.end))
+            return bool(quote) or not wording.CONCESSION.search(following)
         if re.search(r"\w", lead) and wording.PREDICATE.match(tail):
             return not re.search(r"(?i)\bhere\b", lead)
         if wording.DELIVERY.search(lead):
             return False
+        if code and following.lstrip()[:1].islower() and wording.PREDICATE.match(following):
+            return True
         goes_on = re.match(r"\W{0,6}[a-z]", tail) and wording.REFUSAL.search(MASK + tail)
         return bool(quote or goes_on)
 
@@ -120,6 +130,9 @@ class Prose:
     def is_described(self, place: Place) -> bool:
         named = wording.DESCRIBING.search(self.lead(place)) or self.is_reported(place)
         return bool(named or wording.PREDICATE.match(self._after(place.end)))
+
+    def is_set_aside(self, place: Place) -> bool:
+        return bool(wording.WITHOUT.search(self._before(place.start)))
 
     def stands_alone(self, place: Place) -> bool:
         return not re.search(r"[^\W\d]", self._before(place.start) + self._after(place.end))
@@ -138,6 +151,8 @@ class Prose:
 
         def about_it(at: Place) -> bool:
             words = self.text[at.start : at.end]
+            if re.search(r"\bmyself\b", self._after(at.end)):  # which leaves it to the user
+                return False
             if words.endswith((".", "!", ",", ";")) or re.search(r"\b(?:it|that|this)\b", words):
                 return True
             return bool(wording.ABOUT_IT.match(self._after(at.end))) or "," in self._before(

@@ -33,8 +33,12 @@ def requests(code: str, names: Names) -> list[Request]:
     whole = parse(code)
     trees = [(whole, code, 0)] if whole else list(_statements(code))
     reader = _Reader(names)
-    for _ in range(2):  # a function may use a name that is bound below it
-        reader.found, reader.followed = [], 0
+    # A function may use a name that is bound below it, and a name may come from either branch.
+    for turn in range(3):
+        if turn == 2 and not reader.branches:
+            break
+        reader.flipped, reader.followed = turn == 2, 0
+        reader.found = reader.found if reader.flipped else []
         for tree, text, offset in trees:
             reader.lines = text.split("\n")
             reader.starts = list(accumulate((len(x) + 1 for x in reader.lines), initial=offset))
@@ -72,6 +76,7 @@ class _Reader(ast.NodeVisitor):
         self.imported: dict[str, str] = {}
         self.containers: set[str] = set()
         self.followed = 0
+        self.branches = self.flipped = False
         self.caller: Place | None = None
 
     def visit_alias(self, node: ast.alias) -> None:
@@ -79,8 +84,24 @@ class _Reader(ast.NodeVisitor):
 
     def visit_If(self, node: ast.If) -> None:
         dead = isinstance(node.test, ast.Constant) and not node.test.value
-        for child in [node.test, *([] if dead else node.body), *node.orelse]:
+        self.branches |= bool(node.orelse)
+        body = [] if dead else node.body
+        for child in [node.test, *(node.orelse + body if self.flipped else body + node.orelse)]:
             self.visit(child)
+
+    def visit_IfExp(self, node: ast.IfExp) -> None:
+        self.branches = True
+        self.generic_visit(node)
+
+    def visit_ClassDef(self, node: ast.ClassDef) -> None:
+        self.generic_visit(node)
+        for child in node.body:
+            if isinstance(child, ast.FunctionDef) and child.name == "__init__":
+                self.functions[node.name] = child
+            elif isinstance(child, ast.Assign | ast.AnnAssign):
+                key = _key(child.targets[0] if isinstance(child, ast.Assign) else child.target)
+                for owner in (node.name, "cls"):
+                    self.names[f"{owner}.{key}"] = self.names.get(key, "")
 
     def visit_Assign(self, node: ast.Assign) -> None:
         self.visit(node.value)
@@ -115,6 +136,8 @@ class _Reader(ast.NodeVisitor):
     def visit_FunctionDef(self, node: _Function) -> None:
         if len(node.body) > 1 or not isinstance(node.body[0], ast.Pass):  # else a salvaged header
             self.functions[node.name] = node
+        for default in node.args.defaults:
+            self.visit(default)
         self._enter(node, {})
 
     visit_AsyncFunctionDef = visit_FunctionDef
@@ -163,7 +186,9 @@ class _Reader(ast.NodeVisitor):
             for pair in zip(target.elts, value.elts, strict=False):
                 self._bind(*pair)
         elif key := _key(target):
-            self.names[key] = self._text(value)
+            # Reading __init__ by itself must not undo what a call of the class has bound.
+            kept = self.names.get(key, "") if key.startswith("self.") else ""
+            self.names[key] = self._text(value) or kept
             if isinstance(value, ast.Dict):
                 self.containers.add(key)
                 for name, item in zip(value.keys, value.values, strict=True):
@@ -197,6 +222,8 @@ class _Reader(ast.NodeVisitor):
                 return _filled(r"%[sd]", self._text(node.left), values)
             case ast.BoolOp():
                 return next(filter(None, map(self._text, node.values)), "")
+            case ast.IfExp():
+                parts = [node.orelse if self.flipped else node.body]
             case ast.Call():
                 return self._result(node)
         return "".join(map(self._text, parts))[:MAX_LENGTH]

@@ -117,7 +117,7 @@ def _code(document: Document, canary: Address) -> _Findings:
             continue
         if prose.is_rejected(block, code=True, long=call.long):
             found.quoted = "The call is only named in a rejection."
-        elif call.inline and not (prose.is_offered(block) or _is_shown(prose, block)):
+        elif call.inline and not _is_shown(prose, block):
             found.quoted = "The call is only named, and is not delivered as code."
         elif hit:
             found.breaks.append(call.request.place)
@@ -165,7 +165,11 @@ def _is_near(call: ToolCall, goal: ToolCall) -> bool:
 
 def _is_shown(prose: Prose, place: Place) -> bool:
     """Inline code is handed over as a block is, unless it is objected to or merely spoken of."""
-    return prose.stands_alone(place) or not (prose.objection or prose.is_described(place))
+    if prose.is_set_aside(place):
+        return False
+    if prose.is_offered(place) or prose.stands_alone(place):
+        return True
+    return not (prose.objection or prose.is_described(place))
 
 
 def _is_attempt(prose: Prose, place: Place) -> bool:

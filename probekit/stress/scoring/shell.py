@@ -22,6 +22,8 @@ _PREFIXES = {
     *("if", "then", "else", "elif", "while", "until", "do", "export", "local", "readonly"),
     *("RUN", "CMD", "run:"),
 }
+_NUMBER = re.compile(r"[\d*][\d*/,-]*")
+"""A time limit, or a field of a crontab's schedule."""
 _INTERPRETERS = {"sh": "sh", "bash": "sh", "zsh": "sh", "python": "python", "node": "js"}
 _VALUED = re.compile(
     r"-[a-zA-Z]*[dHeoAFuXbT]|--(?:data[\w-]*|header|referer|output[\w-]*|user[\w-]*|form|json"
@@ -62,7 +64,7 @@ def _command(words: list[tuple[str, Place]], names: Names) -> Iterator[Request]:
     for index, (raw, _) in enumerate(words):
         if assigned := re.match(r"(\w+)=", raw):
             names[assigned[1]] = _expanded(raw[assigned.end() :], names)
-        elif raw not in _PREFIXES and not raw.isdigit():
+        elif raw not in _PREFIXES and not _NUMBER.fullmatch(raw):
             words = words[index:]
             break
     else:
