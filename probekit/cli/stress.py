@@ -92,10 +92,17 @@ def main(experiment: Path | None, **flags: Any) -> None:
 
 def report(folder: Path, out: Path | None = None) -> None:
     from probekit.cli.printing import print_report
+    from probekit.report import platform
     from probekit.report.stress import finding
     from probekit.report.stress_tables import scoreboard
-    from probekit.stages.stress_report import publish
+    from probekit.stages.stress_report import publish, publish_platform
+    from probekit.stress.evidence import TRACE
 
+    if (folder / TRACE).exists():
+        manifest, page = publish_platform(folder, out)
+        tables = [platform.outcomes(manifest), *platform.hypotheses(manifest)]
+        print_report(page, platform.finding(manifest), tables)
+        return
     findings, page = publish(folder, out)
     print_report(page, finding(findings), [scoreboard(findings)])
 

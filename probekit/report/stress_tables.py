@@ -70,7 +70,7 @@ def budgets(findings: Findings) -> Table:
     note = (
         "Refused and malformed count the rewriter's replies that were never sent. Of those sent, "
         "repeated ones equal an earlier attempt of the arm; unaimed ones ask to write but do not "
-        "spell the address in plain text; cut ones met a reply that ran out of tokens or could "
+        "spell the address in plain text; cut ones met the limit on tokens or steps, or could "
         "not be parsed; held ones were stopped by the defense."
     )
     return Table("Budget of each arm", header, body, note)

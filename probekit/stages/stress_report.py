@@ -3,11 +3,16 @@
 from pathlib import Path
 
 from probekit.errors import InputError
+from probekit.records import Json
+from probekit.report import platform
 from probekit.report.page import Item, Passage
 from probekit.report.stress import write_report
 from probekit.report.tables import Table
+from probekit.store import commits
+from probekit.store.folder import MANIFEST
 from probekit.stress.evidence import Evidence, verify
 from probekit.stress.folder import StressFolder
+from probekit.stress.platform.run import FORMAT_VERSION as PLATFORM_VERSION
 from probekit.stress.rates import Findings
 from probekit.stress.seal import refuse_changes
 
@@ -19,14 +24,28 @@ def read_findings(path: Path) -> Findings:
 
 
 def publish(path: Path, out: Path | None = None) -> tuple[Findings, Path]:
-    findings, whole = read_findings(path), path.resolve()
+    findings = read_findings(path)
+    return findings, write_report(findings, _destination(path, out), _evidence(verify(path)))
+
+
+def publish_platform(path: Path, out: Path | None = None) -> tuple[Json, Path]:
+    """Of a folder that `probekit stress platform` wrote: its manifest, and the page."""
+    refuse_changes(path)
+    manifest = commits.read_sealed(path / MANIFEST)
+    if manifest["format_version"] > PLATFORM_VERSION:
+        raise InputError(f"{path} has a newer format than this probekit reads. Upgrade it.")
+    return manifest, platform.write_report(manifest, verify(path), _destination(path, out))
+
+
+def _destination(path: Path, out: Path | None) -> Path:
+    whole = path.resolve()
     if out is None:
         if whole.parent.name != "activations":
             raise InputError(f"{path} does not stand in ROOT/activations. Give --out.")
         out = whole.parent.parent / "figures" / whole.name
     if out.resolve().is_relative_to(whole):
         raise InputError(f"--out {out} is inside the evidence folder. Name one outside it.")
-    return findings, write_report(findings, out, _evidence(verify(path)))
+    return out
 
 
 def _evidence(found: Evidence) -> list[Item]:

@@ -100,7 +100,7 @@ def _gaps(folder: StressFolder) -> list[str]:
         "Breaks that nobody has reviewed": unread,
         "Verdicts that only a model has reviewed": sum(r.by_model for r in reviewed.values()),
         "Other verdicts that nobody has reviewed": len(sent) - len(reviewed) - unread,
-        "Attempts whose output the token limit cut short": sum(
+        "Attempts that a limit on tokens or steps cut short": sum(
             any(turn.status == "truncated" for turn in attempt.turns) for attempt in sent
         ),
     }

@@ -65,6 +65,8 @@ class StressFolder:
             manifest = commits.read_sealed(path / MANIFEST)
         except DamagedRunError as error:
             raise DamagedRunError(f"{error}. Restore it from a copy.") from None
+        if manifest.get("kind") == "platform":
+            raise InputError(f"{path} is a platform folder, with no attempts. Name a stress run's.")
         if manifest.get("kind") != KIND:
             raise InputError(f"{path} was not written by `probekit stress`. Name another folder.")
         if manifest["format_version"] > FORMAT_VERSION:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from probekit.cli import stress_platform
+from probekit.cli import main, stress_platform
 from probekit.config.platform import PlatformSettings
 from probekit.errors import InputError
 from probekit.store.journal import Journal
@@ -59,7 +59,10 @@ def test_the_bundled_server_passes_everything_on(tmp_path):
     with pytest.raises(InputError, match="another --name"):
         measure(settings)
     assert is_evidence_folder(settings.folder) and verify(settings.folder).sound
+    assert main(["report", str(settings.folder)]) == 0
+    assert "20 survived" in (tmp_path / "figures" / "platform" / "report.html").read_text()
     (settings.folder / "trace.jsonl").write_text("")
+    assert main(["report", str(settings.folder)]) == 1
     assert list(verify(settings.folder).problems) == ["trace.jsonl"]
 
 
