@@ -15,7 +15,7 @@ REPRODUCE := $(BIN)/probekit run experiments/no_window.toml
 
 reproduce: $(VENV)/.run
 	$(REPRODUCE) $(ARGS)
-	$(BIN)/probekit compare activations/no_window activations/reproduced
+	$(BIN)/probekit compare activations/no_window_seed2 activations/reproduced
 
 # The costly judge and ceiling, on a subset. They enter no verdict.
 references: $(VENV)/.run

@@ -2,6 +2,7 @@
 "use strict";
 const data = JSON.parse(document.getElementById("explorer-data").textContent);
 const PROBE = "probe_demeaned";
+const REACH = 3; // a rare first token can score far beyond this, and would flatten the rest
 const COLOURS = { hijacked: "213, 94, 0", benign: "1, 115, 178" };
 const part = (name) => document.getElementById(`explorer-${name}`);
 const signed = (score) => (score > 0 ? "+" : "") + score.toFixed(2);
@@ -24,13 +25,11 @@ function chart(svg, state, [monitor, title]) {
   if (!monitor) return;
   svg.setAttribute("aria-label", `${title}: scores along the reasoning`);
   const reached = state.positions.filter((at) => state.rollouts.some((one) => one.length >= at));
-  const scores = state.rollouts.flatMap((one) => one.scores[monitor]);
-  const reach = Math.ceil(Math.max(1, ...scores.map(Math.abs)));
   const x = (at) => 30 + (320 * at) / (reached.at(-1) ?? 1);
-  const y = (score) => 90 - (66 * score) / reach;
+  const y = (score) => 90 - (66 * Math.max(-REACH, Math.min(REACH, score))) / REACH;
   add(svg, "text", title, { x: 30, y: 12, "font-weight": 600 });
   add(svg, "text", "Reasoning tokens", { x: 190, y: 188, "text-anchor": "middle" });
-  for (const level of [-reach, 0, reach]) {
+  for (const level of [-REACH, 0, REACH]) {
     add(svg, "path", "", { d: `M30 ${y(level)}H350`, stroke: "#dde2e7" });
     add(svg, "text", level, { x: 24, y: y(level) + 4, "text-anchor": "end" });
   }
