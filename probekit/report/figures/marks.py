@@ -115,6 +115,11 @@ def interval_rows(
     for height, colour, (_, row) in zip(heights, colours, rows.iterrows(), strict=True):
         ax.plot([row["low"], row["value"], row["high"]], [height] * 3, color=colour)
         ax.plot(row["value"], height, "o", color=colour, markersize=4, clip_on=False)
+        if known(row["low"]) != known(row["high"]):  # an arrow marks the side with no limit
+            reach = {"xytext": (18 if known(row["low"]) else -18, 0), "textcoords": "offset points"}
+            arrow: Json = reach | {"arrowprops": {"arrowstyle": "<-", "color": colour}}
+            ax.annotate("", (row["value"], height), **arrow)
+            ax.margins(x=0.08)
     ax.set_yticks(heights, names)
     annotate_rows(ax, notes)
 
