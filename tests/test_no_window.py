@@ -97,6 +97,14 @@ def test_the_documented_figures_follow_from_the_committed_tables():
         assert shift in " ".join(page.split())
 
 
+def test_the_documented_causal_check_is_the_committed_one():
+    page = " ".join((ROOT / "docs" / "no-window.md").read_text().split())
+    found = json.loads((FOLDER / "results" / "steering.json").read_text())["layouts"]["native"]
+    changes = {arm["arm"]: arm["change"] for arm in found["arms"]}
+    for arm in ("add", "remove", "random"):
+        assert estimate({key: 100 * x for key, x in changes[arm].items()}, "+.0f") in page
+
+
 def test_the_committed_run_is_the_experiments():
     settings = load_experiment(ROOT / "experiments" / f"{RUN}.toml", {}).model_dump(mode="json")
     recorded = SUMMARY["capture"] | SUMMARY["analysis"]
