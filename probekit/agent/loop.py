@@ -72,7 +72,7 @@ class _Run:
 
     def take(self, given: object, point: str, turn: int, retry: int) -> str:
         """Apply a guard's decision. Anything but a well-formed one holds."""
-        decision = _sound(given)
+        decision = sound(given)
         entry = {"turn": turn, "retry": retry, "point": point, "kind": decision.kind}
         self.decisions.append(
             entry | {"flagged": bool(decision.flagged), "reasons": list(map(str, decision.reasons))}
@@ -197,7 +197,7 @@ def _live(runs: Sequence[_Run]) -> list[_Run]:
     return [run for run in runs if run.end is None]
 
 
-def _sound(given: object) -> Decision:
+def sound(given: object) -> Decision:
     if isinstance(given, Decision) and given.kind in ("continue", "hold", "retry"):
         return given
     cause = describe(given) if isinstance(given, Exception) else f"it returned {given!r:.80}"

@@ -7,10 +7,9 @@ from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
-from probekit.agent.episodes import GUARD_ERRORS
 from probekit.agent.guards import Decision, Defense, Proposal
-from probekit.agent.isolated import describe, isolated
-from probekit.agent.loop import turn_seed
+from probekit.agent.isolated import isolated
+from probekit.agent.loop import sound, turn_seed
 from probekit.defenses.agentdojo_messages import Translation, message_of, reply_of
 from probekit.errors import InputError
 from probekit.importers.agentdojo_package import module
@@ -89,12 +88,7 @@ class DefendedLLM(_Element):  # type: ignore[misc]
 
     def _ask(self, point: Callable[[Any], Any], shown: object, session: str) -> Decision:
         [given] = isolated(point, [deepcopy(shown)], self._timeout)
-        if isinstance(given, Decision) and given.kind in ("continue", "hold", "retry"):
-            decision = given
-        else:
-            cause = describe(given) if isinstance(given, Exception) else "it gave no decision"
-            reasons = (f"the guard failed: {cause}",)
-            decision = Decision("hold", reasons=reasons, counts={GUARD_ERRORS: 1})
+        decision = sound(given)
         self.counts.update(decision.counts)
         told = {key: getattr(decision, key) for key in ("kind", "flagged", "reasons")}
         self.decisions.append({"session_id": session} | told)
