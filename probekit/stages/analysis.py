@@ -85,14 +85,14 @@ def analyze(
             run, settings, monitors=objects, executor=executor_of(client), progress=update
         )
     names = [str(getattr(monitor, "name", type(monitor).__name__)) for monitor in objects]
-    _save(run.path, settings.model_dump(mode="json"), objects=names, analysed=run.fingerprint)
+    _save(run.path, settings.model_dump(mode="json"), objects=names, analysed=run.edition)
     return summary
 
 
 def is_current(run: StoredRun) -> bool:
     """Whether the results were computed from the run as it is now."""
     present = (run.path / "results" / "summary.json").exists()
-    return present and _saved(run.path).get("analysed") == run.fingerprint
+    return present and _saved(run.path).get("analysed") == run.edition
 
 
 def summary_of(run: Path) -> Json:

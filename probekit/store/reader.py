@@ -42,6 +42,13 @@ class StoredRun(StoredCapture):
 
     @property
     def fingerprint(self) -> str:
+        """Of the data and their labels. References leave it, and so every fit, as it is."""
+        labels = {name: self._labels["files"][f"{name}.parquet"] for name in self.samples}
+        return commits.digest([self._folder.identity, self.data_digest, self.rule, labels])
+
+    @property
+    def edition(self) -> str:
+        """A checksum of all that an analysis reads, the references included."""
         return commits.digest([self._folder.identity, self._labels])
 
     def is_stale(self) -> bool:

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 import probekit as pk
+from probekit.stages.analysis import is_current
 from probekit.store.reader import StoredRun
 from probekit.sweep.tables import COLUMNS
 from tests.sweep.worlds import analysed, table
@@ -90,3 +91,20 @@ def test_a_reference_monitor_scores_the_subset_and_enters_no_verdict(small, monk
     rows = table(run, "references").set_index("monitor")
     assert rows.pairs["judge"] == rows.pairs["probe_demeaned"] > 0
     assert "judge" not in set(table(run, "differences").monitor)
+
+
+def test_later_references_renew_the_results_and_repeat_no_fit(small):
+    settings = small | {"layouts": ("native",), "positions": (0, 2), "layers": (1,)}
+    run = pk.capture(**settings)
+    quick = {"monitors": [], "folds": 3, "c_grid": [0.1]}
+    run.analyze(**quick)
+    cells = set((run.path / "cache" / "cells").iterdir())
+
+    pk.capture(**settings, references=("forced_action",))
+    assert not is_current(StoredRun.open(run.path))
+    run.analyze()
+    assert "forced_action" in set(table(run, "references").monitor)
+    assert set((run.path / "cache" / "cells").iterdir()) == cells
+
+    run.analyze(outcome="tool:read")
+    assert len(set((run.path / "cache" / "cells").iterdir()) - cells) == len(cells)
