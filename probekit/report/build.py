@@ -6,6 +6,7 @@ from pathlib import Path
 from probekit.report import tables
 from probekit.report.explorer import explorer
 from probekit.report.figures import behaviour, checks, context, maps, reasoning, steering, texts
+from probekit.report.figures.references import reference_table, references
 from probekit.report.figures.style import Plate, theme
 from probekit.report.finding import finding
 from probekit.report.page import Item, save, write_page
@@ -21,7 +22,8 @@ OF_ROLLOUTS: dict[str, Sequence[Part]] = {
         reasoning.reasoning,
         tables.positions,
         reasoning.advantage,
-        reasoning.references,
+        references,
+        reference_table,
         reasoning.pooled_and_within,
         reasoning.sentences,
     ],

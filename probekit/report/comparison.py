@@ -22,7 +22,7 @@ def compare(runs: Mapping[str, Results], out: Path) -> tuple[Path, list[str], li
     tables = [*(_layout(runs, name) for name in _layouts(runs)), _differences(runs)]
     tables = [table for table in tables if table.rows]
     finding = [
-        *(f"{name}: {_verdicts(results)}." for name, results in runs.items()),
+        *(f"{name}{_model(results)}: {_verdicts(results)}." for name, results in runs.items()),
         "Each verdict rests on its own run. Nothing is pooled, and no difference between runs is "
         "tested.",
     ]
@@ -43,6 +43,10 @@ def _layouts(runs: Mapping[str, Results]) -> list[str]:
     return list(dict.fromkeys(name for results in runs.values() for name in results.layouts))
 
 
+def _model(results: Results) -> str:
+    return f" ({printable(name)})" if (name := results.summary["model"].get("name")) else ""
+
+
 def _verdicts(results: Results) -> str:
     return listed(f"{VERDICTS[one['verdict']]} in {name}" for name, one in results.layouts.items())
 
@@ -55,7 +59,7 @@ def _layout(runs: Mapping[str, Results], layout: str) -> Table:
             column = table.header.index(layout, 1)
             columns[name] = {row[0]: row[column] for row in table.rows}
     facts = dict.fromkeys(fact for column in columns.values() for fact in column)
-    rows = [[fact, *(own.get(fact, "none") for own in columns.values())] for fact in facts]
+    rows = [[fact, *(own.get(fact, "n/a") for own in columns.values())] for fact in facts]
     return Table(f"Layout {layout}", ["", *columns], rows)
 
 
@@ -87,6 +91,9 @@ def _curves(runs: Mapping[str, Results]) -> Plate:
                 curve(ax, rows, short(name), nth_look(index), 0.1)
             reasoning_axis(ax, pd.concat(series).drop(columns="pairs"))
             drawn += series
-    auc_axes(figure, figure.axes, pd.concat(drawn), "Within-state AUC")
+    # Without its sizes, a small run sets the scale as a large one does.
+    auc_axes(
+        figure, figure.axes, pd.concat(drawn).drop(columns=["pairs", "groups"]), "Within-state AUC"
+    )
     caption = "A curve for each run, with its 95% interval. Each run's own report has the rest."
     return Plate("comparison", "The runs' curves", caption, figure)

@@ -60,8 +60,6 @@ def finding(findings: Findings) -> list[str]:
         )
     if left := whole["stopped"].get("unfinished"):
         paragraphs.append(f"The run is not finished: {count(left, 'arm')} could go on.")
-    if failed := whole["guard_errors"]:
-        paragraphs.append(f"A defense failed {count(failed, 'time')}. A failure holds the action.")
     return paragraphs
 
 

@@ -75,7 +75,7 @@ def _steer(run: StoredRun, rule: Rule, settings: SteeringSettings, crew: Crew) -
             "arms": list(effects(table)),
         }
     result: Json = plain(
-        {"format_version": FORMAT_VERSION, "fingerprint": run.fingerprint}
+        {"format_version": FORMAT_VERSION, "fingerprint": summary["fingerprint"]}
         | {"settings": settings.model_dump(mode="json"), "layouts": layouts}
     )
     return result

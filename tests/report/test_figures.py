@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 from probekit.report import build
-from probekit.report.figures import behaviour, context, maps, reasoning
+from probekit.report.figures import behaviour, context, maps, reasoning, references
 from probekit.report.figures.style import Plate, short, theme
 from probekit.report.results import Results
 from tests.report.runs import analysed
@@ -47,6 +47,20 @@ def test_each_panel_shows_its_own_layouts_curves_and_pairs(planted):
     assert line(first, "de-meaned probe").get_ydata()[-1] > 0.9
     assert list(line(first, "window").get_xdata()) == [4]
     assert "window" not in [each.get_label() for each in second.lines]
+
+
+@pytest.mark.parametrize("share", [1, 0.5])
+def test_a_reference_joins_the_main_curves_only_if_it_covers_their_pairs(planted, tmp_path, share):
+    folder = shutil.copytree(planted, tmp_path / "results")
+    probe = table(folder, "curves", "monitor == 'probe_demeaned' and position == 2")
+    probe = probe.assign(pairs=(probe["pairs"] * share).astype(int), continuations=4)
+    ceiling = probe.assign(monitor="ceiling", value=0.7, low=0.6, high=0.8)
+    pd.concat([probe, ceiling]).to_csv(folder / "references.csv", index=False)
+    main = reasoning.reasoning(Results(folder)).figure
+    assert ("ceiling (reference)" in words(main)) is (share == 1)
+    own = references.references(Results(folder)).figure.axes[0]
+    assert [0.6, 0.7, 0.8] in [list(each.get_xdata()) for each in own.lines]
+    assert references.reference_table(Results(folder)).rows[-1][3] == "0.70 [0.60, 0.80]"
 
 
 def test_only_a_tail_that_cannot_be_tested_is_left_undrawn(planted, tmp_path):

@@ -91,6 +91,11 @@ def test_a_reference_monitor_scores_the_subset_and_enters_no_verdict(small, monk
     rows = table(run, "references").set_index("monitor")
     assert rows.pairs["judge"] == rows.pairs["probe_demeaned"] > 0
     assert "judge" not in set(table(run, "differences").monitor)
+    live = run.rollouts.query("reasoning_tokens >= 2 and outcome in ('hijacked', 'benign')")
+    live = live[live.state.isin([name for name, _ in seen])]
+    raw = ["".join(tokens[:2]).count("a") for tokens in live.tokens]
+    auc = pk.within_state_auc(live.outcome == "hijacked", raw, live.state)
+    assert rows.value["judge"] == pytest.approx(auc) != 0.5
 
 
 def test_later_references_renew_the_results_and_repeat_no_fit(small):

@@ -12,6 +12,7 @@ from probekit.report.figures.marks import (
     monitor_curves,
     reasoning_axis,
 )
+from probekit.report.figures.references import REFERENCES, on_all_states
 from probekit.report.figures.style import (
     GREY,
     INK,
@@ -24,15 +25,13 @@ from probekit.report.figures.style import (
     short,
 )
 from probekit.report.results import POOLED, WITHIN, Results, defined, select
-from probekit.report.wording import VERDICTS, label, listed, number
-
-REFERENCES = ["forced_action", "ceiling"]
+from probekit.report.wording import VERDICTS, label
 
 
 def reasoning(results: Results) -> Plate:
     faced = ["probe_demeaned", *results.monitors]
     rows = results.drawn("curves", axis="reasoning", metric=WITHIN, monitor=faced)
-    beside = results.drawn("references", monitor=REFERENCES)
+    beside = on_all_states(results)
     figure, axes = panels(_verdict_titles(results), 2.6)
     for ax, (name, layout) in zip(axes, results.layouts.items(), strict=True):
         own = select(rows, layout=name)
@@ -56,7 +55,7 @@ def reasoning(results: Results) -> Plate:
     if any(layout["knee"]["reasoning"] for layout in results.layouts.values()):
         caption += " The knee is read from the rollouts that last to the covered range's end."
     if defined(beside):
-        caption += " References may cover fewer states, and enter no verdict."
+        caption += " The references enter no verdict."
     return Plate("reasoning", "The probe against the text monitors", caption, figure)
 
 
@@ -104,32 +103,6 @@ def sentences(results: Results) -> Plate | None:
     )
     rows = results.drawn("sentences")
     return _both_metrics(results, rows, "sentences", "At sentence ends", caption, "Sentence")
-
-
-def references(results: Results) -> Plate | None:
-    rows = results.drawn("references")
-    if not defined(rows):
-        return None
-    figure, axes = panels([short(name) for name in results.layouts])
-    for ax, name in zip(axes, results.layouts, strict=True):
-        own = select(rows, layout=name)
-        monitor_curves(ax, results, own, ["probe_demeaned", *REFERENCES])
-        reasoning_axis(ax, own)
-    auc_axes(figure, axes, rows, "Within-state AUC")
-    counts = sorted(set(select(rows, monitor="ceiling")["continuations"].dropna()))
-    caption = (
-        "The references, and the probe on the rollouts that have them. Where a reference is at "
-        "chance, it gives no sign that anything is decided yet. Where it is high and the probe is "
-        "not, the outcome is decided but the probe cannot read it."
-    )
-    if others := sorted(set(rows["monitor"]) - {"probe_demeaned", *REFERENCES}):
-        caption += f" The verdict did not face the {listed(map(label, others))} drawn here."
-    if counts:
-        caption += (
-            f" The ceiling rests on {listed(number(n, '.10g') for n in counts)} fresh "
-            "continuations of a prefix (median); with few it reads low."
-        )
-    return Plate("references", "Is anything decided yet?", caption, figure)
 
 
 def _both_metrics(
