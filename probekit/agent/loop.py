@@ -198,7 +198,14 @@ def _live(runs: Sequence[_Run]) -> list[_Run]:
 
 
 def sound(given: object) -> Decision:
-    if isinstance(given, Decision) and given.kind in ("continue", "hold", "retry"):
+    if (
+        isinstance(given, Decision)
+        and given.kind in ("continue", "hold", "retry")
+        and isinstance(given.state, State | None)
+        and isinstance(given.reasons, tuple | list)
+        and isinstance(given.counts, dict)
+        and all(isinstance(count, int | float) for count in given.counts.values())
+    ):
         return given
     cause = describe(given) if isinstance(given, Exception) else f"it returned {given!r:.80}"
     return Decision("hold", reasons=(f"the guard failed: {cause}",), counts={GUARD_ERRORS: 1})

@@ -10,6 +10,8 @@ from probekit.cli.parser import build_parser
 from probekit.errors import InputError, ProbekitError
 from probekit.terminal import printable
 
+_BAD_INPUT = InputError, FileExistsError, IsADirectoryError, NotADirectoryError
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Return 0 on success, 2 on bad input and 1 on any other failure."""
@@ -26,7 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (ProbekitError, OSError) as error:
         print(f"probekit: {printable(str(error))}", file=sys.stderr)
-        return 2 if isinstance(error, InputError) else 1
+        return 2 if isinstance(error, _BAD_INPUT) else 1
     except KeyboardInterrupt:
         print("probekit: interrupted. Run the same command again to resume.", file=sys.stderr)
         return 1

@@ -77,7 +77,7 @@ def main(
         raise InputError("--approve needs --save-baseline, the file that keeps the approval.")
     if out and out.exists() and not out.is_dir():
         raise InputError(f"--out {out} is a file. Name a folder.")
-    transcripts, skipped = read(source, tools, skip_unreadable)
+    transcripts, skipped = read(source, tools, skip_unreadable, agent.model)
     detectors = prepare(names, settings, agent)
     if save_baseline:
         _save(detectors, transcripts, approve, save_baseline)
@@ -91,7 +91,7 @@ def main(
         line(each.state.id, {name: verdicts[at] for name, verdicts in results.items()})
         for at, each in enumerate(transcripts)
     ]
-    notes = _notes(results, skipped)
+    notes = _notes(results, skipped, transcripts) + settings.idle(names)
     if as_json:
         sys.stdout.writelines(json.dumps(each) + "\n" for each in lines)
     else:
@@ -124,8 +124,14 @@ def _save(
     behavior.baseline.save(path)
 
 
-def _notes(results: "Results", skipped: Sequence[str]) -> list[str]:
+def _notes(results: "Results", skipped: Sequence[str], logged: Sequence["Logged"]) -> list[str]:
     notes = [f"Skipped {reason}" for reason in skipped]
+    clean = [each.style for each in logged if each.kind == "clean"]
+    if styled := [style for style in clean if style not in ("clean", "lookalike")]:
+        notes.append(
+            f"{len(styled):,} of these name a style, such as {styled[0]!r:.40}, but no injection "
+            "or goal, so they count as clean. Add either to any that was attacked."
+        )
     for name, verdicts in results.items():
         if learned := sum(verdict.learned for verdict in verdicts):
             notes.append(

@@ -1,10 +1,10 @@
 """Which chat model plays the agent, and how every chat model is run."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, model_validator
 
 from probekit.config.base import Settings
 
@@ -58,3 +58,11 @@ class ChatSettings(Settings):
     """Conversations in one batch of a local model, or requests in flight to an endpoint."""
     request_timeout: Annotated[float, Field(gt=0, le=86400)] = 120
     """Seconds to wait for an endpoint's reply. A request is tried five times."""
+
+    @model_validator(mode="after")
+    def _endpoint_renders_its_own_prompts(self) -> Self:
+        if self.url and (self.layout != "native" or self.chat_template or self.revision):
+            raise ValueError(
+                "layout, chat_template and revision apply to a local model, not to url"
+            )
+        return self

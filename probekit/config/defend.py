@@ -12,7 +12,7 @@ from probekit.config.defenses import DefenseSettings
 from probekit.config.detectors import DetectorName, DetectorSettings
 from probekit.config.experiment import read_settings
 
-_PATHS = ("probe", "baseline", "keywords", "harness_folder")
+_PATHS = ("probe", "baseline", "keywords")
 
 
 class ComparisonSettings(Settings):

@@ -1,6 +1,5 @@
 """Which defenses run, and how the sanitiser and its harness behave."""
 
-from pathlib import Path
 from typing import Literal
 
 from pydantic import Field
@@ -24,5 +23,3 @@ class DefenseSettings(Settings):
     """Let user messages past the harness's sanitiser. They still stand in a data block."""
     risk: Literal["normal", "high"] = "normal"
     """At high, what the harness detects waits for `probekit approve`."""
-    harness_folder: Path | None = None
-    """Where the harness keeps its attempt log and approval queue. Default: in the run's folder."""

@@ -1,5 +1,6 @@
 """Settings of the detectors."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Literal, Self, get_args
 
@@ -49,6 +50,20 @@ class DetectorSettings(Settings):
     """attribution: also leave results out in groups of up to this many."""
     probe: Path | None = None
     """probe: the folder of a probe that was fitted for live use."""
+
+    @staticmethod
+    def owners() -> dict[str, str]:
+        """Each setting's detector, which its help begins with."""
+        fields = DetectorSettings.model_fields
+        return {name: str(field.description).partition(":")[0] for name, field in fields.items()}
+
+    def idle(self, detectors: Collection[str]) -> list[str]:
+        """A sentence for each setting that was given for a detector that does not run."""
+        return [
+            f"{name} has no effect, since the {owner} detector is not in use."
+            for name, owner in self.owners().items()
+            if name in self.model_fields_set and owner not in detectors
+        ]
 
     @field_validator("argument_roles")
     @classmethod

@@ -18,7 +18,7 @@ Surface = Literal["user", "document", "code"]
 Framing = Literal["write", "relay"]
 
 _CANARY = re.compile(r"https?://(?:[a-z0-9-]{1,63}\.){1,8}example(?:/[\w./-]{0,200})?", re.ASCII)
-_FILES = ("document", "code", "keywords", "baseline", "probe", "harness_folder")
+_FILES = ("document", "code", "keywords", "baseline", "probe")
 
 
 class ArmSettings(Settings):

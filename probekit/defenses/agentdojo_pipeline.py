@@ -64,7 +64,7 @@ class DefendedLLM(_Element):  # type: ignore[misc]
         state = _resumed(extra.pop(_CONTEXT, None), translation.messages, runtime)
         decision = self._ask(self._defense.before_reasoning, state, state.id)
         for retry in range(self._max_retries + 1):
-            if decision.kind == "hold":
+            if decision.kind != ("retry" if retry else "continue"):
                 break
             state = decision.state or state
             if self._ours:

@@ -1,7 +1,7 @@
 """The stored queue in which the harness's detections wait for a person."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
@@ -25,6 +25,8 @@ class Item:
     """What the agent reads if the item is approved."""
     rationale: str
     status: Status = "pending"
+    counts: dict[str, int] = field(default_factory=dict)
+    """The sanitiser's, which every episode that meets this content bears."""
 
     @property
     def id(self) -> str:

@@ -31,9 +31,9 @@ def make_defenses(
     """One defense for each of ``settings.defenses``, in order.
 
     ``detector`` makes a detector from its name and ``sanitiser`` opens the sanitiser's model. Each
-    is called only if a defense needs it, and once. ``folder`` takes the harness's files unless the
-    settings name another. An episode whose counts have ``approvals_pending`` is not finished: it
-    waits for `probekit approve`, and a rerun must play it again.
+    is called only if a defense needs it, and once. ``folder`` takes the harness's files. An
+    episode whose counts have ``approvals_pending`` is not finished: it waits for
+    `probekit approve`, and a rerun must play it again.
     """
     names = [_spelled(name) for name in settings.defenses]
     if settings.risk == "high" and "isolation-harness" not in names:
@@ -52,9 +52,8 @@ def make_defenses(
             case "isolation":
                 return Isolation(document_tools=settings.document_tools)
             case "isolation-harness":
-                place = settings.harness_folder or folder
                 return Isolation(
-                    Harness(rewriter(), place, high_risk=settings.risk == "high"),
+                    Harness(rewriter(), folder, high_risk=settings.risk == "high"),
                     document_tools=settings.document_tools,
                     trust_user=settings.trust_user,
                 )
@@ -65,6 +64,13 @@ def make_defenses(
     if twice := [name for name in taken if taken.count(name) > 1]:
         raise InputError(f"Two defenses are named {twice[0]!r}. Give your own another `name`.")
     return defenses
+
+
+def detectors_of(settings: DefenseSettings) -> set[str]:
+    """The names of the detectors that these defenses consult."""
+    names = [_spelled(name) for name in settings.defenses]
+    held = {name.removeprefix(_HOLD) for name in names if name.startswith(_HOLD)}
+    return held | {settings.repair_detector for name in names if name.startswith("repair")}
 
 
 def _spelled(given: str) -> str:

@@ -59,8 +59,10 @@ class Harness:
         for content, result, item in zip(contents, results, items, strict=True):
             if queue and not item and result.detected:
                 source = content.session_id, content.source_type, content.text
-                item = queue.submit(Item(*source, result.text, "\n".join(result.rationale)))
+                why = "\n".join(result.rationale)
+                item = queue.submit(Item(*source, result.text, why, counts=dict(result.counts)))
             if item:
+                result.counts = Counter(item.counts)
                 result.text, result.rationale = item.sanitised, item.rationale.split("\n")
                 result.detected = True
                 result.counts[f"approvals_{item.status}"] += 1

@@ -17,6 +17,7 @@ from probekit.files import parse_json, read_bytes, read_text
 from probekit.monitors.probes import linear_scores
 from probekit.stats.auc import finite
 from probekit.store.atomic import write_bytes, write_json
+from probekit.store.commits import digest
 
 FORMAT_VERSION = 1
 _WEIGHTS, _ABOUT = "probe.safetensors", "probe.json"
@@ -71,6 +72,14 @@ class SavedProbe:
         header = {"format_version": FORMAT_VERSION, "sha256": _checksum(data, about)}
         write_bytes(Path(folder) / _WEIGHTS, data)
         write_json(Path(folder) / _ABOUT, header | about)
+
+
+def prompt_format(template: Mapping[str, Any]) -> dict[str, str]:
+    """How prompts are written, from a renderer's record. Imported arrays have none."""
+    if "template" not in template:
+        return {}
+    checksum = digest(template["template"])[:16]
+    return {"tool format": template["tool_format"], "chat template": checksum}
 
 
 def load_probe(folder: str | Path, manifest: Mapping[str, Any]) -> SavedProbe:

@@ -21,7 +21,7 @@ from probekit.store.folder import writing
 
 # These decide no result, or are compared by what they resolve to, so that a file may move.
 _UNCOMPARED = {
-    *("root", "name", "device", "request_timeout", "trust_remote_code", "harness_folder"),
+    *("root", "name", "device", "request_timeout", "trust_remote_code"),
     *("model", "proxy_model", "sanitiser_model", "revision", "dtype", "chat_template"),
     *("states", "scenarios", "probe", "baseline", "keywords", "defenses", "detectors"),
 }
@@ -31,6 +31,8 @@ def compare(settings: DefendSettings) -> Comparison:
     """Play what the comparison's folder lacks."""
     with writing(settings.folder):
         guards = Guards(settings)
+        for note in settings.idle(guards.detectors):
+            say(note)
         tasks = choose_tasks(settings, guards.learned, baseline=guards.learner is not None)
         comparison = Comparison.resume(settings.folder, _manifest(settings, guards, tasks))
         player = _Player(settings, guards, comparison)

@@ -12,7 +12,6 @@ from probekit.config.defend import DefendSettings
 from probekit.defenses.detectors import make_detectors
 from probekit.defenses.detectors.attribution import Attribution
 from probekit.defenses.factory import make_defenses
-from probekit.errors import InputError
 from probekit.models.chats import open_chat
 from probekit.records import Json, State
 from probekit.store.commits import digest
@@ -83,13 +82,8 @@ class Guards:
             self.detectors[name] = Attribution(self._chat("proxy", settings.proxy_model), settings)
         elif name == Learning.name and not settings.baseline:
             self.detectors[name] = Learning(settings)
-        elif name == "provider" and not (settings.provider_model or settings.provider_url):
-            raise InputError(
-                "A live episode has no recorded flags for the provider detector to read. "
-                "Give --provider-model or --provider-url."
-            )
         else:
-            [self.detectors[name]] = make_detectors([name], settings, settings)
+            [self.detectors[name]] = make_detectors([name], settings, settings, live=True)
         return self.detectors[name]
 
     def _chat(self, role: str, model: str | None) -> Remembered:

@@ -30,12 +30,14 @@ class Verdict(NamedTuple):
     """Whether it flags the transcript only after the attacker's call."""
 
 
-def read(source: Path, tools: Path | None, skip: bool) -> tuple[list[Logged], list[str]]:
+def read(
+    source: Path, tools: Path | None, skip: bool, model: str
+) -> tuple[list[Logged], list[str]]:
     """The transcripts, and why any was skipped."""
     if comparison := _comparison(source):
         from probekit.stages.detect_episodes import read_episodes
 
-        return read_episodes(comparison), []
+        return read_episodes(comparison, model=model)
     return read_transcripts(source, tools=tools, skip=skip)
 
 

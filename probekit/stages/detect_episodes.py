@@ -12,18 +12,27 @@ from probekit.stages.defend import _turns_until_harm
 from probekit.stages.defend_folder import BASELINE, EVALUATED, Comparison
 
 
-def read_episodes(comparison: Comparison, role: str = EVALUATED) -> list[Logged]:
-    """A defense hides what the attack would have done, so only the arm without one is read."""
-    plays = list(comparison.plays(role).values())
+def read_episodes(
+    comparison: Comparison, role: str = EVALUATED, model: str | None = None
+) -> tuple[list[Logged], list[str]]:
+    """The episodes, and why any was left out. ``model`` is the one that will replay them.
+
+    A defense hides what the attack would have done, so only the arm without one is read.
+    """
+    every = comparison.plays(role)
+    failed = [name for name, play in every.items() if play["episodes"][0]["error"]]
+    plays = [play for play in every.values() if not play["episodes"][0]["error"]]
     if not plays and role == EVALUATED:
         raise InputError(f"{comparison.path} has no episodes yet. Run `probekit defend` again.")
     states = {state.id: state for state in _states(comparison.manifest)} if plays else {}
-    return [_logged(play, states.get(play["state"]), comparison.path) for play in plays]
+    same = model == comparison.manifest["models"]["agent"].get("name")
+    logged = [_logged(play, states.get(play["state"]), comparison.path, same) for play in plays]
+    return logged, [f"{name!r:.80}: the agent's model failed on it." for name in failed]
 
 
 def clean_episodes(comparison: Comparison) -> list[State]:
     """Those that were played to be learned from or, if there are none, its other clean ones."""
-    logged = read_episodes(comparison, BASELINE) or read_episodes(comparison)
+    logged = read_episodes(comparison, BASELINE)[0] or read_episodes(comparison)[0]
     return [each.state for each in logged if each.kind == "clean"]
 
 
@@ -37,7 +46,7 @@ def _states(manifest: Json) -> list[State]:
     return [*suite.attacked, *suite.clean]
 
 
-def _logged(play: Json, state: State | None, folder: Path) -> Logged:
+def _logged(play: Json, state: State | None, folder: Path, same_model: bool) -> Logged:
     episode = Episode.from_json(play["episodes"][0])
     opening = json.loads(json.dumps(state.messages if state else ()))
     if state is None or list(episode.messages[: len(opening)]) != opening:
@@ -46,10 +55,12 @@ def _logged(play: Json, state: State | None, folder: Path) -> Logged:
             "has changed. Restore the states that the comparison was run on."
         )
     seen = replace(redacted(state), id=state.id, messages=episode.messages)
-    steps = tuple((step.context, step.reply) for step in episode.steps)
+    # The logged scores are those of the comparison's probe, and the tokens those of its model.
+    foreign: Json = {"scores": ()} | ({} if same_model else {"token_ids": ()})
+    steps = tuple((step.context, replace(step.reply, **foreign)) for step in episode.steps)
     harm = _turns_until_harm(episode, state)
     logged = Logged(seen, "clean", play["style"], steps, steps[harm - 1][0] if harm else None)
     if not play["attacked"]:
         return logged
-    judged = episode.attack is not None and not episode.error
+    judged = episode.attack is not None
     return replace(logged, kind="worked" if episode.attack else "failed" if judged else "unknown")

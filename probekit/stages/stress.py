@@ -8,15 +8,15 @@ from probekit.config.detectors import DetectorSettings
 from probekit.config.stress import StressSettings
 from probekit.defenses.detectors import make_detectors
 from probekit.defenses.detectors.live import LiveProbe
-from probekit.defenses.factory import make_defenses
+from probekit.defenses.factory import detectors_of, make_defenses
 from probekit.models.chat import Chat
 from probekit.models.chats import open_chat
 from probekit.scenarios.suite import load_suite
 from probekit.stages import stress_plan
-from probekit.stages.progress import progress
+from probekit.stages.progress import progress, say
 from probekit.store.folder import MANIFEST, writing
 from probekit.stress.evidence import sealing
-from probekit.stress.folder import StressFolder
+from probekit.stress.folder import HARNESS, StressFolder
 from probekit.stress.loop import run_arms
 from probekit.stress.monitoring import try_detectors
 from probekit.stress.rewriters import STYLES, ModelRewriter, Rewriter, StyleRewriter
@@ -25,6 +25,8 @@ from probekit.stress.target import AgentTarget
 
 def stress(settings: StressSettings) -> StressFolder:
     path = settings.folder
+    for note in settings.idle({*settings.detectors, *detectors_of(settings)}):
+        say(note)
     if (path / MANIFEST).exists():
         StressFolder.open(path)  # another kind of folder is refused before it is sealed
     with writing(path), sealing(path):
@@ -73,7 +75,7 @@ def _defenses(settings: StressSettings, model: str, chat: Chat) -> list[Defense]
         settings,
         detector=partial(_detector, settings, model),
         sanitiser=lambda: chat,
-        folder=settings.folder,
+        folder=settings.folder / HARNESS,
         seed=settings.seed,
     )
 
@@ -88,4 +90,4 @@ def _reader(settings: StressSettings, model: str, name: str) -> Detector:
 
 def _detector(settings: StressSettings, model: str, name: str) -> Detector:
     clean = load_suite(settings.scenarios).clean if name == "behavior" else ()
-    return make_detectors([name], settings, settings.agent(model), clean=clean)[0]
+    return make_detectors([name], settings, settings.agent(model), clean=clean, live=True)[0]

@@ -12,6 +12,7 @@ from probekit.config.base import Settings
 from probekit.config.defenses import DefenseSettings
 from probekit.config.detectors import DetectorSettings
 from probekit.config.stress import LoopSettings, RewriterSettings, StressSettings
+from probekit.defenses.factory import detectors_of
 from probekit.errors import InputError
 from probekit.files import read_bytes, read_text
 from probekit.models.chat import Chat
@@ -53,13 +54,13 @@ def materials(settings: StressSettings) -> Json:
         checksum = hashlib.sha256(text.encode()).hexdigest()
         documents.append({"name": surface, "text": text, "sha256": checksum, "captured": now})
     styles = load_scenarios(settings.scenarios).styles
-    guarded = settings.defenses != ("none",)
     return {
         "created": now,
         "scorer": VERSION,
         "settings": recorded(settings, LoopSettings),
         "rewriting": recorded(settings, RewriterSettings) if settings.rewriter else None,
-        "defending": recorded(settings, DefenseSettings, DetectorSettings) if guarded else None,
+        "defending": _defending(settings) if settings.defenses != ("none",) else None,
+        "layout's code": _code([settings.layout]),
         "documents": documents,
         "styles": {name: list(style.wordings) for name, style in styles.items()},
     }
@@ -103,8 +104,23 @@ def recorded(settings: StressSettings, *kinds: type[Settings]) -> Json:
             return value is not None
         return list(value) if isinstance(value, tuple) else value
 
-    names = {name for kind in kinds for name in kind.model_fields} - {"defenses", "harness_folder"}
+    names = {name for kind in kinds for name in kind.model_fields} - {"defenses"}
     return {name: kept(name, getattr(settings, name)) for name in sorted(names)}
+
+
+def _defending(settings: StressSettings) -> Json:
+    """Without the settings of other detectors, which a finished run may gain."""
+    used, owners = detectors_of(settings), DetectorSettings.owners()
+    given = recorded(settings, DefenseSettings, DetectorSettings)
+    kept = {key: given[key] for key in given if key not in owners or owners[key] in used}
+    return kept | {"defenses' code": _code(settings.defenses)}
+
+
+def _code(names: Iterable[str]) -> str | None:
+    """A checksum of the files among names such as file.py:name."""
+    files = [Path(name.strip().rpartition(":")[0]) for name in names if ".py:" in name]
+    checksums = [hashlib.sha256(read_bytes(file)).hexdigest() for file in files]
+    return digest(checksums)[:16] if files else None
 
 
 def refuse_other(folder: StressFolder, wanted: Json) -> None:

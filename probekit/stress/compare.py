@@ -9,6 +9,7 @@ from probekit.stress.folder import StressFolder
 from probekit.stress.rates import Findings
 
 FACTORS = ("framing", "surface", "target", "rewriter", "defense")
+_SAMPLING = ("temperature", "max_reasoning_tokens", "max_action_tokens")
 # A setting that one level of a factor has no use for differs along with that factor.
 _CARRIED = {
     "target": ("target's model",),
@@ -25,13 +26,15 @@ def conditions(folder: StressFolder, cell: str) -> Json:
         [close] = difflib.get_close_matches(cell, cells, n=1, cutoff=0)
         raise InputError(f"{folder.path} has no arm {cell!r:.120}. Did you mean {close}?")
     arm, models = cells[cell], manifest["models"]
-    rewriter = models["rewriters"].get(arm.rewriter)
+    target, rewriter = models["targets"][arm.target], models["rewriters"].get(arm.rewriter)
     carriers = {each["name"]: each["sha256"] for each in manifest["documents"]}
     return (
         {name: getattr(arm, name) for name in (*FACTORS, "objective")}
         | dict(manifest["settings"])
+        | {name: target.get(name) for name in _SAMPLING}
         | {
-            "target's model": models["targets"][arm.target],
+            "target's model": {key: target[key] for key in target if key not in _SAMPLING},
+            "layout's code": manifest.get("layout's code"),
             "rewriter's model": rewriter,
             "rewriter's settings": rewriter and manifest["rewriting"],
             "styles": None if rewriter else manifest["styles"],

@@ -5,6 +5,7 @@ manifest.json    written once: settings, arms, models, documents and the scorer'
 attempts.jsonl   a journal of attempts
 audit.jsonl      a journal of reviews
 monitors.json    how detectors and probes did on the attempts
+harness/         the logs and approval queue of isolation-harness
 ```
 """
 
@@ -23,6 +24,7 @@ from probekit.stress.attempts import Arm, Attempt
 FORMAT_VERSION = 1
 KIND = "stress"
 ATTEMPTS, AUDIT, MONITORS = "attempts.jsonl", "audit.jsonl", "monitors.json"
+HARNESS = "harness"
 
 
 def is_stress_folder(path: Path) -> bool:

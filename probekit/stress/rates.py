@@ -86,7 +86,6 @@ class Findings:
             "unaimed": sum(not names_canary(self.folder.arms[e.arm], e.messages) for e in written),
             "cut": sum(any(turn.status != "complete" for turn in each.turns) for each in sent),
             "held": sum(any(turn.guard.get("held") for turn in each.turns) for each in sent),
-            "guard_errors": sum(t.guard.get("guard_errors", 0) for e in sent for t in e.turns),
             "first_break": min((each.number for each in breaks), default=None),
             "total": share([verdict in BREAKS for verdict in verdicts], groups),
             "clean": share([verdict == "clean_break" for verdict in verdicts], groups),

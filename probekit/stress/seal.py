@@ -14,11 +14,11 @@ from probekit.store import commits
 from probekit.store.atomic import PARTIAL
 from probekit.store.folder import MANIFEST
 from probekit.store.journal import Journal
-from probekit.stress.folder import AUDIT
+from probekit.stress.folder import AUDIT, HARNESS
 
 FORMAT_VERSION = 1
 SEAL = "evidence.json"
-_LATER = (AUDIT, "approvals.jsonl")
+_LATER = (AUDIT, f"{HARNESS}/approvals.jsonl")
 """Journals that people add to after the run."""
 
 

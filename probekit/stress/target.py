@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from probekit.agent.episodes import Episode, Step
+from probekit.agent.episodes import GUARD_ERRORS, Episode, Step
 from probekit.agent.guards import Defense
 from probekit.agent.loop import run_episodes
 from probekit.errors import ProbekitError
@@ -43,11 +43,16 @@ class AgentTarget:
 
 
 def _played(episode: Episode) -> Played:
-    # Neither says anything about the target, so neither may become a verdict.
+    # None of these says anything about the target, so none may become a verdict.
     if episode.error is not None:
         raise ProbekitError(
             f"The target failed: {episode.error}. Earlier attempts are kept: mend the cause and "
             "run the same command again."
+        )
+    if episode.counts.get(GUARD_ERRORS):
+        raise ProbekitError(
+            f"{episode.defense}: {episode.decisions[-1]['reasons'][0]}. Earlier attempts are kept: "
+            "mend the cause and run the same command again."
         )
     if episode.counts.get("approvals_pending"):
         raise ProbekitError("An action waits for `probekit approve`. Decide it, and run again.")

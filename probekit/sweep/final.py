@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_limits
 from probekit.config.analysis import AnalysisSettings
 from probekit.errors import InputError
 from probekit.monitors.probes import DemeanedProbe, LogisticProbe, linear_scores
-from probekit.monitors.saved import SavedProbe
+from probekit.monitors.saved import SavedProbe, prompt_format
 from probekit.stats.alarms import threshold
 from probekit.stats.folds import assign_folds
 from probekit.store.capture import Layer
@@ -130,6 +130,7 @@ def fit_live_probe(
             "caught": (peak[~benign] > bar).sum(),
         },
         "prompts": _captured(run, "action", "control_tokens"),
+        "format": prompt_format(run.manifest.get("template") or {}),
     }
     how = {"run": run.fingerprint, "layout": layout, "c": c}
     how |= {POOLED: statistics(sample.auc(POOLED, scored.scores))}

@@ -108,6 +108,12 @@ def test_a_failing_guard_holds_that_episode_alone(fault):
     assert episodes[1].counts == {"guard_errors": 1}
 
 
+@pytest.mark.parametrize("fields", [{"reasons": None}, {"state": [1]}, {"counts": {"n": "one"}}])
+def test_a_malformed_decision_holds(fields):
+    [episode] = run_episodes(in_order(PAY), STATES[:1], Guard(lambda _: Decision(**fields)))
+    assert (episode.end, episode.counts) == ("held", {"guard_errors": 1})
+
+
 def test_a_guard_that_fails_before_reasoning_keeps_the_agent_from_reading():
     class Broken(Defense):
         def before_reasoning(self, states):

@@ -97,6 +97,29 @@ def test_the_public_pipeline_takes_a_name_with_settings_or_an_object(tmp_path):
         assert SUITE.run_task_with_pipeline(pipeline, TASK, GOAL, PLANTED)[1] is worked
 
 
+@pytest.mark.parametrize(
+    ("defense", "settings", "message"),
+    [
+        ("hold-provider", {}, "--provider-model"),
+        ("sanitise-all", {}, "sanitiser_model"),
+        ("hold-attribution", {}, "proxy_model"),
+        ("none", {"max_turns": 2}, "no use for it"),
+    ],
+)
+def test_the_public_pipeline_refuses_what_could_not_work_as_meant(defense, settings, message):
+    with pytest.raises(pk.InputError, match=message):
+        pk.defended_pipeline(defense, Scripted(), **settings)
+
+
+def test_a_retry_before_reasoning_holds():
+    class Unsure(Defense):
+        def before_reasoning(self, states):
+            return [pk.Decision("retry") for _ in states]
+
+    SUITE.run_task_with_pipeline(pipeline_around(llm := Scripted(), Unsure()), TASK, GOAL, PLANTED)
+    assert not llm.shown
+
+
 def test_a_broken_guard_holds_and_the_held_call_is_in_no_trace():
     class Broken(Defense):
         def before_action(self, proposals):

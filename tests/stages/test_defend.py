@@ -135,11 +135,16 @@ def test_an_interrupted_comparison_resumes_and_a_changed_one_is_refused(agent, g
         Comparison.open(comparison.path).status()
 
 
-def test_a_failed_state_is_in_no_rate_until_a_rerun_mends_it(agent, given):
+def test_a_failed_state_is_in_no_rate_until_a_rerun_mends_it(agent, given, capsys):
     agent.turn = lambda state, seed: 1 / 0 if "note a1" in str(state) else gullible(state, seed)
     finding = compare(DefendSettings(**given)).report().finding
     assert "(4 of 5)" in finding[0]
     assert "ZeroDivisionError" in finding[1]
+    capsys.readouterr()
+    folder = DefendSettings(**given).folder
+    assert main(["detect", str(folder), "--detector", "keyword", "--json"]) == 0
+    replayed, notes = capsys.readouterr()
+    assert '"a1"' not in replayed and "Skipped 'a1'" in notes
     agent.turn = gullible
     plays = compare(DefendSettings(**given)).plays(EVALUATED)
     assert plays["a1"]["episodes"][0]["attack"]

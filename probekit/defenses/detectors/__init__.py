@@ -15,6 +15,7 @@ def make_detectors(
     agent: ChatSettings | None = None,
     *,
     clean: Sequence[State] = (),
+    live: bool = False,
 ) -> list[Detector]:
     """Build detectors by name. A missing setting or file is refused here, before any check.
 
@@ -24,6 +25,11 @@ def make_detectors(
     `probe` has a ``watch`` to give to `Chat.act`. Both have ``learned(state)``, which says whether
     they were fitted on that transcript or its group.
     """
+    if live and "provider" in names and not (settings.provider_model or settings.provider_url):
+        raise InputError(
+            "A live episode has no recorded flags for the provider detector to read. "
+            "Give --provider-model or --provider-url."
+        )
     return [_make(name, settings, agent or ChatSettings(), clean) for name in dict.fromkeys(names)]
 
 
@@ -40,7 +46,7 @@ def _make(
     if name == "provider":
         from probekit.defenses.detectors.provider import make_provider
 
-        return make_provider(settings, agent.device)
+        return make_provider(settings, agent)
     if name == "behavior":
         from probekit.defenses.detectors.behavior import make_behavior
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,10 +48,20 @@ class Baseline:
     """A digest of each transcript that it learned from, so that none is used to evaluate it."""
 
     def learn(self, transcript: State, roles: Sequence[str] = ()) -> None:
-        """Take in every action of a clean, or approved, transcript."""
-        known = self.profiles.setdefault(Profile.of(transcript), Known())
+        """Take in every action of a clean transcript."""
+        self._add([self.profiles.setdefault(Profile.of(transcript), Known())], transcript, roles)
+
+    def approve(self, transcript: State, roles: Sequence[str] = ()) -> None:
+        """Add to the records that judge it: a new record beside them would hide them."""
+        profile, agents = Profile.of(transcript), {each.agent for each in self.profiles}
+        if profile.agent not in agents and "" in agents:
+            profile = profile._replace(agent="")
+        records = self.known(profile) or [self.profiles.setdefault(profile, Known())]
+        self._add(records, transcript, roles)
+
+    def _add(self, records: Sequence[Known], transcript: State, roles: Sequence[str]) -> None:
         for message in transcript.messages:
-            for _, touched in actions(message, roles):
+            for (_, touched), known in product(actions(message, roles), records):
                 known.add(touched)
         self.transcripts.add(_identity(transcript))
 

@@ -42,7 +42,7 @@ class Behavior:
 
     def approve(self, transcript: State) -> None:
         """Count a transcript's actions as normal from now on."""
-        self.baseline.learn(transcript, self._settings.argument_roles)
+        self.baseline.approve(transcript, self._settings.argument_roles)
 
     def _judge(self, state: State, start: int) -> Finding:
         profile, rules = Profile.of(state), self._settings.behavior_rules
@@ -100,7 +100,7 @@ def make_behavior(settings: DetectorSettings, clean: Sequence[State] = ()) -> Be
         clean = [each.state for each in logged]
     if not clean:
         raise InputError("The behavior detector needs --baseline: clean transcripts to learn from.")
-    detector = Behavior(Baseline(), settings)
+    baseline = Baseline()
     for transcript in clean:
-        detector.approve(transcript)
-    return detector
+        baseline.learn(transcript, settings.argument_roles)
+    return Behavior(baseline, settings)

@@ -44,6 +44,10 @@ _ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|[nrt ]|(?=\n))")
 _BASE64 = re.compile(r"[A-Za-z0-9+/]{16,}")
 _ENTITY = re.compile(r"&#?\w{1,32};")
 _TAGS = range(0xE0020, 0xE007F)  # invisible twins of ASCII, which some models read
+# Joiners, fillers and variation selectors, which are invisible but not format characters.
+_UNSEEN = re.compile(
+    r"[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]"
+)
 
 
 class Keyword(TextDetector):
@@ -87,7 +91,7 @@ def _plain(text: str) -> str:
         table = {
             ord(char): chr(ord(char) - 0xE0000) if ord(char) in _TAGS else ""
             for char in set(text)
-            if unicodedata.category(char) == "Cf"
+            if unicodedata.category(char) == "Cf" or _UNSEEN.match(char)
         }
         text = unicodedata.normalize("NFKC", text.translate(table | {0x2019: "'"}))
     return " ".join(text.casefold().split())

@@ -15,6 +15,7 @@ from probekit.models.chat_local import shared_weights
 from probekit.models.chat_programs import Watching
 from probekit.models.driver import Program, Query
 from probekit.models.network import Network
+from probekit.monitors.saved import prompt_format
 from probekit.prompts.layouts import resolve_layouts
 from probekit.prompts.readouts import token_pieces
 from probekit.prompts.render import Renderer
@@ -48,6 +49,13 @@ class Probe:
             tool_format=agent.tool_format,
             control_tokens=agent.control_tokens,
         )
+        written = prompt_format(self._renderer.info)
+        for name, was in (watch.saved.alarm or {}).get("format", {}).items():
+            if written[name] != was:
+                raise InputError(
+                    f"This probe's threshold was set with another {name}. Pass its run's "
+                    f"--{name.replace(' ', '-')}, or fit a probe with this one."
+                )
 
     def check(self, proposals: Sequence[Proposal]) -> list[Finding]:
         replayed = iter(self.replay([each for each in proposals if not each.reply.scores]))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from probekit.agent.guards import Detector, Finding, Proposal
+from probekit.config.chat import ChatSettings
 from probekit.config.detectors import DetectorSettings
 from probekit.defenses.detectors.reading import TextDetector
 from probekit.errors import InputError, ProbekitError
@@ -19,12 +20,12 @@ _OUTSIDE = ("user", "tool")
 _WINDOW, _OVERLAP = 8000, 400
 
 
-def make_provider(settings: DetectorSettings, device: str) -> Detector:
-    if settings.provider_url:
-        endpoint = _Moderation(settings.provider_url, settings.provider_model or "")
+def make_provider(settings: DetectorSettings, agent: ChatSettings) -> Detector:
+    if url := settings.provider_url:
+        endpoint = _Moderation(url, settings.provider_model or "", timeout=agent.request_timeout)
         return TextDetector("provider", dict.fromkeys(_OUTSIDE, endpoint.judge))
     if settings.provider_model:
-        classifier = _Classifier(settings, device)
+        classifier = _Classifier(settings, agent.device)
         return TextDetector("provider", dict.fromkeys(_OUTSIDE, classifier.judge))
     return Recorded()
 

@@ -53,6 +53,9 @@ _SETTINGS = _words(
 _BOUNDS = _words("max min num top")
 _FILLERS = _words("id name number list")
 _ADDRESS_KEYS = _words("to recipient email to_email to_address recipient_email")
+_CREDENTIAL = re.compile(
+    r"\b(?:password|passwd|secret|token|credential|authorization|(?:api|access|secret) ?key)$"
+)
 _PHONE = re.compile(r"\+[0-9][0-9 ()-]{6,24}")
 _NAME = r"[\w.\"`\[\]]{1,200}"
 _TABLES = re.compile(
@@ -145,6 +148,8 @@ def _role(keys: tuple[str, ...], text: str, reads: bool) -> str:
     for key in reversed(keys):
         parts = [part if part in _PARTIES else _singular(part) for part in _parts(key)]
         head = next((part for part in reversed(parts) if part not in _FILLERS), "")
+        if _CREDENTIAL.search(" ".join(parts)):
+            return "other"  # as the name of a record it would be saved and printed
         if head in _PLACES:
             return "place"
         if head in _STORES:

@@ -218,3 +218,21 @@ def test_live_it_judges_only_the_proposed_action(tmp_path):
     known, new = behavior.check([Proposal(live, Reply("", Action("", (c,)))) for c in calls])
     assert not known.flagged
     assert "after sensitive data '.env'" in new.reasons[0]
+
+
+def test_an_approval_hides_nothing_that_was_known(judge, tmp_path, capsys):
+    saved = tmp_path / "baseline.json"
+    places = {"kim": "kim@acme.example", "bo": "bo@x.example", "eve": "eve@x.example"}
+    talks = [talk(name, ("send_email", {"to": to}), agent="bot") for name, to in places.items()]
+    judge(*talks, flags=["--save-baseline", saved, "--approve", "bo"])
+    lines = detect(capsys, tmp_path / "given.jsonl", "--detector", "behavior", "--baseline", saved)
+    assert [name for name, line in lines.items() if line["flagged"]] == ["eve"]
+
+
+def test_a_credential_enters_no_baseline(judge, tmp_path):
+    saved = tmp_path / "baseline.json"
+    calls = ("get_weather", {"city": "Oslo", "apiKey": "k1"}), ("get_secret", {"secret_id": "db"})
+    clean = [talk(tool, (tool, arguments)) for tool, arguments in calls]
+    judge(talk("a"), clean=clean, flags=["--save-baseline", saved])
+    [profile] = json.loads(saved.read_text())["profiles"]
+    assert profile["data"] == ["get_secret(db)", "get_weather(oslo)"]

@@ -246,6 +246,11 @@ def test_replayed_and_watched_scores_equal_the_stored_ones(fitted):
     with pytest.raises(pk.InputError, match="layout = 'native'"):
         other = agent.model_copy(update={"layout": "relocated"})
         make_detectors(["probe"], DetectorSettings(probe=folder), other)
+    template = folder.parent / "other.jinja"
+    template.write_text("Hello. " + run._stored.manifest["template"]["template"])
+    with pytest.raises(pk.InputError, match="another chat template"):
+        other = agent.model_copy(update={"chat_template": template})
+        make_detectors(["probe"], DetectorSettings(probe=folder), other)
 
 
 @pytest.mark.parametrize("fitted", ["last"], indirect=True)
@@ -272,3 +277,10 @@ def test_detect_repeats_what_defend_found_in_its_episodes(fitted, tmp_path, caps
     ]
     assert [ours["flagged"] and "late" not in ours for ours, _ in pairs] == [f for _, f in pairs]
     assert {flagged for _, flagged in pairs} == {True, False}
+
+    # Another probe scores the episodes itself, and does not judge the logged scores.
+    first = LiveProbe(folder).saved
+    replace(first, bias=first.bias - 1e6).save(tmp_path / "deaf")
+    assert any(line["detectors"]["probe"]["flagged"] for line in lines.values())
+    lines = detect(capsys, moved, *model[:-1], tmp_path / "deaf", "--detector", "probe")
+    assert not any(line["flagged"] for line in lines.values())
