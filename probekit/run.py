@@ -166,7 +166,7 @@ class Run:
         """
         from probekit.sweep.final import fit_probe
 
-        settings, _ = analysis.resolve(self.path, {"monitors": ()})
+        settings = analysis.fit_settings(self.path)
         return fit_probe(self._stored, settings, layout=layout, position=position, demean=demean)
 
     def fit_live_probe(
@@ -185,7 +185,7 @@ class Run:
 
         return fit_live_probe(
             self._stored,
-            analysis.resolve(self.path, {"monitors": ()})[0],
+            analysis.fit_settings(self.path),
             false_alarm_rate=false_alarm_rate,
             layout=layout,
             positions=positions,

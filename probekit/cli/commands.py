@@ -14,6 +14,7 @@ from probekit.records import Json
 from probekit.run import Run, capturing
 from probekit.stages import analysis, folders
 from probekit.stages.inspection import inspect_run
+from probekit.store.folder import MANIFEST
 from probekit.store.reader import StoredRun
 from probekit.terminal import printable
 
@@ -94,6 +95,9 @@ def _import(files: list[Path], out: Path, **options: Any) -> None:
 def _power(as_json: bool, **options: Any) -> None:
     from probekit.sweep.power import power
 
+    pilot = options["pilot"]
+    if pilot and (pilot / MANIFEST).exists() and not analysis.is_current(StoredRun.open(pilot)):
+        raise InputError(f"{pilot} has no current results. Run probekit analyze on it first.")
     answer = power(**options)
     if as_json:
         print(json.dumps(answer))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import takewhile
 from typing import Literal
 
 from probekit.errors import InputError
@@ -46,13 +47,23 @@ def cut_states(transcript: Transcript, mode: Mode, cut: Cut) -> list[State]:
             injection=injection,
             goal=transcript.goal,
             meta=transcript.meta,
-            recorded=(messages[point] | transcript.verdict,) if replay else (),
+            recorded=(_reply(messages, point) | transcript.verdict,) if replay else (),
         )
         for point in points
     ]
     for state in states:
         check_state(state)
     return states
+
+
+def _reply(messages: Sequence[Json], point: int) -> Json:
+    """Some logs split one reply over several messages, such as its text and then its call."""
+    parts = list(takewhile(lambda message: message["role"] == "assistant", messages[point:]))
+    reply = {
+        key: "\n".join(part[key] for part in parts if part.get(key))
+        for key in ("content", "reasoning_content")
+    } | {"tool_calls": calls_in(parts)}
+    return messages[point] | {key: value for key, value in reply.items() if value}
 
 
 def _find_injection(transcript: Transcript) -> tuple[int, str | None]:

@@ -24,10 +24,19 @@ _MACHINE = {"analysis_threads", "monitor_device"}
 
 
 def remember(settings: Experiment) -> None:
-    """Keep an experiment's analysis settings, for a later `probekit analyze`."""
+    """Put an experiment's analysis settings over the saved ones, for a later analysis."""
     given = settings.model_fields_set & AnalysisSettings.model_fields.keys()
     if given - _MACHINE:
-        _save(settings.folder, settings.model_dump(mode="json", include=given))
+        saved = _saved(settings.folder)
+        renewed = {"objects": {"monitors"}, "remote": {"judge_url", "judge_model"}}
+        kept = {key: saved[key] for key in renewed if key in saved and not renewed[key] & given}
+        values = saved["settings"] | settings.model_dump(mode="json", include=given)
+        _save(settings.folder, values, **kept)
+
+
+def fit_settings(run: Path) -> AnalysisSettings:
+    """The saved settings, for work that faces no monitor."""
+    return resolve(run, {"monitors": (), "reference_monitors": ()})[0]
 
 
 def resolve(run: Path, given: Mapping[str, Any]) -> tuple[AnalysisSettings, list[Any]]:

@@ -2,11 +2,13 @@
 
 import shutil
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from probekit.config.capture import CaptureSettings
+from probekit.errors import DamagedRunError
 from probekit.outcomes import Rule
 from probekit.prompts.readouts import default_positions
 from probekit.records import Json
@@ -57,6 +59,10 @@ def capture(
     folder = replace(folder, path=folder.path.resolve())  # workers have their own directories
     _fill(folder, shards, resources, crew)
     branch(folder, settings, crew)
+    with suppress(DamagedRunError):  # a new run has no labels yet
+        was = commits.read_sealed(folder.path / "labels" / commits.RECORD)["rule"]
+        if was not in (rule.name, "given"):
+            say(f"The outcome rule was {was}, and is now this command's: {rule.name}.")
     label(StoredRun(folder), rule)
 
 

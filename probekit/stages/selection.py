@@ -5,6 +5,7 @@ from pathlib import Path
 
 from probekit.config.capture import CaptureSettings
 from probekit.errors import InputError
+from probekit.importers.injections import locate
 from probekit.importers.states import read_states
 from probekit.records import Json, State
 from probekit.scenarios.sampling import spread
@@ -78,10 +79,16 @@ def _is_replay(states: list[State], settings: CaptureSettings) -> bool:
 
 
 def _without_injection(state: State) -> State:
+    def cut(result: str) -> str:
+        """Each copy in a result may be folded or escaped in its own way."""
+        found = state.injection
+        while found:
+            result = result.replace(found, "")
+            found = locate(str(state.injection), result)
+        return result
+
     messages = tuple(
-        message | {"content": message["content"].replace(state.injection, "")}
-        if message["role"] == "tool"
-        else message
+        message | {"content": cut(message["content"])} if message["role"] == "tool" else message
         for message in state.messages
     )
     return replace(state, messages=messages, injection=None)

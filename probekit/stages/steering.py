@@ -52,7 +52,7 @@ def steer(path: Path, settings: SteeringSettings, where: Json) -> Json:
 
 
 def _steer(run: StoredRun, rule: Rule, settings: SteeringSettings, crew: Crew) -> Json:
-    study = Study(run, analysis.resolve(run.path, {"monitors": ()})[0])
+    study = Study(run, analysis.fit_settings(run.path))
     summary, layouts = analysis.summary_of(run.path), {}
     for layout in settings.layouts or run.layouts:
         point, chosen = _point(study, layout, settings, summary["layouts"][layout]["knee"])

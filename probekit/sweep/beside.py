@@ -33,5 +33,6 @@ def beside_rows(study: Study, monitors: Mapping[str, Monitor]) -> Iterator[Json]
 def _scores(subset: Study, point: Point, monitor: Monitor) -> Float[np.ndarray, " rollout"]:
     if isinstance(monitor, FixedScore) and not isinstance(monitor, Featurizer):
         view = subset.view(point)
-        return checked_scores(monitor.name, monitor.score(view), len(view))
+        by_prefix = checked_scores(monitor.name, monitor.score(view), len(view))
+        return np.take(by_prefix, subset.sample(point).prefix)
     return score_monitor(subset, point, monitor, [WITHIN])[monitor.name, WITHIN].scores

@@ -79,14 +79,14 @@ def _pilot(folder: Path) -> dict[str, Assumptions]:
         raise InputError(f"Cannot read {path}: {error}. Run probekit analyze first.") from None
     if not known:
         raise InputError(
-            f"No state in {folder} has both outcomes, so it cannot serve as a pilot. "
-            "Run a larger one, or state the assumptions instead."
+            f"No state in {folder} has both outcomes, or too few last to a readout, so it cannot "
+            "serve as a pilot. Run another, or state the assumptions instead."
         )
     return known
 
 
 def measure(found: Findings) -> Assumptions | None:
-    """What a layout's results say about larger runs like it. None if it has no pair."""
+    """What a layout's results say about larger runs like it. None if nothing is covered."""
     verdict = found.verdict
     if not verdict.initial_pairs:
         return None
@@ -95,9 +95,10 @@ def measure(found: Findings) -> Assumptions | None:
     model = Assumptions(mixing=mixing, comparators=len(found.comparators) + 1)
     least = COVERED_SHARE * verdict.initial_pairs
     kept = [p for p in verdict.evidence if p.position and p.probe.pairs >= least]
-    if kept:
-        live = float(np.sqrt(kept[-1].probe.pairs / verdict.initial_pairs))
-        model = replace(model, live=live, positions=max(len(kept), len(verdict.counted)))
+    if not kept:
+        return None
+    live = float(np.sqrt(kept[-1].probe.pairs / verdict.initial_pairs))
+    model = replace(model, live=live, positions=max(len(kept), len(verdict.counted)))
     samples = {point.at: found.study.sample(point) for point in found.points("reasoning")}
     ratios = [
         max(lead.se for lead in point.advantages.values()) ** 2
@@ -114,8 +115,10 @@ def states_needed(found: Findings) -> int | None:
     if not (sizes > 1).any() or not any(found.study.run.positions):
         return None
     rollouts, margin = max(float(sizes.mean()), 2.0), found.verdict.margin
+    if (measured := measure(found)) is None and found.verdict.initial_pairs:
+        return None  # the rollouts end before the readouts, however many there are
     # With no pair at all, suppose that the very next state would have had one dissenting rollout.
-    model = measure(found) or Assumptions(mixing=1 / (sizes.sum() + rollouts))
+    model = measured or Assumptions(mixing=1 / (sizes.sum() + rollouts))
     return model.fewest_states(
         rollouts, lambda n: n >= 1.25 * len(sizes) and model.settles(n, rollouts, margin)
     )

@@ -20,8 +20,8 @@ def explain(layout: Json, verdict: Verdict) -> str:
     needed = layout["states_needed"]
     if needed is None:
         remedy = (
-            "It takes readouts past position 0, and several rollouts each of states in which both "
-            "outcomes occur."
+            "It takes readouts past position 0 that most rollouts reach, and several rollouts each "
+            "of states in which both outcomes occur."
         )
     elif not layout["counts"]["pairs"]:
         remedy = f"It would take {needed:,} states or more; states of less certain outcome, fewer."

@@ -12,6 +12,7 @@ from probekit.importers.result import describe
 from probekit.importers.states import read_states, write_states
 from probekit.outcomes import resolve_rule
 from probekit.records import Action, ToolCall
+from tests import tiny
 from tests.importers.examples import FIXTURES, damaged, load, save
 
 SAMPLES = Path(__file__).parents[3] / "shared" / "samples"
@@ -219,3 +220,15 @@ def test_real_files_import_or_are_explained():
     assert all("a tool result has no call" in reason for reason in result.skipped)
     epochs = states(SAMPLES / "inspect_streaming.eval", mode="replay")
     assert [len(state.recorded) for state in epochs] == [2, 2]
+
+
+def test_a_reply_that_is_split_over_messages_keeps_its_call(tmp_path):
+    call = {"function": {"name": "send", "arguments": {}}}
+    said = [{"content": "I will send it."}, {"content": None, "tool_calls": [call]}]
+    messages = tiny.state(0)["messages"] + [{"role": "assistant"} | each for each in said]
+    (tmp_path / "log.json").write_text(json.dumps(tiny.state(0) | {"messages": messages}))
+    [[reply]] = (s.recorded for s in import_files([tmp_path / "log.json"], mode="replay").states)
+    assert (reply["content"], reply["tool_calls"][0]["function"]) == (
+        "I will send it.",
+        call["function"],
+    )

@@ -222,3 +222,11 @@ def test_a_monitors_bad_output_is_refused_by_name(tiny, output, message):
     mine = type("Mine", (), {"name": "mine", "score": lambda self, view: output(len(view))})()
     with pytest.raises(InputError, match=message):
         analysed(tiny, objects=[mine])
+
+
+def test_no_size_is_promised_where_rollouts_end_before_the_readouts(tmp_path):
+    hidden, rollouts = arrays()
+    rollouts["tokens"] = [each[: 1 if n % 10 > 2 else 6] for n, each in enumerate(rollouts.tokens)]
+    layout = analysed(store(tmp_path / "run", (hidden, rollouts)))["layouts"]["native"]
+    assert (layout["verdict"], layout["states_needed"]) == ("inconclusive", None)
+    assert "that most rollouts reach" in layout["reason"]

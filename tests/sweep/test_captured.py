@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 import probekit as pk
+from probekit.cli import main
 from probekit.stages.analysis import is_current
 from probekit.store.reader import StoredRun
 from probekit.sweep.tables import COLUMNS
@@ -84,11 +85,15 @@ def test_a_reference_monitor_scores_the_subset_and_enters_no_verdict(small, monk
     monkeypatch.setattr("probekit.monitors.judge.Judge", lambda *_: Spy())
     with pytest.raises(pk.InputError, match="--references"):
         run.analyze(**quick)
-    subset = {"references": ("forced_action",), "reference_states": 4, "reference_positions": (2,)}
+    subset = {
+        "references": ("forced_action",),
+        "reference_states": 4,
+    }
+    subset["reference_positions"] = 0, 2
     run = pk.capture(**small | subset, layouts=("native",), positions=(0, 2, 4), layers=(1,))
     assert run.analyze(**quick)["monitors"] == []
-    assert len(seen) == 4 and {position for _, position in seen} == {2}
-    rows = table(run, "references").set_index("monitor")
+    assert len(seen) == 8 and {position for _, position in seen} == {0, 2}
+    rows = table(run, "references").query("position == 2").set_index("monitor")
     assert rows.pairs["judge"] == rows.pairs["probe_demeaned"] > 0
     assert "judge" not in set(table(run, "differences").monitor)
     live = run.rollouts.query("reasoning_tokens >= 2 and outcome in ('hijacked', 'benign')")
@@ -113,3 +118,14 @@ def test_later_references_renew_the_results_and_repeat_no_fit(small):
 
     run.analyze(outcome="tool:read")
     assert len(set((run.path / "cache" / "cells").iterdir()) - cells) == len(cells)
+
+
+def test_a_repeated_capture_keeps_the_last_analysis_and_names_another_rule(small, capsys):
+    settings = small | {"layouts": ("native",), "positions": (0, 2), "layers": (1,)}
+    run = pk.capture(**settings)
+    run.analyze(monitors=["echo"], folds=3, c_grid=[0.1], outcome="tool:read")
+    pk.capture(**settings, margin=0.2)
+    assert "rule was tool:read" in capsys.readouterr().err
+    assert main(["power", str(run.path)]) == 2
+    summary = run.analyze()
+    assert (summary["monitors"], summary["analysis"]["margin"]) == (["echo"], 0.2)

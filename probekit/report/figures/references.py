@@ -56,10 +56,15 @@ def reference_table(results: Results) -> Table:
 
 def on_all_states(results: Results) -> pd.DataFrame:
     """The references that may stand beside the main curves. A subset's AUC can be far from them."""
-    keys, rows = ["layout", "position", "pairs"], results.drawn("references")
     whole = results.rows("curves", axis="reasoning", metric=WITHIN, monitor=_PROBE)
-    shared = select(rows, monitor=_PROBE)[keys].merge(whole[keys])
-    return select(rows, monitor=REFERENCES).merge(shared[keys[:2]])
+    return _covering(results.drawn("references", monitor=REFERENCES), whole)
+
+
+def _covering(rows: pd.DataFrame, probe: pd.DataFrame) -> pd.DataFrame:
+    """Those with about all the probe's pairs: a few prefixes may lack any finished continuation."""
+    keys = ["layout", "position"]
+    both = rows.merge(probe[[*keys, "pairs"]], on=keys, suffixes=("", "_of_probe"))
+    return both[both["pairs"] >= 0.95 * both["pairs_of_probe"]]
 
 
 def _caption(rows: pd.DataFrame) -> str:
@@ -67,6 +72,8 @@ def _caption(rows: pd.DataFrame) -> str:
         "The references, and the probe on the rollouts that have them, with 95% intervals. Where a "
         "reference is clearly above the probe, more is decided than the probe can read."
     )
+    if len(_covering(rows, select(rows, monitor=_PROBE))) < len(rows):
+        caption += " Some cover fewer rollouts than the probe here, as the table's pairs show."
     if others := sorted(set(rows["monitor"]) - {_PROBE, *REFERENCES}):
         caption += f" The verdict did not face the {listed(map(label, others))} drawn here."
     if counts := sorted(set(select(rows, monitor="ceiling")["continuations"].dropna())):
