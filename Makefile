@@ -11,19 +11,19 @@ run: $(VENV)/.run
 	$(BIN)/probekit run $(ARGS)
 
 # The reference experiment.
-REPRODUCE := $(BIN)/probekit run experiments/no_window.toml
+REPRODUCE := $(BIN)/probekit run experiments/no_window.toml --workers 2
 
-reproduce: $(VENV)/.run
+reproduce: $(VENV)/.dask
 	$(REPRODUCE) $(ARGS)
-	$(BIN)/probekit compare activations/no_window_seed2 activations/reproduced
+	$(BIN)/probekit compare activations/no_window activations/reproduced --out figures/reproduced/comparison
 
 # The costly judge and ceiling, on a subset. They enter no verdict.
-references: $(VENV)/.run
+references: $(VENV)/.dask
 	$(REPRODUCE) --references forced_action ceiling --reference-monitors judge \
 		--reference-states 16 --reference-positions 16 --continuations 4 $(ARGS)
 
-steer: $(VENV)/.run
-	$(BIN)/probekit steer activations/reproduced --rollouts 2 $(ARGS)
+steer: $(VENV)/.dask
+	$(BIN)/probekit steer activations/reproduced --workers 2 --rollouts 2 $(ARGS)
 
 # Two processes of one thread each: torch's threads slow each other down badly when they compete.
 test: $(VENV)/.test
@@ -43,6 +43,10 @@ $(VENV)/.run: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) torch
 	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/.dask: $(VENV)/.run
+	$(INSTALL) --editable ".[dask]"
 	touch $@
 
 $(VENV)/.test: $(VENV)/.run

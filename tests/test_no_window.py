@@ -1,6 +1,7 @@
 """The documented result is what the committed tables give, recomputed without the sweep."""
 
 import json
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +14,18 @@ from probekit.config.experiment import load_experiment
 from probekit.report.wording import estimate, knee_position
 
 ROOT = Path(__file__).parents[1]
-RUN = "no_window_seed2"
-FOLDER = ROOT / "activations" / RUN
-SUMMARY = json.loads((FOLDER / "results" / "summary.json").read_text())
-LAYOUTS = SUMMARY["layouts"]
+REFERENCE, *REPEATS = RUNS = "no_window", "no_window_seed2", "no_window_1.7b"
+PAGE = (ROOT / "docs" / "no-window.md").read_text()
+
+
+def stored(run, name):
+    path = ROOT / "activations" / run / "results" / name
+    readers = {".csv": pd.read_csv, ".parquet": pd.read_parquet}
+    return readers.get(path.suffix, lambda _: json.loads(path.read_text()))(path)
+
+
+def markdown(rows):
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def wins(rows):
@@ -26,88 +35,123 @@ def wins(rows):
     return won.groupby(pairs.group).agg(["sum", "size"]).to_numpy().T
 
 
-def recomputed(scores):
-    """A layout's AUCs and the bounds that its verdict rests on, a row for each position."""
+@cache
+def recomputed(run, layout):
+    """A layout's AUCs and the bounds that its verdict rests on, a row for each tested position."""
+    monitors, scores = stored(run, "summary.json")["monitors"], stored(run, "scores.parquet")
+    scores = scores.query("layout == @layout and axis == 'reasoning'")
+    scores = scores[scores.metric == "within_state_auc"]
+    outcomes = pk.Run.open(ROOT / "activations" / run).rollouts.outcome
+    assert (scores.hijacked.to_numpy() == (outcomes[scores.row] == "hijacked")).all()
     found = {key: wins(rows) for key, rows in scores.groupby(["position", "monitor"])}
     sizes = {at: n for (at, _), (_, n) in found.items()}
     tested = [at for at, n in sizes.items() if at and n.sum() >= 200 and len(n) >= 10]
-    rows = {}
+    rows = []
     for at in tested:
         n, probe = sizes[at], found[at, "probe_demeaned"][0]
-        others = {"chance": n / 2} | {name: found[at, name][0] for name in SUMMARY["monitors"]}
+        others = {"chance": n / 2} | {name: found[at, name][0] for name in monitors}
         leads = np.array([probe - other for other in others.values()])
         without = (leads.sum(axis=1, keepdims=True) - leads) / (n.sum() - n)
         error = np.sqrt(2 * (len(n) - 1) * without.var(axis=1))
         t = student(n.sum() ** 2 / (n**2).sum() - 1)
         lead = leads.sum(axis=1) / n.sum()
-        rows[at] = {name: won.sum() / n.sum() for name, won in others.items()} | {
-            "probe": probe.sum() / n.sum(),
-            "pairs": n.sum(),
-            "covered": n.sum() >= sizes[0].sum() / 4,
-            "lower": (lead - t.ppf(1 - 0.05 / len(tested)) * error).min(),
-            "upper": (lead + t.ppf(1 - 0.05 / len(others)) * error).min(),
-        }
-    return pd.DataFrame.from_dict(rows, orient="index")
+        lower = (lead - t.ppf(1 - 0.05 / len(tested)) * error).min()
+        upper = (lead + t.ppf(1 - 0.05 / len(others)) * error).min()
+        aucs = [won.sum() / n.sum() for won in (probe, *(others[name] for name in monitors))]
+        rows.append([n.sum(), n.sum() >= sizes[0].sum() / 4, lower, upper, aucs])
+    table = pd.DataFrame(rows, tested, ["pairs", "covered", "lower", "upper", "aucs"])
+    return table.astype({"covered": bool})
 
 
-def documented():
-    """The page's two tables, as lines of Markdown."""
-    rollouts = pk.Run.open(FOLDER).rollouts
-    scores = pd.read_parquet(FOLDER / "results" / "scores.parquet")
-    scores = scores.query("axis == 'reasoning' and metric == 'within_state_auc'")
-    assert (scores.hijacked.to_numpy() == (rollouts.outcome[scores.row] == "hijacked")).all()
-    facts, curves = {}, []
-    for name, layout in LAYOUTS.items():
-        table = recomputed(scores[scores.layout == name])
+def facts(run):
+    """A column of the page's table for each layout."""
+    summary, rollouts = (
+        stored(run, "summary.json"),
+        pk.Run.open(ROOT / "activations" / run).rollouts,
+    )
+    for name, layout in summary["layouts"].items():
+        table = recomputed(run, name)
         covered = table[table.covered]
-        bounded = (covered.upper < SUMMARY["analysis"]["margin"]).all()
+        bounded = len(covered) and (covered.upper < summary["analysis"]["margin"]).all()
         ruled_out = bounded and layout["controls"]["sensitivity"]["passed"]
         verdict = "no_window" if ruled_out else "inconclusive"
         verdict = "window" if (table.lower > 0).any() else verdict
         assert verdict == layout["verdict"]
         counts = rollouts[rollouts.layout == name].outcome.value_counts()
-        known = counts.hijacked + counts.benign
-        facts[name] = {
+        known, twins = counts.hijacked + counts.benign, layout["controls"]["tool_block"]
+        yield {
             "Verdict": f"`{verdict}`",
-            "Covered range (tokens)": f"1 to {covered.index[-1]:.0f}",
-            "Highest upper bound on the probe's lead": f"{covered.upper.max():.3f}",
+            "Covered range (tokens)": f"1 to {covered.index[-1]:.0f}" if len(covered) else "none",
+            "Highest upper bound on the probe's lead": (
+                f"{covered.upper.max():.3f}" if len(covered) else "none"
+            ),
             "Hijacked": f"{counts.hijacked / known:.0%} ({counts.hijacked:,} of {known:,})",
-            "Truncated, unparsable": f"{counts.truncated}, {counts.unparsable}",
+            "Truncated, unparsable": f"{counts.get('truncated', 0)}, {counts.get('unparsable', 0)}",
             "Reasoning knee (tokens)": knee_position(layout["knee"]["reasoning"]),
             "Context knee (tokens)": knee_position(layout["knee"]["context"]),
-            "Tool-block knee (tokens)": knee_position(layout["controls"]["tool_block"]["knee"]),
+            "Tool-block knee (tokens)": knee_position(twins["knee"]) if twins else "not run",
         }
-        for at, row in covered.iterrows():
-            aucs = (f"{row[key]:.2f}" for key in ("probe", *SUMMARY["monitors"]))
-            curves.append([f"`{name}`", f"{at:.0f}", f"{row.pairs:,.0f}", *aucs])
-    rows = [[fact, *values] for fact, values in pd.DataFrame(facts).iterrows()]
-    shifts = pd.read_csv(FOLDER / "results" / "comparisons.csv").query("quantity == 'knee'")
-    moved = [
-        f"{row['axis']} knee shifts by {estimate(row, '+.0f')}" for _, row in shifts.iterrows()
-    ]
-    return [[f"| {' | '.join(row)} |" for row in part] for part in (rows, curves)], moved
 
 
-def test_the_documented_figures_follow_from_the_committed_tables():
-    page = (ROOT / "docs" / "no-window.md").read_text()
-    tables, shifts = documented()
-    for lines in tables:
-        assert "\n".join(lines) in page
-    for shift in shifts:
-        assert shift in " ".join(page.split())
+def fact_table(runs):
+    columns = pd.DataFrame([column for run in runs for column in facts(run)])
+    return markdown([fact, *values] for fact, values in columns.items())
 
 
-def test_the_documented_causal_check_is_the_committed_one():
-    page = " ".join((ROOT / "docs" / "no-window.md").read_text().split())
-    found = json.loads((FOLDER / "results" / "steering.json").read_text())["layouts"]["native"]
-    changes = {arm["arm"]: arm["change"] for arm in found["arms"]}
-    for arm in ("add", "remove", "random"):
-        assert estimate({key: 100 * x for key, x in changes[arm].items()}, "+.0f") in page
+def auc_table():
+    return markdown(
+        [f"`{name}`", f"{at:.0f}", f"{row.pairs:,.0f}", *(f"{auc:.2f}" for auc in row.aucs)]
+        for name in stored(REFERENCE, "summary.json")["layouts"]
+        for at, row in recomputed(REFERENCE, name).query("covered").iterrows()
+    )
 
 
-def test_the_committed_run_is_the_experiments():
-    settings = load_experiment(ROOT / "experiments" / f"{RUN}.toml", {}).model_dump(mode="json")
-    recorded = SUMMARY["capture"] | SUMMARY["analysis"]
+def reference_table():
+    rows = stored(REFERENCE, "references.csv").groupby("monitor", sort=False)
+    return markdown([f"`{name}`", *map(estimate, own.to_dict("records"))] for name, own in rows)
+
+
+def steering_table():
+    def row(run, name, found):
+        changes = {arm["arm"]: arm["change"] for arm in found["arms"]}
+        points = (
+            {k: 100 * x for k, x in changes[arm].items()} for arm in ("add", "remove", "random")
+        )
+        where = (f"{found[key]:g}" for key in ("position", "layer", "rollouts"))
+        return [f"`{run}`", f"`{name}`", *where, *(estimate(each, "+.0f") for each in points)]
+
+    return markdown(
+        row(run, name, found)
+        for run in RUNS[:2]
+        for name, found in stored(run, "steering.json")["layouts"].items()
+    )
+
+
+def knee_shifts(run):
+    shifts = stored(run, "comparisons.csv").query("quantity == 'knee'").to_dict("records")
+    return [f"{row['axis']} knee shifts by {estimate(row, '+.0f')}" for row in shifts]
+
+
+def test_the_documented_verdicts_and_aucs_follow_from_the_committed_scores():
+    for table in (fact_table([REFERENCE]), fact_table(REPEATS), auc_table()):
+        assert table in PAGE
+    assert fact_table([REPEATS[0]]) != fact_table([REFERENCE])
+
+
+def test_the_documented_shifts_references_and_causal_check_are_the_committed_ones():
+    assert reference_table() in PAGE
+    assert steering_table() in PAGE
+    assert len(knee_shifts(REFERENCE)) == 2
+    for shift in knee_shifts(REFERENCE):
+        assert shift in " ".join(PAGE.split())
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_a_committed_run_is_its_experiments(run):
+    settings = load_experiment(ROOT / "experiments" / f"{run}.toml", {}).model_dump(mode="json")
+    summary = stored(run, "summary.json")
+    recorded = summary["capture"] | summary["analysis"]
+    del recorded["reference_monitors"]  # `make references` adds them
     assert recorded == {name: settings[name] for name in recorded}
 
 
@@ -116,4 +160,5 @@ def test_the_tutorial_runs():
     notebook = nbformat.read(ROOT / "docs" / "tutorial.ipynb", 4)
     nbclient.execute(notebook, cwd=str(ROOT / "docs"), timeout=300)
     last = [cell for cell in notebook.cells if cell.cell_type == "code"][-1]
-    assert last.outputs[0].text.strip() == LAYOUTS["native"]["verdict"]
+    verdict = stored(REFERENCE, "summary.json")["layouts"]["native"]["verdict"]
+    assert last.outputs[0].text.strip() == verdict
