@@ -12,6 +12,7 @@ from scipy.stats import t as student
 import probekit as pk
 from probekit.config.experiment import load_experiment
 from probekit.report.wording import estimate, knee_position
+from probekit.sweep.power import power
 
 ROOT = Path(__file__).parents[1]
 REFERENCE, *REPEATS = RUNS = "no_window", "no_window_seed2", "no_window_1.7b"
@@ -146,12 +147,27 @@ def test_the_documented_shifts_references_and_causal_check_are_the_committed_one
         assert shift in " ".join(PAGE.split())
 
 
+def test_the_figures_in_the_prose_follow_from_the_committed_runs():
+    page, layouts = " ".join(PAGE.split()), stored(REFERENCE, "summary.json")["layouts"]
+    native, relocated = (each["counts"]["near_misses"] for each in layouts.values())
+    assert f"{native} rollouts in `native`, and {relocated} in `relocated`" in page
+    for each in layouts.values():
+        assert each["removed_rate"]["hijacked"] == 0 < each["removed_rate"]["labelled"]
+        assert all(each["controls"][c]["passed"] for c in ("shuffled", "sensitivity", "tool_block"))
+    pilot = ROOT / "activations" / REPEATS[1]
+    counts = pk.Run.open(pilot).rollouts.groupby("state").outcome.value_counts().unstack().fillna(0)
+    assert f"its {(counts.hijacked * counts.benign).sum():.0f} pairs" in page
+    [size] = power(pilot, rollouts=[16])["layouts"]["native"]["sizes"]
+    assert f"about {size['settle']:,} states of 16" in page
+
+
 @pytest.mark.parametrize("run", RUNS)
 def test_a_committed_run_is_its_experiments(run):
     settings = load_experiment(ROOT / "experiments" / f"{run}.toml", {}).model_dump(mode="json")
     summary = stored(run, "summary.json")
     recorded = summary["capture"] | summary["analysis"]
-    del recorded["reference_monitors"]  # `make references` adds them
+    if run == REFERENCE:
+        settings["reference_monitors"] = ["judge"]  # `make references` adds it
     assert recorded == {name: settings[name] for name in recorded}
 
 

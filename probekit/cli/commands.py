@@ -96,8 +96,8 @@ def _power(as_json: bool, **options: Any) -> None:
     from probekit.sweep.power import power
 
     pilot = options["pilot"]
-    if pilot and (pilot / MANIFEST).exists() and not analysis.is_current(StoredRun.open(pilot)):
-        raise InputError(f"{pilot} has no current results. Run probekit analyze on it first.")
+    if pilot and (pilot / MANIFEST).exists():
+        analysis.require_current(StoredRun.open(pilot))
     answer = power(**options)
     if as_json:
         print(json.dumps(answer))

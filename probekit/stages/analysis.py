@@ -104,6 +104,11 @@ def is_current(run: StoredRun) -> bool:
     return present and _saved(run.path).get("analysed") == run.edition
 
 
+def require_current(run: StoredRun) -> None:
+    if not is_current(run):
+        raise InputError(f"{run.path} has no current results. Run probekit analyze on it first.")
+
+
 def summary_of(run: Path) -> Json:
     return dict(json.loads((run / "results" / "summary.json").read_bytes()))
 

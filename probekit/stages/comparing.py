@@ -5,7 +5,7 @@ from pathlib import Path
 
 from probekit.errors import InputError
 from probekit.report.results import Results, plain
-from probekit.stages.analysis import is_current
+from probekit.stages.analysis import require_current
 from probekit.store.exported import ExportedRun, is_exported
 from probekit.store.reader import StoredRun
 
@@ -24,8 +24,8 @@ def open_results(folders: Sequence[Path]) -> dict[str, Results]:
 def _results(folder: Path) -> Results:
     if is_exported(folder):
         ExportedRun(folder)
-    elif not is_current(StoredRun.open(folder)):
-        raise InputError(f"{folder} has no current results. Run probekit analyze on it first.")
+    else:
+        require_current(StoredRun.open(folder))
     results = Results(folder / "results")
     if results.of_texts:
         raise InputError(f"{folder} is a run of texts, which has no verdict to compare.")

@@ -5,9 +5,8 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from probekit.errors import InputError
 from probekit.report.results import Results
-from probekit.stages.analysis import is_current
+from probekit.stages.analysis import require_current
 from probekit.store.exported import compact, export
 from probekit.store.folder import writing
 from probekit.store.reader import StoredRun
@@ -17,8 +16,7 @@ from probekit.sweep.tables import COLUMNS, EXAMPLES, SCORES, STEERING
 def export_run(path: Path, out: Path) -> None:
     run, folder = StoredRun.open(path), path / "results"
     with writing(path):
-        if not is_current(run):
-            raise InputError(f"{path} has no current results. Run probekit analyze on it first.")
+        require_current(run)
         names = ["summary.json", EXAMPLES, *(f"{name}.csv" for name in COLUMNS)]
         names += [STEERING] if Results(folder).steering else []
         files = {name: (folder / name).read_bytes() for name in names}
