@@ -211,7 +211,13 @@ def _local_cluster(distributed: Any, workers: int) -> Any:
     malloc["MALLOC_ARENA_MAX"] = 1
     environment = {"environ": limits, "pre-spawn-environ": malloc | limits}
     options: Json = {f"distributed.nanny.{name}": value for name, value in environment.items()}
-    with dask.config.set(options | {"distributed.worker.profile.enabled": False}):
+    # Dask's watch on itself would take a tenth of a core, which a small machine misses.
+    options |= {
+        "distributed.worker.profile.enabled": False,
+        "distributed.admin.tick.interval": "1s",
+        "distributed.admin.system-monitor.interval": "10s",
+    }
+    with dask.config.set(options):
         return distributed.LocalCluster(
             n_workers=workers,
             threads_per_worker=1,
