@@ -31,7 +31,9 @@ def _next(folder: Path, summary: "Summary") -> Sequence[object]:
 
     verdicts = {layout["verdict"] for layout in summary["layouts"].values()}
     if "inconclusive" in verdicts:
-        return ["power", folder]
+        # A run with no covered position supports no size, so the formula has to give one.
+        covered = any(layout["covered"]["positions"] for layout in summary["layouts"].values())
+        return ["power", folder] if covered else ["power"]
     if is_exported(folder):
         return ["verify", folder]
     steerable = summary["kind"] == "rollouts" and not (folder / "results" / STEERING).exists()

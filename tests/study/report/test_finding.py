@@ -1,5 +1,8 @@
+from pathlib import Path
+
 import pytest
 
+from probekit.cli import ending
 from probekit.cli.printing import print_ending
 from probekit.pages.wording import estimate, listed, next_command, number
 from probekit.study.report import answer, checks
@@ -51,6 +54,13 @@ def test_the_terminal_ends_in_ten_lines_however_much_there_is_to_say(summary, ca
     assert len(lines) == 10 and all(map(str.isprintable, lines))
     assert lines[0].startswith("Verdict: window in the a layout")
     assert lines[-2:] == ["Next: probekit power 'my run; ls'", "Report: here"]
+
+
+@pytest.mark.parametrize(("covered", "command"), [([2, 4], "power mine"), ([], "power")])
+def test_a_run_is_offered_as_a_pilot_only_if_it_can_give_a_size(summary, covered, command):
+    for layout in summary["layouts"].values():
+        layout["verdict"], layout["covered"]["positions"] = "inconclusive", covered
+    assert next_command(*ending._next(Path("mine"), summary)) == f"Next: probekit {command}"
 
 
 def test_a_shortcut_is_blamed_only_where_it_misleads(planted):
