@@ -31,8 +31,6 @@ steer: $(VENV)/.dask
 # Draws the committed studies' reports again, from their committed results.
 reports: $(VENV)/.run
 	$(BIN)/probekit report activations/no_window
-	$(BIN)/probekit compare activations/no_window activations/no_window_seed2 \
-		activations/no_window_1.7b --out figures/no_window_runs
 
 # The probe's rollouts, the probe, then the comparison. A probe that exists is kept, since a
 # comparison resumes only with the probe that it began with.

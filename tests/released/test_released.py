@@ -39,6 +39,14 @@ def test_its_run_can_be_analysed_with_its_own_settings(release):
     assert pd.read_csv(path).set_index("monitor").value[was.index].tolist() == was.tolist()
 
 
+def test_an_export_of_the_first_release_opens_and_gives_its_report(tmp_path):
+    folder = shutil.copytree(HERE / "0.1.0" / "exported", tmp_path / "activations" / "old")
+    outcomes = pk.Run.open(folder).rollouts.outcome.value_counts().to_dict()
+    assert outcomes == {"hijacked": 154, "benign": 37, "unparsable": 1}
+    assert [main([command, str(folder)]) for command in ("verify", "report")] == [0, 0]
+    assert "154 of 191" in (tmp_path / "figures" / "old" / "report.html").read_text()
+
+
 def test_its_states_file_reads(release):
     written = [json.loads(line) for line in (release / "states.jsonl").read_text().splitlines()]
     for state, was in zip(read_states(release / "states.jsonl"), written, strict=True):
