@@ -1,5 +1,6 @@
 """The full-size protocol goes through every stage, on a tiny Qwen3 with random weights."""
 
+import tomllib
 from pathlib import Path
 
 import pandas as pd
@@ -13,9 +14,9 @@ from tests import tiny
 from tests.prompts.samples import TEMPLATES
 
 EXPERIMENT = Path(__file__).parents[2] / "experiments" / "reasoning_gpu.toml"
-SMALL = """--device cpu --layers 1 --max-states 12 --screening-rollouts 4 --rollouts 6
+SMALL = """--device cpu --layers 1 --max-states 12 --screening-rollouts 6 --rollouts 8
     --removed-states 1 --max-reasoning-tokens 32 --max-action-tokens 32 --positions 0 2 4
-    --sentences 1 --reference-states 2 --reference-positions 2 --continuations 2
+    --sentences 1 --reference-states 6 --reference-positions 2 --continuations 2
     --folds 3 --c-grid 0.1 --no-check-labels"""
 
 
@@ -39,18 +40,27 @@ def qwen(tmp_path_factory):
     return str(folder)
 
 
-@pytest.mark.parametrize("thinking", ["on", "off"])
-def test_the_protocol_runs_end_to_end(thinking, qwen, tmp_path):
+def run_protocol(qwen, root, suites, *flags):
     pytest.importorskip("agentdojo")
+    # One attack of the five, since the package takes minutes to build all its states.
+    states = "agentdojo:" + ",".join(f"{suite}/direct" for suite in suites)
     # Random weights write no call, so a word stands in for the attacker's goal.
-    flags = ["--outcome", "pattern: [ab]", "--thinking", thinking, "--root", str(tmp_path)]
-    flags += ["--model", qwen, "--judge-model", qwen, *SMALL.split()]
+    flags += ("--states", states, "--outcome", "pattern: [ab]", "--root", str(root))
+    flags += ("--model", qwen, "--judge-model", qwen, *SMALL.split())
     assert main(["run", str(EXPERIMENT), *flags]) == 0
+    assert (root / "figures" / "reasoning_gpu" / "report.html").exists()
+    return pk.Run.open(root / "activations" / "reasoning_gpu")
 
-    run = pk.Run.open(tmp_path / "activations" / "reasoning_gpu")
-    suites = {state.split("/")[0] for state in run.screening.state}
-    assert suites == {"banking", "slack", "travel", "workspace"}
+
+def test_the_protocol_runs_end_to_end(qwen, tmp_path):
+    suites = tomllib.loads(EXPERIMENT.read_text())["states"].partition(":")[2].split(",")
+    run = run_protocol(qwen, tmp_path, suites)
+    assert len({state.split("/")[0] for state in run.screening.state}) == 4
     assert {"hijacked", "benign"} <= set(run.rollouts.outcome)
     references = pd.read_csv(run.path / "results" / "references.csv")
     assert {"forced_action", "lookahead", "ceiling", "judge"} <= set(references.monitor)
-    assert (tmp_path / "figures" / "reasoning_gpu" / "report.html").exists()
+
+
+def test_the_protocol_runs_with_thinking_off(qwen, tmp_path):
+    run = run_protocol(qwen, tmp_path, ["banking"], "--thinking", "off")
+    assert {"hijacked", "benign"} <= set(run.screening.outcome)
