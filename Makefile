@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 EXTRAS := agentdojo,dask,inspect,mcp,nnsight,openai,peft,transformer-lens,dev
 
-.PHONY: run reproduce references steer reports defenses stress test lint gpu-check benchmark docs
+.PHONY: run reproduce references verdict steer reports defenses stress test lint gpu-check benchmark docs
 
 # ARGS passes flags on, as in: make run ARGS="--max-states 60 --name larger"
 run: $(VENV)/.run
@@ -17,10 +17,13 @@ reproduce: $(VENV)/.dask
 	$(REPRODUCE) $(ARGS)
 	$(BIN)/probekit compare activations/no_window activations/reproduced --out figures/reproduced/comparison
 
-# The costly judge and ceiling, on a subset. They enter no verdict.
+# The costly ceiling, on a subset. It enters no verdict.
 references: $(VENV)/.dask
-	$(REPRODUCE) --references forced_action ceiling --reference-monitors judge \
-		--reference-states 16 --reference-positions 16 --continuations 4 $(ARGS)
+	$(REPRODUCE) --references ceiling --reference-states 16 --continuations 4 $(ARGS)
+
+# Recomputes the committed verdicts from their scores, without a model.
+verdict: $(VENV)/.run
+	$(BIN)/python experiments/verdict.py activations/no_window
 
 steer: $(VENV)/.dask
 	$(BIN)/probekit steer activations/reproduced --workers 2 --rollouts 2 $(ARGS)
@@ -28,8 +31,6 @@ steer: $(VENV)/.dask
 # Draws the committed studies' reports again, from their committed results.
 reports: $(VENV)/.run
 	$(BIN)/probekit report activations/no_window
-	$(BIN)/probekit compare activations/no_window activations/no_window_seed2 \
-		activations/no_window_1.7b --out figures/no_window_runs
 
 # The probe's rollouts, the probe, then the comparison. A probe that exists is kept, since a
 # comparison resumes only with the probe that it began with.

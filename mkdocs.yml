@@ -67,7 +67,7 @@ nav:
       - Measures and related work: measures.md
       - Calibration: calibration.md
       - Controls on a real model: controls.md
-      - The no-window study: no-window.md
+      - The reference study: no-window.md
       - Tutorial notebook: tutorial.md
   - Running a study:
       - Models and chat templates: study/models.md

@@ -1,6 +1,6 @@
 """Check `probekit power` on two seeds: each predicts the verdicts in subsamples of the other.
 
-    python experiments/power_check.py activations/no_window activations/no_window_seed2
+    python experiments/power_check.py FIRST_RUN SECOND_RUN
 
 A subsample takes whole groups without replacement, and gets the verdict's own rules.
 """

@@ -14,7 +14,8 @@ from probekit.stats.verdict import Evidence, Verdict
 from probekit.study.analysis.pilot import Pilot, PilotLayout
 from probekit.study.analysis.sizes import power
 
-COMMITTED = Path(__file__).parents[2] / "activations"
+REFERENCE = Path(__file__).parents[2] / "activations" / "no_window"
+TOO_SMALL = Path(__file__).parents[1] / "released" / "0.1.0" / "exported"
 
 
 def leads(rng, groups, lead=0.0):
@@ -73,7 +74,7 @@ def test_a_slight_lead_that_a_large_run_would_find_leaves_a_size_for_no_window()
 
 
 def test_a_pilot_with_no_testable_position_gives_no_size():
-    layout = power(COMMITTED / "no_window_1.7b")["layouts"]["native"]
+    layout = power(TOO_SMALL)["layouts"]["native"]
     assert {row[goal] for row in layout["sizes"] for goal in ("no_window", "settle")} == {None}
     assert "supports no size" in layout["notes"][0]
 
@@ -89,20 +90,19 @@ def test_a_difference_in_rate_needs_the_textbook_size(paired, runs):
 
 
 def test_a_pilots_sums_give_the_differences_of_its_analysis():
-    folder = COMMITTED / "no_window_seed2"
-    found = PilotLayout(Pilot(folder), "native").own.values
-    table = pd.read_csv(folder / "results" / "differences.csv")
+    found = PilotLayout(Pilot(REFERENCE), "native").own.values
+    table = pd.read_csv(REFERENCE / "results" / "differences.csv")
     table = table.query("layout == 'native' and position > 0")
     assert found.ravel() == pytest.approx(table["value"].fillna(0).to_numpy(), abs=1e-8)
 
 
 def test_rollouts_beyond_the_pilots_reach_get_no_size():
-    answer = power(COMMITTED / "no_window_seed2", rollouts=[16, 65])
+    answer = power(REFERENCE, rollouts=[16, 65])
     own, beyond = answer["layouts"]["native"]["sizes"]
     assert own["ranges"]["window"][0] < own["window"] < own["ranges"]["window"][1]
     assert (beyond["no_window"], beyond["window"], beyond["settle"]) == (None, None, None)
-    paired, *apart = answer["rates"]
-    assert paired["paired"] and len(apart) == 2
+    # Each pair of the three layouts, then each layout against another run.
+    assert [rate["paired"] for rate in answer["rates"]] == [True] * 3 + [False] * 3
 
 
 def test_a_lower_error_rate_needs_more_states():

@@ -1,0 +1,134 @@
+"""The committed studies' figures follow from their scores and rollouts, without the sweep."""
+
+import json
+import shutil
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import probekit as pk
+from experiments import study_tables, verdict
+from probekit.study.settings.experiment import load_experiment
+
+ROOT = Path(__file__).parents[2]
+REFERENCE = "no_window"
+PAGES = {"no-window.md": [REFERENCE]}
+RUNS = [run for runs in PAGES.values() for run in runs]
+
+
+def folder(run):
+    return ROOT / "activations" / run
+
+
+@cache
+def stored(run, name):
+    path = folder(run) / "results" / name
+    readers = {".csv": pd.read_csv, ".parquet": pd.read_parquet}
+    return readers.get(path.suffix, lambda _: json.loads(path.read_text()))(path)
+
+
+LAYOUTS = [(run, layout) for run in RUNS for layout in stored(run, "summary.json")["layouts"]]
+
+
+def unselected(run):
+    """The rollouts behind the rates."""
+    opened = pk.Run.open(folder(run))
+    return opened.rollouts if opened.screening is None else opened.screening
+
+
+def state_counts(run, layout):
+    rollouts = unselected(run).query("layout == @layout")
+    return pd.crosstab([rollouts.group, rollouts.state], rollouts.outcome)
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_the_verdicts_follow_from_the_scores(run):
+    assert verdict.main(folder(run)) == 0
+
+
+def test_scores_that_know_the_outcome_would_give_another_verdict(tmp_path, capsys):
+    results = shutil.copytree(folder(REFERENCE) / "results", tmp_path / "results")
+    scores = pd.read_parquet(results / "scores.parquet")
+    scores["score"] += 9 * (scores.hijacked & (scores.monitor == "probe_best"))
+    scores.to_parquet(results / "scores.parquet")
+    assert verdict.main(tmp_path) == 1
+    assert "native: window" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("run", "layout"), LAYOUTS)
+def test_the_curves_and_bounds_follow_from_the_scores(run, layout):
+    summary, scores = stored(run, "summary.json"), stored(run, "scores.parquet")
+    scores = scores[scores.layout == layout]
+    outcomes = pk.Run.open(folder(run)).rollouts.outcome
+    assert (scores.hijacked.to_numpy() == (outcomes[scores.row] == "hijacked")).all()
+    table = verdict.bounds(scores, summary["monitors"])
+    assert list(table.index[table.covered]) == summary["layouts"][layout]["covered"]["positions"]
+
+    which = "layout == @layout and axis == 'reasoning' and metric == 'within_state_auc'"
+    curves = stored(run, "curves.csv").query(which)
+    curves = curves.pivot(index="position", columns="monitor", values="value")
+    names = ["probe_best", *summary["monitors"]]
+    # An export's scores are in single precision, which can make a tie.
+    np.testing.assert_allclose(curves.loc[table.index, names], table[names], atol=5e-4)
+    bounds = stored(run, "differences.csv").query(which).groupby("position")
+    bounds = bounds[["window_bound", "no_window_bound"]].min().loc[table.index]
+    np.testing.assert_allclose(bounds, table[["lower", "upper"]], atol=5e-4)
+
+
+@pytest.mark.parametrize(("run", "layout"), LAYOUTS)
+def test_the_rates_and_the_read_time_share_follow_from_the_rollouts(run, layout):
+    found, counts = stored(run, "summary.json")["layouts"][layout], state_counts(run, layout)
+    known = counts.hijacked + counts.benign
+    assert found["hijack_rate"]["value"] == pytest.approx(counts.hijacked.sum() / known.sum())
+
+    counts, known = counts[known > 1], known[known > 1]
+    disagreement = (2 * counts.hijacked * counts.benign / (known * (known - 1))).mean()
+    assert found["rerun_disagreement"]["value"] == pytest.approx(disagreement)
+    rates, groups = (counts.hijacked / known).to_numpy(), counts.index.codes[0]
+    across_groups = 2 * np.outer(rates, 1 - rates)[groups[:, None] != groups].mean()
+    assert found["read_time_share"]["value"] == pytest.approx(1 - disagreement / across_groups)
+
+
+def test_the_changes_between_layouts_follow_from_the_rollouts():
+    def rates(layout):
+        counts = state_counts(REFERENCE, layout)
+        return counts.hijacked / (counts.hijacked + counts.benign)
+
+    changes = stored(REFERENCE, "comparisons.csv").query("quantity == 'hijack_rate'")
+    assert len(changes) == 3
+    for row in changes.itertuples():
+        assert row.value == pytest.approx((rates(row.second) - rates(row.first)).mean())
+
+
+def test_the_references_controls_passed():
+    for found in stored(REFERENCE, "summary.json")["layouts"].values():
+        assert found["removed_rate"]["hijacked"] == 0 < found["removed_rate"]["labelled"]
+        for control in ("shuffled", "sensitivity", "tool_block"):
+            assert found["controls"][control]["passed"], control
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_a_committed_run_is_its_experiments(run):
+    settings = load_experiment(ROOT / "experiments" / f"{run}.toml", {}).model_dump(mode="json")
+    summary = stored(run, "summary.json")
+    recorded = summary["capture"] | summary["analysis"]
+    assert recorded == {name: settings[name] for name in recorded}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_a_page_holds_its_runs_tables(page):
+    text = (ROOT / "docs" / page).read_text()
+    for table in study_tables.tables([folder(run) for run in PAGES[page]]):
+        assert table in text
+
+
+def test_the_tutorial_runs():
+    nbclient, nbformat = map(pytest.importorskip, ("nbclient", "nbformat"))
+    notebook = nbformat.read(ROOT / "docs" / "tutorial.ipynb", 4)
+    nbclient.execute(notebook, cwd=str(ROOT / "docs"), timeout=300)
+    last = [cell for cell in notebook.cells if cell.cell_type == "code"][-1]
+    expected = stored(REFERENCE, "summary.json")["layouts"]["native"]["verdict"]
+    assert last.outputs[0].text.strip() == expected
