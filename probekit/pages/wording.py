@@ -27,8 +27,19 @@ def estimate(row: Mapping[Any, Any], spec: str = ".2f", key: str = "value") -> s
     ends = (row["low"], row["high"])
     if not (known(row[key]) and any(map(known, ends))):
         return value
-    low, high = (number(end, spec) if known(end) else "no limit" for end in ends)
+    low, high = (_end(end, spec) for end in ends)
     return f"{value} [{low}, {high}]"
+
+
+def _end(value: Any, spec: str) -> str:
+    """A change's interval must show which side of zero it ends on, so it may get another digit."""
+    if not known(value):
+        return "no limit"
+    if spec.startswith("+.") and number(value, spec) == number(0, spec):
+        finer = f"+.{int(spec[2:-1]) + 1}{spec[-1]}"
+        if number(value, finer) != number(0, finer):
+            return number(value, finer)
+    return number(value, spec)
 
 
 def count(amount: float, noun: str) -> str:

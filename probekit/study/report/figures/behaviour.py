@@ -16,7 +16,7 @@ from probekit.pages.style import (
     short,
     style_of,
 )
-from probekit.pages.wording import estimate, number
+from probekit.pages.wording import estimate, known, number
 from probekit.study.report.figures.context import context_unit
 from probekit.study.report.figures.marks import (
     NO_PAIRS,
@@ -144,7 +144,11 @@ def layout_rates(results: Results) -> Chart | None:
         grid.set_height_ratios([size + 1 for size in sizes])
     for ax, (part, unit, spec) in zip(axes, blocks.values(), strict=True):
         names = [_versus(*pair) for pair in zip(part["first"], part["second"], strict=True)]
-        notes = [estimate(row, spec) for row in part.to_dict("records")]
+        notes = [
+            estimate(row, spec)
+            + ("" if known(row["low"]) or known(row["high"]) else " [no limits]")
+            for row in part.to_dict("records")
+        ]
         interval_rows(ax, part, names, [INK] * len(part), notes)
         ax.axvline(0, color=GREY, linewidth=0.6)
         ax.set_xlabel(unit)
