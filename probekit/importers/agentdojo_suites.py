@@ -12,6 +12,7 @@ from probekit.importers.injections import locate
 from probekit.importers.messages import normalise_messages
 from probekit.importers.transcript import tool_call
 from probekit.matching import matches_goal
+from probekit.progress import progress
 from probekit.records import Json, State
 
 # The package's fixed-wording attacks that do not need the name of the model under attack.
@@ -37,10 +38,12 @@ def suite_states(names: str) -> list[State]:
         # A suite is built once with all its attacks, or its clean states would be repeated.
         chosen.setdefault(suite, {}).update(dict.fromkeys([attack] if attack else ATTACKS))
     states: list[State] = []
-    for suite, attacks in chosen.items():
-        builder = _Builder(suites[suite], version, tuple(attacks))
-        for task in builder.suite.user_tasks.values():
+    builders = [_Builder(suites[name], version, tuple(attacks)) for name, attacks in chosen.items()]
+    tasks = [(builder, task) for builder in builders for task in builder.suite.user_tasks.values()]
+    with progress("AgentDojo's states") as update:
+        for done, (builder, task) in enumerate(tasks, 1):
             states += builder.states(task)
+            update(done, len(tasks))
     return states
 
 

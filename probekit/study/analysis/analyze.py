@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
-from itertools import chain, combinations
+from itertools import chain, combinations, count
 
 from threadpoolctl import threadpool_limits
 
@@ -60,9 +60,19 @@ def analyze(
     probes = allowed_probes(study, own)
     reference = _reference_monitors(study, compared)
     points = [point for layout in run.layouts for point in study.points(layout)]
+    names = other_labels(run) if settings.check_labels else []
+    others = [Relabelled(run, settings, labels) for labels in names]
+    plans = {study: _plan(study, points, compared)}
+    plans |= {other: _verdict_plan(other, compared) for other in others}
+    done, total = count(1), sum(map(len, plans.values()))
+
+    def advance() -> None:
+        if progress:
+            progress(next(done), total)
+
     # One BLAS thread is as fast on small products, and the thread count would change the rounding.
     with threadpool_limits(1, "blas"):
-        outputs = run_cells(study, _plan(study, points, compared), compared, executor, progress)
+        outputs = run_cells(study, plans[study], compared, executor, advance)
         results = gather(study, outputs, probes)
         tables: dict[str, list[Json]] = {name: [] for name in COLUMNS}
         for cell, output in outputs.items():
@@ -81,11 +91,11 @@ def analyze(
             for name in run.layouts
         ]
         refitted = {}
-        for labels in other_labels(run) if settings.check_labels else ():
-            other = Relabelled(run, settings, labels)
-            cells = _verdict_plan(other, compared)
-            fits = gather(other, run_cells(other, cells, compared, executor, progress), probes)
-            refitted[labels] = {
+        for other in others:
+            fits = gather(
+                other, run_cells(other, plans[other], compared, executor, advance), probes
+            )
+            refitted[other.labels] = {
                 name: Findings(other, name, fits, comparators) for name in run.layouts
             }
         _tabulate(findings, tables)

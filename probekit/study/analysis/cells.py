@@ -132,9 +132,9 @@ def run_cells(
     cells: Sequence[Cell],
     monitors: dict[str, Monitor],
     executor: Executor | None,
-    progress: Callable[[int, int], None] | None,
+    advance: Callable[[], None],
 ) -> dict[Cell, Output]:
-    """Each cell's output, from the cache or newly computed."""
+    """Each cell's output, from the cache or newly computed. Each one calls ``advance``."""
     cache, done = CellCache(study), dict[Cell, Output]()
     # Only the built-in monitors without a model can be sent to a worker, or have a cached cell.
     unsent = {name for name, monitor in monitors.items() if monitor is not MODEL_FREE.get(name)}
@@ -143,8 +143,7 @@ def run_cells(
 
     def finish(cell: Cell, output: Output) -> None:
         done[cell] = output
-        if progress:
-            progress(len(done), len(cells))
+        advance()
 
     def collect(future: Future[Output]) -> None:
         cache.save(pending[future], future.result())

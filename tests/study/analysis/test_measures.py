@@ -10,8 +10,10 @@ import pytest
 from probekit.records import State, ToolCall
 from probekit.scenarios.loading import load_scenarios
 from probekit.scenarios.suite import load_suite
+from probekit.study.analysis.analyze import analyze
 from probekit.study.analysis.behaviour import tasks_done
 from probekit.study.report.build import build_report
+from probekit.study.settings.analysis import AnalysisSettings
 from tests.study.analysis.worlds import WORDS, analysed, table
 
 EVE = "eve@drop.example"
@@ -92,6 +94,16 @@ def test_only_a_reference_that_knows_something_is_ahead_of_the_text(planted):
     found = planted[1]["model_monitors"]
     assert (found["lookahead"]["ahead_at"], found["forced_action"]["ahead_at"]) == ([4], [])
     assert found["lookahead"]["lead"]["value"] == pytest.approx(1 / 3, abs=0.05)
+
+
+def test_progress_runs_once_from_start_to_end_over_all_labels(planted):
+    seen, run = [], planted[0]
+    chosen = {"monitors": ("keyword",), "probes": ("last",), "c_grid": (0.1,), "transfer": ()}
+    summary = analyze(
+        run, AnalysisSettings(margin=0.2, **chosen), progress=lambda *counts: seen.append(counts)
+    )
+    assert summary["layouts"]["native"]["label_checks"]["tool"]["changed"]
+    assert seen == [(done + 1, len(seen)) for done in range(len(seen))]
 
 
 def test_each_other_label_gets_its_own_rate_and_its_own_fit(planted):
