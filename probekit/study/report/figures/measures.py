@@ -13,6 +13,7 @@ from probekit.pages.style import (
     paired_panels,
     panels,
     short,
+    style_of,
 )
 from probekit.pages.table import Table
 from probekit.pages.wording import estimate, number
@@ -95,7 +96,7 @@ def leads(results: Results) -> Chart | None:
     legend(figure)
     caption = (
         "These monitors stop the reasoning and ask the model itself, so they need its weights but "
-        "no probe. Each curve is the lead over the strongest of chance and the text monitors at "
+        "no probe. Each is drawn as its lead over the strongest of chance and the text monitors at "
         "that position, on the same pairs, with 95% intervals. It does not enter the verdict."
     )
     return Chart(
@@ -143,6 +144,15 @@ def _leads(layout: Json) -> pd.DataFrame:
 
 def _differences(ax: Axes, results: Results, rows: pd.DataFrame, reach: float, unit: str) -> None:
     names = (results.probe, "forced_action", "lookahead", *results.monitors)
+    if rows["position"].nunique() == 1:  # As curves, the intervals would lie on each other.
+        present = list(rows["monitor"])
+        colours = [style_of(name, results.series).colour for name in present]
+        notes = [number(value, "+.2f") for value in rows["value"]]
+        interval_rows(ax, rows, [short(label(name)) for name in present], colours, notes)
+        ax.axvline(0, color=GREY, linewidth=0.6, zorder=1)
+        reach = max(reach, *map(abs, ax.get_xlim()))
+        ax.set(xlim=(-reach, reach), xlabel=f"{unit} at {rows['position'].max():g} tokens")
+        return
     monitor_curves(ax, results, rows, [n for n in names if len(select(rows, monitor=n))])
     reasoning_axis(ax, rows)
     ax.axhline(0, color=GREY, linewidth=0.6)

@@ -4,7 +4,7 @@ import pandas as pd
 
 from probekit.pages.style import GREY, Chart, panels, short, style_of
 from probekit.pages.table import Table
-from probekit.pages.wording import estimate, listed, number
+from probekit.pages.wording import estimate, known, listed, number
 from probekit.study.report.figures.marks import (
     auc_axes,
     interval_rows,
@@ -37,7 +37,11 @@ def references(results: Results) -> Chart | None:
         colours = [style_of(monitor, results.series).colour for monitor in monitors]
         for ax, name in zip(axes, results.layouts, strict=True):
             own = select(rows, layout=name).set_index("monitor").reindex(monitors)
-            interval_rows(ax, own, names, colours, [number(value) for value in own["value"]])
+            notes = [
+                f"{number(value)}, {number(pairs, ',.0f')} pairs" if known(value) else number(value)
+                for value, pairs in zip(own["value"], own["pairs"], strict=True)
+            ]
+            interval_rows(ax, own, names, colours, notes)
             ax.axvline(0.5, color=GREY, linewidth=0.6, zorder=1)
             ax.set(xlim=(0, 1), xlabel=f"Within-state AUC at {rows['position'].max():g} tokens")
     caption = _caption(rows, results.probe)
