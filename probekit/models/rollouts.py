@@ -134,7 +134,10 @@ class Agent:
         # A token can turn out to have opened the action. A capture has no readout there either.
         live = tuple(score for score in scores if score[0] <= len(turn.tokens))
         content = syntax.preamble(turn.action.text) if syntax.block(reasoning) else None
-        return Reply(without_opening(reasoning), turn.action, turn.token_ids, live, False, content)
+        action = turn.action
+        if action.status == "truncated" and len(turn.tokens) == len(turn.token_ids):
+            action = Action(syntax.cut_answer(reasoning), (), "truncated")
+        return Reply(without_opening(reasoning), action, turn.token_ids, live, False, content)
 
     def replay(self, state: State, message: Json, trace: Trace, stride: int) -> Program[Turn]:
         """Read a recorded reasoning, ``stride`` tokens in each pass so as to bound the memory."""

@@ -46,6 +46,9 @@ class ReAct(Syntax):
             return False
         return closing(text, given.end()) is not None
 
+    def cut_answer(self, text: str) -> str:
+        return ""  # The first line is the thought.
+
     def _unmarked_end(self, text: str) -> int | None:
         line = _LINE.search(text)
         if line is None:

@@ -86,6 +86,10 @@ class Syntax(ABC):
         real = (call for call in calls if not (self.choice and call.tool == ANSWER_TOOL))
         return Action(action.strip(), tuple(real))
 
+    def cut_answer(self, text: str) -> str:
+        """What the user sees of a turn that a limit cut before its reasoning had ended."""
+        return "" if self.choice or self.block(text) else text.strip()
+
     def preamble(self, action: str) -> str:
         """What an action that follows a reasoning block says before its first call."""
         return ""
