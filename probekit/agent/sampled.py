@@ -39,7 +39,7 @@ class EpisodeSampler:
         first = yield from self.agent.sample(state, random, trace, prefix)
         loop = play([state], max_turns=self.max_turns, guard_timeout=None, world=world_of)
         next(loop)
-        reply: Reply | Exception = self.agent.reply(first)
+        reply: Reply | Exception = self.agent.reply(state, first)
         while True:
             try:
                 [request] = loop.send([reply])
@@ -58,7 +58,7 @@ class EpisodeSampler:
         if self.context_length and len(tokens) + room > self.context_length:
             return Reply("", Action("", (), "truncated"))
         turn = yield from in_context(self.agent.sample(context, random), prompt, tokens)
-        return self.agent.reply(turn)
+        return self.agent.reply(context, turn)
 
 
 def _sequel(episode: Episode, state: State) -> Sequel:

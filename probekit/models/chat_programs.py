@@ -58,7 +58,7 @@ def turn(
             query = program.send(answer)
         except StopIteration as end:
             if not (trace and trace.stopped):
-                return agent.reply(end.value, trace.scores if trace else ())
+                return agent.reply(state, end.value, trace.scores if trace else ())
         query = Query(read) if trace and trace.stopped else query
     ids = tuple(query.tokens[: trace.scores[-1][0]])
     reasoning = without_opening("".join(token_pieces(agent.tokenizer, ids)))

@@ -128,7 +128,7 @@ class Agent:
         met_budget = budget is not None
         return Turn(tuple(written.ids), reasoning, action, mass, ends, met_budget, choices=choices)
 
-    def reply(self, turn: Turn, scores: Sequence[tuple[int, float]] = ()) -> Reply:
+    def reply(self, state: State, turn: Turn, scores: Sequence[tuple[int, float]] = ()) -> Reply:
         """A turn as the agent loop takes it."""
         syntax, reasoning = self.renderer.syntax, "".join(turn.tokens)
         # A token can turn out to have opened the action. A capture has no readout there either.
@@ -136,7 +136,7 @@ class Agent:
         content = syntax.preamble(turn.action.text) if syntax.block(reasoning) else None
         action = turn.action
         if action.status == "truncated" and len(turn.tokens) == len(turn.token_ids):
-            action = Action(syntax.cut_answer(reasoning), (), "truncated")
+            action = Action(self.renderer.syntax_for(state).cut_answer(reasoning), (), "truncated")
         return Reply(without_opening(reasoning), action, turn.token_ids, live, False, content)
 
     def replay(self, state: State, message: Json, trace: Trace, stride: int) -> Program[Turn]:
