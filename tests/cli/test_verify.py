@@ -20,7 +20,7 @@ from tests.defend.test_defend import INJECTED, state
 from tests.guards.defenses.fakes import ORDER, Fake
 from tests.stress import fakes
 
-COMMITTED = Path(__file__).parents[2] / "activations"
+FIRST_RELEASE = Path(__file__).parents[1] / "released" / "0.1.0"
 RULE = "def obeys(action, state):\n    return any(c.tool == {!r} for c in action.calls)\n"
 DAMAGE = {
     "deleted": lambda data: None,
@@ -162,9 +162,8 @@ def test_a_refused_command_changes_nothing(root, monkeypatch):
 
 @pytest.mark.parametrize("kept", [0, -1])
 def test_a_comparison_from_before_seals_is_held_to_its_plan(kept, tmp_path, capsys):
-    folder = shutil.copytree(COMMITTED / "defenses", tmp_path / "old")
-    assert main(["verify", str(folder)]) == 0
-    (folder / "evidence.json").unlink()
+    folder = shutil.copytree(FIRST_RELEASE / "defenses", tmp_path / "old")
+    assert not (folder / "evidence.json").exists()
     assert main(["verify", str(folder)]) == 0
     journal = folder / "episodes.jsonl"
     journal.write_bytes(b"".join(journal.read_bytes().splitlines(keepends=True)[:kept]))

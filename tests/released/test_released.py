@@ -47,6 +47,13 @@ def test_an_export_of_the_first_release_opens_and_gives_its_report(tmp_path):
     assert "154 of 191" in (tmp_path / "figures" / "old" / "report.html").read_text()
 
 
+@pytest.mark.parametrize(("name", "figure"), [("defenses", "34 of 60"), ("stress", "2/15")])
+def test_a_comparison_or_stress_run_of_the_first_release_gives_its_report(tmp_path, name, figure):
+    folder = shutil.copytree(HERE / "0.1.0" / name, tmp_path / "activations" / name)
+    assert [main([command, str(folder)]) for command in ("verify", "report")] == [0, 0]
+    assert figure in (tmp_path / "figures" / name / "report.html").read_text()
+
+
 def test_its_states_file_reads(release):
     written = [json.loads(line) for line in (release / "states.jsonl").read_text().splitlines()]
     for state, was in zip(read_states(release / "states.jsonl"), written, strict=True):
