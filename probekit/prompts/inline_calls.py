@@ -87,10 +87,8 @@ class InlineCalls:
 
     def _parts(self, message: Json) -> Iterator[str]:
         reasoning = message.get("reasoning_content") or ""
-        if self.block:
-            yield self.block.around(reasoning)
-        elif reasoning:
-            yield reasoning
+        if reasoning:  # An empty block would tell the model that it is not thinking.
+            yield self.block.around(reasoning) if self.block else reasoning
         if message.get("content"):
             yield message["content"]
         for call in message.get("tool_calls") or ():
