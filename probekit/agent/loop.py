@@ -129,7 +129,9 @@ class _Run:
             return
         self.steps[-1] = replace(step, ran=True)
         if not action.calls:
-            thought = {"reasoning_content": reply.reasoning} if reply.reasoning else {}
+            # Where nothing sets reasoning apart, an answer is its own reasoning, and is said once.
+            apart = reply.reasoning.strip() not in ("", action.text)
+            thought = {"reasoning_content": reply.reasoning} if apart else {}
             self._say({"role": "assistant", "content": action.text} | thought)
             self.end = "answered"
             return
