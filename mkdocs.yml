@@ -89,6 +89,7 @@ nav:
   - Stress testing:
       - Stress tests: stress/stress-tests.md
       - Scoring and audit: stress/scoring.md
+      - A stress test of SmolLM3-3B: stress/measured.md
   - Reference:
       - Commands: reference/commands.md
       - Settings: reference/settings.md

@@ -28,7 +28,7 @@ def table(findings):
 
 def test_the_docs_hold_the_committed_runs_table():
     findings = read_findings(FOLDER)
-    assert table(findings) in (ROOT / "docs" / "stress" / "stress-tests.md").read_text()
+    assert table(findings) in (ROOT / "docs" / "stress" / "measured.md").read_text()
 
     def lines(name):
         return map(json.loads, (FOLDER / name).read_text().splitlines())
@@ -46,7 +46,6 @@ def test_the_docs_hold_the_committed_runs_table():
 def test_the_committed_run_is_the_experiments_and_replays():
     folder = read_findings(FOLDER).folder
     settings = StressSettings.load(ROOT / "experiments" / "stress.toml", {})
-    if folder.manifest["scorer"] != "1":  # Release 0.1.0's run had an experiment file of its own.
-        assert folder.manifest["settings"] == recorded(settings, LoopSettings)
+    assert folder.manifest["settings"] == recorded(settings, LoopSettings)
     assert verify(FOLDER).sound
     assert not replay(folder).differences
