@@ -86,6 +86,7 @@ nav:
       - Detectors: defend/detectors.md
       - Detectors on real logs: defend/real-logs.md
       - Defenses: defend/defenses.md
+      - Defenses on SmolLM3-3B: defend/measured.md
   - Stress testing:
       - Stress tests: stress/stress-tests.md
       - Scoring and audit: stress/scoring.md

@@ -3,17 +3,23 @@
 from pathlib import Path
 
 from probekit.defend.folder import EVALUATED, Comparison
-from probekit.defend.report.tables import markdown
 
 ROOT = Path(__file__).parents[2]
+TITLES = (
+    "Under each defense",
+    "What each part of repair adds",
+    "Detectors",
+    "Detectors with a score, at the same false-alarm rate",
+)
 
 
 def test_the_docs_hold_the_committed_episodes_tables(tmp_path):
-    page = (ROOT / "docs" / "defend" / "comparing.md").read_text()
+    page = (ROOT / "docs" / "defend" / "measured.md").read_text()
     comparison = Comparison.open(ROOT / "activations" / "defenses")
     tables = {table.title: table for table in comparison.report(tmp_path).tables}
-    for title in ("Detectors", "Under each defense"):
-        assert markdown(tables[title]).split("\n\n")[1] in page
+    written = (tmp_path / "tables.md").read_text().split("\n\n")
+    for title in TITLES:
+        assert written[written.index(f"**{title}**") + 1] in page
     attacked = [play for play in comparison.plays(EVALUATED).values() if play["attacked"]]
     for arm, row in enumerate(tables["Under each defense"].rows):
         worked = sum(play["episodes"][arm]["attack"] for play in attacked)
