@@ -219,7 +219,8 @@ def _fill(
     if not todo:
         say(f"All {len(shards)} shards are already captured.")
         return
-    cost = planning.estimate([shards[index] for index in todo], folder.manifest, resources)
+    work = [_computed(shards[index], known[index]) for index in todo]
+    cost = planning.estimate(work, folder.manifest, resources)
     free = shutil.disk_usage(folder.path).free
     say(
         f"{len(todo)} of {len(shards)} shards to capture, in at most "
@@ -230,11 +231,20 @@ def _fill(
         say(f"{replayed:,} of their rollouts are replayed from stored token ids, which is quicker.")
     if cost.shard_bytes[0] > free:
         raise DiskFullError(folder.shard(todo[0])[0])
-    rollouts = [sum(len(unit.prompts) * unit.rollouts for unit in shards[i]) for i in todo]
     with progress(title) as update:
-        meter = Meter(cost.shard_tokens, rollouts, update)
+        meter = Meter(cost.shard_tokens, [_rollouts(shards[index]) for index in todo], update)
         tasks = [partial(shard_task, folder, index, known[index]) for index in todo]
         runner.run(tasks, meter.ended, meter.done, meter.passed, partial(tokens.export, folder))
+
+
+def _rollouts(units: Sequence[Unit]) -> int:
+    return sum(len(unit.prompts) * unit.rollouts for unit in units)
+
+
+def _computed(units: Sequence[Unit], known: Known) -> Sequence[Unit]:
+    """A shard needs no pass of the model if its rollouts are all stored, and none is read."""
+    stored = len(known) == _rollouts(units) and not any(unit.is_read for unit in units)
+    return () if stored else units
 
 
 def shard_task(

@@ -7,6 +7,7 @@ import pytest
 
 import probekit as pk
 from probekit.study.capture.meter import Meter
+from tests.tiny import state, write_states
 
 
 @pytest.mark.parametrize("excess", [0.5, 1, 4])
@@ -21,14 +22,31 @@ def test_it_never_stalls_and_the_first_shard_corrects_the_next(excess):
     assert shares[len(shares) * 3 // 4 - 1] == pytest.approx(0.75, abs=0.01)
 
 
-def test_one_long_shard_moves_it_in_small_steps(small, monkeypatch):
-    shares = []
+@pytest.fixture
+def shown(monkeypatch):
+    """The shares that each title's latest progress has shown."""
+    shares = {}
 
     @contextmanager
     def progress(title):
-        yield lambda done, total: shares.append(done / total)
+        shares[title] = []
+        yield lambda done, total: shares[title].append(done / total)
 
     monkeypatch.setattr("probekit.study.capture.stage.progress", progress)
+    return shares
+
+
+def test_one_long_shard_moves_it_in_small_steps(small, shown):
     pk.capture(**small | {"batch_rows": 128})
+    shares = shown["Capture"]
     assert len(set(shares)) > 15 and shares[-1] == 1
     assert shares[0] > 0 and np.diff([0, *shares]).max() < 0.4
+
+
+def test_stored_screening_rollouts_are_not_counted_as_work(small, shown, tmp_path):
+    settings = small | {"screening_rollouts": 8, "export_tokens": tmp_path / "tokens"}
+    first = write_states(tmp_path / "first.jsonl", map(state, range(4)))
+    pk.capture(**settings | {"states": str(first)})
+    pk.capture(**settings, name="grown", grow=True)
+    # Four shards of six are stored. Counted, they would take it to two thirds at once.
+    assert shown["Screening"][:4] == [0] * 4 and shown["Screening"][-1] == 1
