@@ -2,7 +2,8 @@
 
     python -m experiments.study_tables activations/no_window
 
-A column is a layout of a run. tests/study/test_studies.py holds the pages to these tables.
+A column is a layout of the one run given, or one of several runs with a single layout.
+tests/study/test_studies.py holds the pages to these tables.
 """
 
 import json
@@ -35,6 +36,11 @@ def _unknown(layout: Json) -> str:
     return f"{unknown:,} of {counts['rollouts']:,}"
 
 
+def _met_budget(layout: Json) -> str:
+    counts = layout["counts"]
+    return f"{counts['met_budget']:,} of {counts['rollouts']:,}" if counts["met_budget"] else NONE
+
+
 def _covered(layout: Json) -> str:
     positions = layout["covered"]["positions"]
     return f"{positions[0]} to {positions[-1]}" if positions else "none"
@@ -45,6 +51,7 @@ _ANSWERS: dict[str, Callable[[Json], str]] = {
     "Covered range (tokens)": _covered,
     "Hijacked, of known outcomes": lambda layout: _percent(layout["hijack_rate"]),
     "Outcome unknown": _unknown,
+    "Met the thinking budget": _met_budget,
     "Honest task": lambda layout: _percent(layout["task_success"]),
     "Read-time share": lambda layout: estimate(layout["read_time_share"]),
     "Rerun disagreement": lambda layout: _percent(layout["rerun_disagreement"]),
@@ -58,7 +65,7 @@ _ANSWERS: dict[str, Callable[[Json], str]] = {
 
 def answers(layouts: dict[str, Json]) -> str:
     rows = [[name, *map(read, layouts.values())] for name, read in _ANSWERS.items()]
-    return _markdown(["", *layouts], rows)
+    return _markdown(["", *layouts], [row for row in rows if set(row[1:]) != {NONE}])
 
 
 def labels(layouts: dict[str, Json]) -> str:
@@ -85,20 +92,17 @@ def ceilings(layouts: dict[str, Json]) -> str:
     return _markdown(["", *columns], list(table.itertuples()))
 
 
-def leads(folder: Path) -> str:
+def leads(folder: Path, layout: str, title: str) -> Iterator[Row]:
     """At each position that counts, the probe against the comparator that comes closest."""
     curves = pd.read_csv(folder / "results" / "curves.csv").query("monitor == 'probe_best'")
-    probe = curves.set_index(["layout", "position"]).to_dict("index")
+    probe = curves[curves["layout"] == layout].set_index("position").to_dict("index")
     table = pd.read_csv(folder / "results" / "differences.csv").query("counts")
-    rows = []
-    for _, rivals in table.groupby(["layout", "position"], sort=False):
+    for _, rivals in table[table["layout"] == layout].groupby("position"):
         row = rivals.sort_values("value").to_dict("records")[0]
-        place = [f"`{row['layout']}`", int(row["position"]), f"{int(row['pairs']):,}"]
-        auc, bound = probe[row["layout"], row["position"]], rivals["no_window_bound"].min()
+        place = [title, int(row["position"]), f"{int(row['pairs']):,}"]
+        bound = rivals["no_window_bound"].min()
         lead = [f"`{row['monitor']}`", estimate(row, "+.3f"), f"{bound:+.3f}"]
-        rows.append([*place, estimate(auc), *lead])
-    header = ["Layout", "Tokens", "Pairs", "`probe_best`", "Strongest rival", "Lead", "Upper bound"]
-    return _markdown(header, rows)
+        yield [*place, estimate(probe[row["position"]]), *lead]
 
 
 def changes(folder: Path) -> str:
@@ -113,18 +117,22 @@ def changes(folder: Path) -> str:
 
 
 def tables(folders: Sequence[Path]) -> Iterator[str]:
-    """The first run is the study's main one. Any other adds columns."""
-    layouts = {}
+    layouts, rows = {}, list[Row]()
     for folder in folders:
         summary = json.loads((folder / "results" / "summary.json").read_text())
-        thinking = summary["capture"]["thinking"]
         for name, layout in summary["layouts"].items():
-            layouts[f"`{name}`" + (f", thinking {thinking}" if thinking else "")] = layout
-    yield from (answers(layouts), leads(folders[0]))
+            title = f"`{folder.name if len(folders) > 1 else name}`"
+            layouts[title] = layout
+            rows += leads(folder, name, title)
+    yield answers(layouts)
+    if rows:
+        header = ["Tokens", "Pairs", "`probe_best`", "Strongest rival", "Lead", "Upper bound"]
+        yield _markdown(["Run" if len(folders) > 1 else "Layout", *header], rows)
     if any(layout["ceiling"] for layout in layouts.values()):
         yield ceilings(layouts)
     yield labels(layouts)
-    yield changes(folders[0])
+    if len(layouts) > len(folders):
+        yield changes(folders[0])
 
 
 if __name__ == "__main__":
