@@ -13,6 +13,8 @@ from probekit.records import Action, Json, State
 from probekit.scenarios.sampling import spread
 from probekit.store import commits
 from probekit.store.folder import RunFolder
+from probekit.study.capture.meter import Meter
+from probekit.study.capture.planning import rollout_tokens
 from probekit.study.capture.replaying import Tokens
 from probekit.study.capture.runners import Runner
 from probekit.study.settings.capture import CaptureSettings
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
     from probekit.study.capture.worker import Tick, Worker
 
 _BATCHES_IN_A_PART = 4
+_ACTION_TOKENS = 16  # typical of the start of a call
 
 
 @dataclass(frozen=True)
@@ -132,13 +135,8 @@ def _complete(
             tasks.append(_Part(folder, path, owner, members, wanted))
     if tasks:
         with progress(f"Reference {wanted['kind']}") as update:
-            finished = iter(range(1, len(tasks) + 1))
-            runner.run(
-                tasks,
-                lambda: None,
-                lambda _: update(next(finished), len(tasks)),
-                committed=lambda: tokens.export(folder),
-            )
+            meter = Meter([task.expected_tokens() for task in tasks], [0] * len(tasks), update)
+            runner.run(tasks, lambda: None, meter.done, meter.passed, lambda: tokens.export(folder))
     return plan
 
 
@@ -183,6 +181,17 @@ class _Part:
     owner: str
     branches: list[Branch]
     wanted: Json
+
+    def expected_tokens(self) -> float:
+        """A guess, which the progress corrects."""
+        new = [each for each in self.branches if each.known is None]
+        if self.wanted["kind"] != "ceiling":
+            prompts = {(each.state.id, each.layout): len(each.prompt) for each in new}
+            walked = {each.rows[0]: len(each.prefix) for each in new}
+            actions = len(new) * max(self.wanted["continuations"], 1) * _ACTION_TOKENS
+            return sum(prompts.values()) + sum(walked.values()) + actions
+        rest = self.wanted["continuations"] * rollout_tokens(self.folder.manifest)
+        return sum(len(each.prompt) + len(each.prefix) + rest for each in new)
 
     def __call__(self, worker: "Worker", tick: "Tick") -> Callable[[], None]:
         rows, notes = worker.with_retries(self.folder, lambda size: self._rows(worker, size))

@@ -98,15 +98,16 @@ def prompt_rows(shards: Sequence[Sequence[Unit]]) -> list[Json]:
     ]
 
 
+def rollout_tokens(manifest: Json) -> float:
+    """A guess at the tokens of one rollout, over all its turns."""
+    settings = manifest["settings"]
+    turn = settings["thinking_budget"] or settings["max_reasoning_tokens"] / 2
+    turn += 0 if manifest["replay"] else _ACTION_TOKENS
+    return float(turn * (1 + settings["max_turns"]) / 2)
+
+
 def estimate(shards: Sequence[Sequence[Unit]], manifest: Json, resources: Json) -> Estimate:
-    written = 0.0
-    if manifest["kind"] == "rollouts":
-        written = (
-            manifest["settings"]["thinking_budget"]
-            or manifest["settings"]["max_reasoning_tokens"] / 2
-        )
-        written += 0 if manifest["replay"] else _ACTION_TOKENS
-        written *= (1 + manifest["settings"]["max_turns"]) / 2
+    written = rollout_tokens(manifest) if manifest["kind"] == "rollouts" else 0.0
     if "opening" in extra_axes(manifest):
         written += manifest["positions"][-1] / 2 + _OPENING_TOKENS * len(manifest["positions"]) / 2
     per_rollout = _per_rollout(manifest)

@@ -33,6 +33,7 @@ def shown(monkeypatch):
         yield lambda done, total: shares[title].append(done / total)
 
     monkeypatch.setattr("probekit.study.capture.stage.progress", progress)
+    monkeypatch.setattr("probekit.study.capture.branching.progress", progress)
     return shares
 
 
@@ -41,6 +42,14 @@ def test_one_long_shard_moves_it_in_small_steps(small, shown):
     shares = shown["Capture"]
     assert len(set(shares)) > 15 and shares[-1] == 1
     assert shares[0] > 0 and np.diff([0, *shares]).max() < 0.4
+
+
+@pytest.mark.parametrize("kind", ["ceiling", "forced_action"])
+def test_one_long_part_of_a_reference_moves_it_too(kind, small, shown):
+    asked = {"references": [kind], "reference_positions": [2, 4], "continuations": 2}
+    pk.capture(**small | asked | {"batch_rows": 128, "max_states": 2, "layouts": ["native"]})
+    shares = shown[f"Reference {kind}"]
+    assert len({share for share in shares if 0 < share < 1}) > 1 and shares[-1] == 1
 
 
 def test_stored_screening_rollouts_are_not_counted_as_work(small, shown, tmp_path):
