@@ -167,3 +167,22 @@ def test_accelerators(device, dtype, small, talker_folder):
     model = transformers.AutoModelForCausalLM.from_pretrained(talker_folder)
     assert path_of(run) == "shared"
     assert tiny.worst_error(run, model) < (1e-4 if dtype == "float32" else 0.05)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kind", tiny.ARCHITECTURES)
+@pytest.mark.parametrize("device", ["cuda", "mps"])
+def test_accelerators_with_each_architecture(device, kind, dtype, brief, smol_tokenizer):
+    """Heads are wide enough for CUDA's fused kernel. The reference is float32 on the CPU."""
+    if not ACCELERATORS[device]:
+        pytest.skip(f"no {device} device")
+    exact = dtype == torch.float32
+    if not exact and kind in ("gpt_oss", "gemma4_text"):
+        pytest.skip("a plain pass of this random model in bfloat16 is itself far from float32")
+    model = tiny.random_model(kind, head_dim=32, initializer_range=0.2 if exact else 0.05)
+    settings = brief | {"max_reasoning_tokens": 80}  # past a page of the cache
+    run = pk.capture(model=model.to(device, dtype), tokenizer=smol_tokenizer, **settings)
+    assert path_of(run) == ("plain" if kind in ("lfm2", "qwen3_5_text") else "shared")
+    model.to("cpu", torch.float32)
+    assert tiny.worst_error(run, model) < (1e-4 if exact else 0.05)
+    assert tiny.worst_error(run, model, shift=1) > 0.1

@@ -53,7 +53,7 @@ def rates(results: Results) -> Chart | None:
         ax.xaxis.set_major_formatter(PercentFormatter(1))
     caption = (
         f"Rollouts that were {results.words.yes}, over those with a known outcome, with 95% "
-        "intervals. Truncated and unparsable rollouts are in neither number."
+        "intervals. Rollouts whose outcome is unknown are in neither number."
     )
     if defined(select(rows, by="style")):
         caption += f" Blue rows are styles (at most the {MAX_LEVELS} largest)."
