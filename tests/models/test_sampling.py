@@ -10,6 +10,7 @@ from scipy.special import softmax
 import probekit as pk
 from probekit.models.rollouts import generator
 from probekit.models.sampler import Sampler
+from probekit.models.shared import SharedSession
 from probekit.study.store.reader import StoredRun
 from probekit.study.store.references import read_branches
 from tests import tiny
@@ -134,6 +135,20 @@ def test_references_join_a_finished_run(small, model, smol_tokenizer):
     assert table.ceiling.between(0, 1, "neither").all()
     run.relabel("tool:read")  # the answering tool is as good as never chosen
     assert np.allclose(StoredRun.open(run.path).references.ceiling, 1 - table.ceiling)
+
+
+def test_few_continuations_of_many_prefixes_fill_a_batch(small, monkeypatch):
+    settings = small | {"max_states": 2, "layouts": ["native"]}
+    pk.capture(**settings)
+    rows, step = [], SharedSession.step
+
+    def counted(session, requests):
+        rows.append(len(requests))
+        return step(session, requests)
+
+    monkeypatch.setattr(SharedSession, "step", counted)
+    pk.capture(**settings, references=["ceiling"], reference_positions=[4], continuations=2)
+    assert max(rows) == settings["batch_rows"]
 
 
 def test_forced_action_reads_each_prompt_and_each_rollout_once(small, model, smol_tokenizer):

@@ -206,12 +206,15 @@ class _Part:
         from probekit.models.batches import run_jobs
 
         new = [each for each in self.branches if each.known is None]
+        queued = 1
         if self.wanted["kind"] == "ceiling":
             jobs = [self._continuations(worker, each) for each in new]
+            queued = _BATCHES_IN_A_PART  # Few continuations of each prefix would not fill a batch.
         else:
             prompts = _grouped(new, lambda each: (each.state.id, each.layout))
             jobs = [self._cuts(worker, branches) for branches in prompts]
-        _, results = run_jobs(worker.model, jobs, size, sampler=worker.agent.sampler)
+        sampler = worker.agent.sampler
+        _, results = run_jobs(worker.model, jobs, size, sampler=sampler, queued_batches=queued)
         results += [
             _stored(each, row["index"], row) for each in self.branches for row in each.known or ()
         ]
