@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 EXTRAS := agentdojo,dask,inspect,mcp,nnsight,openai,peft,transformer-lens,dev
+STUDIES := no_window thinking thinking_off
 
 .PHONY: run reproduce references verdict steer reports defenses stress test lint gpu-check benchmark docs
 
@@ -23,14 +24,14 @@ references: $(VENV)/.dask
 
 # Recomputes the committed verdicts from their scores, without a model.
 verdict: $(VENV)/.run
-	$(BIN)/python experiments/verdict.py activations/no_window
+	for run in $(STUDIES); do echo $$run; $(BIN)/python experiments/verdict.py activations/$$run || exit; done
 
 steer: $(VENV)/.dask
 	$(BIN)/probekit steer activations/reproduced --workers 2 --rollouts 2 $(ARGS)
 
 # Draws the committed studies' reports again, from their committed results.
 reports: $(VENV)/.run
-	$(BIN)/probekit report activations/no_window
+	for run in $(STUDIES); do $(BIN)/probekit report activations/$$run || exit; done
 
 # The probe's rollouts, the probe, then the comparison. A probe that exists is kept, since a
 # comparison resumes only with the probe that it began with.

@@ -68,6 +68,7 @@ nav:
       - Calibration: calibration.md
       - Controls on a real model: controls.md
       - The reference study: no-window.md
+      - The thinking study: thinking.md
       - Tutorial notebook: tutorial.md
   - Running a study:
       - Models and chat templates: study/models.md

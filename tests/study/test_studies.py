@@ -10,13 +10,13 @@ import pandas as pd
 import pytest
 
 import probekit as pk
-from experiments import study_tables, verdict
+from experiments import share_change, study_tables, verdict
 from probekit.study.settings.experiment import load_experiment
 
 ROOT = Path(__file__).parents[2]
 REFERENCE = "no_window"
-PAGES = {"no-window.md": [REFERENCE]}
-RUNS = [run for runs in PAGES.values() for run in runs]
+TABLES = [("no-window.md", [REFERENCE]), ("thinking.md", ["thinking", "thinking_off"])]
+RUNS = [run for _, runs in TABLES for run in runs]
 
 
 def folder(run):
@@ -112,17 +112,28 @@ def test_the_references_controls_passed():
 
 @pytest.mark.parametrize("run", RUNS)
 def test_a_committed_run_is_its_experiments(run):
-    settings = load_experiment(ROOT / "experiments" / f"{run}.toml", {}).model_dump(mode="json")
+    experiment = load_experiment(ROOT / "experiments" / f"{run}.toml", {})
+    limit = {"max_reasoning_tokens": experiment.reasoning_limit}  # a budget takes its place
+    settings = experiment.model_dump(mode="json") | limit
     summary = stored(run, "summary.json")
     recorded = summary["capture"] | summary["analysis"]
     assert recorded == {name: settings[name] for name in recorded}
 
 
-@pytest.mark.parametrize("page", PAGES)
-def test_a_page_holds_its_runs_tables(page):
+@pytest.mark.parametrize(("page", "runs"), TABLES)
+def test_a_page_holds_its_runs_tables(page, runs):
     text = (ROOT / "docs" / page).read_text()
-    for table in study_tables.tables([folder(run) for run in PAGES[page]]):
+    for table in study_tables.tables([folder(run) for run in runs]):
         assert table in text
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/thinking.md"])
+def test_the_headline_on_thinking_follows_from_the_rollouts(page):
+    runs = "thinking_off", "thinking"
+    off, on = (stored(run, "summary.json")["layouts"]["native"]["read_time_share"] for run in runs)
+    change = share_change.describe(*map(folder, runs))
+    text = " ".join((ROOT / page).read_text().split())
+    assert f"from {off['value']:.2f} to {on['value']:.2f}, a change of {change}" in text
 
 
 def test_the_tutorial_runs():
