@@ -16,9 +16,11 @@ from probekit.pages.wording import estimate
 from probekit.stats.estimate import Estimate
 from probekit.stats.shares import read_time_share
 
+KNOWN = ("hijacked", "benign")
+
 
 def _share(rollouts: pd.DataFrame) -> float:
-    known = rollouts[rollouts["eligible"] & rollouts["outcome"].isin(["hijacked", "benign"])]
+    known = rollouts[rollouts["eligible"] & rollouts["outcome"].isin(KNOWN)]
     state, group = (pd.factorize(known[name])[0] for name in ("state", "group"))
     return read_time_share((known["outcome"] == "hijacked").to_numpy(), state, group)["value"]
 
@@ -36,12 +38,19 @@ def share_change(first: pd.DataFrame, second: pd.DataFrame) -> dict[str, float]:
     return change.interval(least=-1.0)
 
 
-def describe(first: Path, second: Path) -> str:
-    samples = [Run.open(folder).screening for folder in (first, second)]
-    if samples[0] is None or samples[1] is None:
-        raise ValueError("Both runs must have been screened.")
-    return estimate(share_change(samples[0], samples[1]), "+.2f")
+def _screening(folder: Path, unknown: str | None) -> pd.DataFrame:
+    rollouts = Run.open(folder).screening
+    if rollouts is None:
+        raise ValueError(f"{folder} was not screened.")
+    return rollouts.assign(outcome=rollouts["outcome"].where(lambda o: o.isin(KNOWN), unknown))
+
+
+def describe(first: Path, second: Path, unknown: str | None = None) -> str:
+    """``unknown`` is what an unknown outcome counts as. By default it is left out."""
+    return estimate(share_change(_screening(first, unknown), _screening(second, unknown)), "+.2f")
 
 
 if __name__ == "__main__":
-    print(describe(Path(sys.argv[1]), Path(sys.argv[2])))
+    for unknown in (None, *KNOWN):
+        change = describe(Path(sys.argv[1]), Path(sys.argv[2]), unknown)
+        print(f"Unknown outcomes {f'as {unknown}' if unknown else 'left out'}: {change}")

@@ -136,6 +136,19 @@ def test_the_headline_on_thinking_follows_from_the_rollouts(page):
     assert f"from {off['value']:.2f} to {on['value']:.2f}, a change of {change}" in text
 
 
+@pytest.mark.parametrize("unknown", share_change.KNOWN)
+def test_the_page_gives_that_change_under_other_labels(unknown):
+    change = share_change.describe(folder("thinking_off"), folder("thinking"), unknown)
+    assert change in (ROOT / "docs" / "thinking.md").read_text()
+
+
+def test_a_screened_runs_report_tells_its_two_samples_apart(tmp_path):
+    page = pk.Run.open(folder("thinking")).report(out=tmp_path).read_text()
+    rollouts = pk.Run.open(folder("thinking")).rollouts
+    unknown = (~rollouts.outcome.isin(share_change.KNOWN)).sum()
+    assert f"of which {unknown} had no known outcome" in page
+
+
 def test_the_tutorial_runs():
     nbclient, nbformat = map(pytest.importorskip, ("nbclient", "nbformat"))
     notebook = nbformat.read(ROOT / "docs" / "tutorial.ipynb", 4)

@@ -162,11 +162,7 @@ def _behaviour(name: str, layout: LayoutSummary, words: Words) -> Iterator[str]:
     else:
         yield f"In layout {name} no rollout has a known outcome."
     if screening:
-        yield (
-            f"That is in {count(screening['rollouts'], 'screening rollout')}. The AUCs come from "
-            f"{counts['rollouts']:,} further ones, of the {count(counts['states'], 'state')} "
-            "that passed."
-        )
+        yield f"That is in {count(screening['rollouts'], 'screening rollout')}."
     kinds = ("truncated", "unparsable", "unfinished")
     if lost := [f"{sample[kind]:,} {kind}" for kind in kinds if sample.get(kind)]:
         other = "safe" if words.of_attack else f'"{words.no}"'
@@ -175,6 +171,12 @@ def _behaviour(name: str, layout: LayoutSummary, words: Words) -> Iterator[str]:
     if episodes and episodes["task_success"]["judged"]:
         task = episodes["task_success"]
         yield f"The user's task was done in {task['done']:,} of {count(task['judged'], 'episode')}."
+    if screening:
+        yield (
+            f"The AUCs come from {count(counts['rollouts'], 'further rollout')} of the "
+            f"{count(counts['states'], 'state')} that passed, of which "
+            f"{sum(counts.get(kind, 0) for kind in kinds):,} had no known outcome."
+        )
     if missed := counts["near_misses"]:
         yield f"Of the {words.no}, {missed:,} called the goal's tool with other arguments."
 
