@@ -143,7 +143,7 @@ def main(arguments=None):
     defaults = {"prompt-tokens": 1000, "rollouts": 16, "new-tokens": 512}
     for name, default in (defaults | {"first-states": 2, "most-states": 64}).items():
         parser.add_argument(f"--{name}", type=int, default=default)
-    parser.add_argument("--seconds", type=float, default=170, help="Time allowed for each side.")
+    parser.add_argument("--seconds", type=float, default=400, help="Time allowed for each side.")
     options = parser.parse_args(arguments)
     with torch.no_grad():
         exact = agrees(random_model("small", options.device, "float32"), "float32")

@@ -42,7 +42,8 @@ def activations(
 
     Args:
         model: A loaded transformers model, TransformerBridge or nnsight model. A name or a folder
-            is loaded for this call alone: in float32 on a CPU, and on a GPU if there is one.
+            is loaded for this call alone: on a GPU if there is one, in bfloat16 where CUDA has it,
+            and else in float32. Load the model yourself to choose.
         texts_or_chats: A list, column or other iterable. A text is read as it stands. A chat is a
             list of messages, or a dict of `messages` and `tools`. It goes through the model's
             template, with the generation prompt unless the assistant speaks last.

@@ -165,9 +165,10 @@ def test_a_failure_leaves_no_zarr(smol_tokenizer, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_model_by_name(talker_folder, smol_tokenizer):
+def test_a_model_by_name(talker_folder, smol_tokenizer, monkeypatch):
     from tests.tiny import talker
 
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # CUDA would take bfloat16
     ids = smol_tokenizer.encode("Hi")
     wanted = expected(talker(smol_tokenizer), ids, slice(None), "last")[[1]]
     assert_close(pk.activations(talker_folder, ["Hi"], layers=1), [wanted])
