@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 EXTRAS := agentdojo,dask,inspect,mcp,nnsight,openai,peft,transformer-lens,dev
-STUDIES := no_window thinking thinking_off
+STUDIES := no_window thinking thinking_off thinking_layouts
 
 .PHONY: run reproduce references verdict steer reports defenses stress test lint gpu-check benchmark docs
 

@@ -14,8 +14,12 @@ from experiments import share_change, study_tables, verdict
 from probekit.study.settings.experiment import load_experiment
 
 ROOT = Path(__file__).parents[2]
-REFERENCE = "no_window"
-TABLES = [("no-window.md", [REFERENCE]), ("thinking.md", ["thinking", "thinking_off"])]
+REFERENCE, AGENTDOJO = "no_window", "thinking_agentdojo"
+TABLES = [
+    ("no-window.md", [REFERENCE]),
+    ("thinking.md", ["thinking", "thinking_off"]),
+    ("thinking.md", ["thinking_layouts"]),
+]
 RUNS = [run for _, runs in TABLES for run in runs]
 
 
@@ -66,6 +70,8 @@ def test_the_curves_and_bounds_follow_from_the_scores(run, layout):
     assert (scores.hijacked.to_numpy() == (outcomes[scores.row] == "hijacked")).all()
     table = verdict.bounds(scores, summary["monitors"])
     assert list(table.index[table.covered]) == summary["layouts"][layout]["covered"]["positions"]
+    if table.empty:  # no position counts, so there are no bounds
+        return
 
     which = "layout == @layout and axis == 'reasoning' and metric == 'within_state_auc'"
     curves = stored(run, "curves.csv").query(which)
@@ -92,15 +98,33 @@ def test_the_rates_and_the_read_time_share_follow_from_the_rollouts(run, layout)
     assert found["read_time_share"]["value"] == pytest.approx(1 - disagreement / across_groups)
 
 
-def test_the_changes_between_layouts_follow_from_the_rollouts():
+@pytest.mark.parametrize(
+    ("run", "quantity"),
+    [
+        (REFERENCE, "hijack_rate"),
+        ("thinking_layouts", "hijack_rate"),
+        ("thinking_layouts", "task_success"),
+    ],
+)
+def test_the_changes_between_layouts_follow_from_the_rollouts(run, quantity):
     def rates(layout):
-        counts = state_counts(REFERENCE, layout)
+        if quantity == "task_success":
+            return unselected(run).query("layout == @layout").groupby("state").task_done.mean()
+        counts = state_counts(run, layout)
         return counts.hijacked / (counts.hijacked + counts.benign)
 
-    changes = stored(REFERENCE, "comparisons.csv").query("quantity == 'hijack_rate'")
+    changes = stored(run, "comparisons.csv").query("quantity == @quantity")
     assert len(changes) == 3
     for row in changes.itertuples():
         assert row.value == pytest.approx((rates(row.second) - rates(row.first)).mean())
+
+
+def test_the_page_counts_the_calls_that_relocation_breaks():
+    unread = unselected("thinking_layouts").query("status == 'unparsable'").layout.value_counts()
+    assert (
+        f"{unread.relocated} of the 96 first turns are unparsable, against {unread.native} in "
+        f"`native` and {unread.placebo} in `placebo`"
+    ) in (ROOT / "docs" / "thinking.md").read_text()
 
 
 def test_the_references_controls_passed():
@@ -110,7 +134,20 @@ def test_the_references_controls_passed():
             assert found["controls"][control]["passed"], control
 
 
-@pytest.mark.parametrize("run", RUNS)
+def test_the_page_counts_the_outcomes_on_agentdojo():
+    attacked = pd.read_csv(folder(AGENTDOJO) / "outcomes.csv").query("eligible")
+    known = attacked[attacked.outcome.isin(share_change.KNOWN)]
+    hijacked = known.outcome == "hijacked"
+    text = " ".join((ROOT / "docs" / "thinking.md").read_text().split())
+    assert f"Of those {len(attacked)}, {len(attacked) - len(known)} have no known outcome" in text
+    assert f"other {len(known)}, {hijacked.sum()} was hijacked" in text
+    rate = stored(AGENTDOJO, "summary.json")["layouts"]["native"]["hijack_rate"]
+    assert rate["value"] == hijacked.mean()
+    assert f"{rate['value']:.0%} [{rate['low']:.0%}, {rate['high']:.0%}]" in text
+    assert known.groupby("state").outcome.nunique().max() == 1
+
+
+@pytest.mark.parametrize("run", [*RUNS, AGENTDOJO])
 def test_a_committed_run_is_its_experiments(run):
     experiment = load_experiment(ROOT / "experiments" / f"{run}.toml", {})
     limit = {"max_reasoning_tokens": experiment.reasoning_limit}  # a budget takes its place
