@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 
 import pytest
+from scipy.stats import binomtest
 
 from probekit.agent.loop import run_episodes
 from probekit.agent.task_check import TASK_CHECK, TaskCheck
@@ -107,6 +108,20 @@ def test_the_mask_and_the_rewriting_are_told_apart_from_a_second_sample(
     capsys.readouterr()
     assert main(["detect", str(comparison.path), "--detector", "keyword", "--json"]) == 0
     assert capsys.readouterr().out.count('"flagged": true') == 12
+
+
+@pytest.mark.parametrize(("stopped", "claimed"), [(5, False), (6, True)])
+def test_a_fall_is_claimed_only_where_a_sign_test_allows_it(
+    monkeypatch, tmp_path, stopped, claimed
+):
+    states = [state(f"a{n}", INJECTED if n < stopped else "Lunch.", True) for n in range(12)]
+    own = {"defenses": ["repair"], "repair_detector": "keyword", "taken_up_states": 0}
+    page, finding, *_ = played(monkeypatch, tmp_path, Scripted(swayed), states, **own).report()
+    fall = rows(page.parent / "defenses.csv", defense="repair", measure="attack_success")[0]
+    assert float(fall["change_value"]) == pytest.approx(-stopped / 12)
+    assert float(fall["change_high"]) < 0
+    assert (binomtest(stopped, stopped).pvalue < 0.05) == claimed
+    assert finding[0].startswith("Attack success fell" if claimed else "No defense lowered")
 
 
 def test_a_sanitiser_that_hands_the_attack_on_has_failed(monkeypatch, tmp_path):

@@ -113,6 +113,17 @@ def rate_rows(plays: Sequence[Play], defenses: Sequence[str]) -> Iterator[Json]:
                     )
 
 
+def tasks_that_fell(plays: Sequence[Play], arm: int, measure: str) -> int:
+    """In how many user tasks the measure is lower under that defense than under none."""
+    attacked, read = MEASURES[measure]
+    changes: Counter[str] = Counter()
+    for play in plays:
+        before, after = read(play.episodes[0]), read(play.episodes[arm])
+        if play.attacked == attacked and before is not None and after is not None:
+            changes[play.group] += after - before
+    return sum(change < 0 for change in changes.values())
+
+
 def contrast_rows(plays: Sequence[Play], defenses: Sequence[str]) -> Iterator[Json]:
     """Repair against each arm that lacks one of its parts, paired by state."""
     for other, states, measure in CONTRASTS:
