@@ -22,8 +22,9 @@ from probekit.study.analysis.references import reference_scores
 from probekit.study.analysis.scoring import Results
 from probekit.study.analysis.study import Point, Study
 from probekit.study.analysis.summary import summarise
-from probekit.study.analysis.tables import COLUMNS, write_results
+from probekit.study.analysis.tables import COLUMNS
 from probekit.study.analysis.transfer import transfer_points
+from probekit.study.analysis.writing import write_results
 from probekit.study.settings.analysis import AnalysisSettings
 from probekit.study.store.reader import StoredRun
 

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from probekit.errors import DamagedRunError
 from probekit.outcomes import LISTED, Rule
-from probekit.progress import duration, progress, say
+from probekit.progress import progress, say
 from probekit.prompts.plain import is_plain
-from probekit.prompts.readouts import default_positions
 from probekit.records import Json
 from probekit.store import commits
 from probekit.store.atomic import DiskFullError
@@ -19,9 +18,15 @@ from probekit.study.capture import growing, planning
 from probekit.study.capture.branching import branch, check_references
 from probekit.study.capture.fitting import sampling_advice
 from probekit.study.capture.labelling import keep_listed, label, last_record
+from probekit.study.capture.manifest import (
+    announce,
+    announce_cost,
+    describe_capture,
+    extra_readouts,
+    room_after_prompt,
+)
 from probekit.study.capture.meter import Meter
 from probekit.study.capture.rendering import (
-    Rendered,
     Unit,
     check_vocabulary,
     distinct_layouts,
@@ -29,13 +34,11 @@ from probekit.study.capture.rendering import (
     render,
 )
 from probekit.study.capture.replaying import Known, Tokens
-from probekit.study.capture.resuming import recorded_settings
 from probekit.study.capture.runners import Runner
 from probekit.study.capture.screening import keep_mixed, shards_with_role
 from probekit.study.capture.selection import Selection, keeping_removed
 from probekit.study.settings.capture import CaptureSettings
 from probekit.study.store.capture import read_inputs
-from probekit.study.store.hidden import EXTRA_AXES
 from probekit.study.store.plan import names_members
 from probekit.study.store.reader import StoredRun
 from probekit.study.store.writer import write_inputs, write_shard
@@ -50,7 +53,7 @@ def capture(
     """The caller holds the run's lock."""
     tokens = Tokens(settings, rule)
     folder, units, resources = _open(settings, selection, tokenizer, runner, tokens)
-    _announce(folder.manifest, tools=not all(map(is_plain, selection.main)))
+    announce(folder.manifest, tools=not all(map(is_plain, selection.main)))
     shards = planning.by_shard(units, folder.manifest["plan"])
     write_inputs(folder, [u.state for u in units if u.is_read], planning.prompt_rows(shards))
     folder = replace(folder, path=folder.path.resolve())  # workers have their own directories
@@ -77,13 +80,13 @@ def _open(
     rendered = render(selection, tokenizer, settings)
     info, resources = runner.describe()
     check_vocabulary(rendered, resources["vocabulary"])
-    extras = _extra_readouts(settings, selection)
-    room = _room(settings, selection, extras)
+    extras = extra_readouts(settings, selection)
+    room = room_after_prompt(settings, selection, extras)
     rendered, skipped = drop_long(rendered, info["context_length"], room, settings)
     notes: Json = {"skipped": skipped, "extra_readouts": extras}
     if not earlier or "same_layouts" in earlier:  # A run from before this rule goes on without it.
         rendered, notes["same_layouts"] = distinct_layouts(rendered, settings.max_turns)
-    manifest, units = _manifest(settings, selection, rendered, info) | notes, rendered.units
+    manifest, units = describe_capture(settings, selection, rendered, info) | notes, rendered.units
     if not (selection.labels or selection.replay):
         manifest["advice"] = sampling_advice(settings, info["recommended"])
     check_references(settings, manifest, selection.main)
@@ -127,80 +130,6 @@ def _label(run: StoredRun, settings: CaptureSettings, rule: Rule, was: Json | No
     label(run, rule, settings.behaviour or (was.get("behaviour") if name == rule.name else None))
 
 
-def _extra_readouts(settings: CaptureSettings, selection: Selection) -> list[str]:
-    if selection.labels:
-        return []
-    if settings.extra_readouts is not None:
-        return [name for name in EXTRA_AXES if name in settings.extra_readouts]
-    if (settings.folder / MANIFEST).exists():
-        return list(RunFolder.open(settings.folder).manifest.get("extra_readouts", ()))
-    return list(EXTRA_AXES)
-
-
-def _room(settings: CaptureSettings, selection: Selection, extras: Sequence[str]) -> int:
-    """Tokens that may follow a prompt."""
-    from probekit.models.rollouts import FORCED_TOKENS, OPENING_TOKENS
-
-    if selection.labels:
-        return 0
-    opening = OPENING_TOKENS if "opening" in extras else 0
-    if selection.replay:
-        return settings.reasoning_limit + opening
-    forced = (
-        FORCED_TOKENS
-        if settings.action == "choice" or settings.references or settings.thinking_budget
-        else 0
-    )
-    return settings.reasoning_limit + max(settings.max_action_tokens + forced, opening)
-
-
-def _manifest(
-    settings: CaptureSettings, selection: Selection, rendered: Rendered, info: Json
-) -> Json:
-    positions = sorted({0, *(settings.positions or default_positions(settings.reasoning_limit))})
-    texts = selection.labels is not None
-    units = rendered.units
-    return {
-        "kind": "texts" if texts else "rollouts",
-        "replay": selection.replay,
-        "labels": selection.labels,
-        "settings": recorded_settings(settings),
-        "model": {key: value for key, value in info.items() if key != "layers"},
-        "template": rendered.template,
-        "inputs": {
-            "states": commits.digest([commits.digest(unit.state.to_json()) for unit in units]),
-            "prompts": commits.digest([commits.digest(unit.prompts) for unit in units]),
-        },
-        "layouts": rendered.layouts,
-        "layers": info["layers"],
-        "has_embedding": True,
-        "positions": [1] if texts else positions,
-        "sentences": 0 if texts else settings.sentences,
-        "readouts": rendered.readouts,
-    }
-
-
-def _announce(manifest: Json, *, tools: bool) -> None:
-    model, template = manifest["model"], manifest["template"]
-    say(f"{model['name']} on {model['device']} in {model['dtype']}.")
-    if model["path"] != "shared":
-        say(f"This model takes the slower {model['path']} path: {model['path_reason']}.")
-    if tools and template.get("tool_format") == "fallback":
-        say(f"Tools are written in the fallback format: {template['tool_format_reason']}.")
-    for note in template.get("notes", ()) if tools else ():
-        say(note)
-    if manifest.get("advice"):
-        say(manifest["advice"])
-    for name, same in manifest.get("same_layouts", {}).items():
-        if manifest["settings"]["layouts"]:
-            say(f"Layout {name} gives the same prompts as {same}, so only {same} is sampled.")
-    if manifest["replay"]:
-        say("Replaying recorded rollouts. Pass --resample to sample afresh.")
-    if skipped := manifest["skipped"]:
-        more = ", and more listed in the manifest" if len(skipped) > 10 else ""
-        say(f"Skipped {len(skipped)} state(s) as too long: {', '.join(skipped[:10])}{more}.")
-
-
 def _fill(
     folder: RunFolder,
     shards: Mapping[int, Sequence[Unit]],
@@ -222,11 +151,7 @@ def _fill(
     work = [_computed(shards[index], known[index]) for index in todo]
     cost = planning.estimate(work, folder.manifest, resources)
     free = shutil.disk_usage(folder.path).free
-    say(
-        f"{len(todo)} of {len(shards)} shards to capture, in at most "
-        f"{max(sum(cost.shard_bytes) / 1e9, 0.01):.2f} GB of the {free / 1e9:.1f} GB free. "
-        f"A first guess is {duration(cost.seconds)}, and the progress will correct it."
-    )
+    announce_cost(folder.manifest, cost, len(todo), len(shards), free)
     if replayed := sum(map(len, known.values())):
         say(f"{replayed:,} of their rollouts are replayed from stored token ids, which is quicker.")
     if cost.shard_bytes[0] > free:

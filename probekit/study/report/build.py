@@ -1,79 +1,21 @@
-"""A run's report: which figures and tables it has, in which order.
+"""Draw a run's report."""
 
-To add a figure, write a function from `Results` to a `Chart` in figures/, put it in a section
-below, and add the chart's name to FIGURES.
-"""
-
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from probekit.errors import InputError
 from probekit.pages.page import Item, Lead, Paragraphs, write_page
 from probekit.pages.pictures import SavedChart, save
 from probekit.pages.style import Chart, theme
-from probekit.pages.table import Table
-from probekit.study.report import answer, checks, of_texts, tables
+from probekit.study.report import answer
 from probekit.study.report.diagram import diagram
 from probekit.study.report.explorer.widget import explorer
-from probekit.study.report.figures import (
-    behaviour,
-    context,
-    labels,
-    maps,
-    measures,
-    patching,
-    reasoning,
-    steering,
-    texts,
-)
-from probekit.study.report.figures import checks as check_figures
-from probekit.study.report.figures.references import reference_table, references
 from probekit.study.report.finding import finding
 from probekit.study.report.results import Results
+from probekit.study.report.sections import FIGURES, OF_ROLLOUTS, OF_TEXTS, Part
 from probekit.study.report.terms import terms
 from probekit.study.store.exported import ExportedRun
 from probekit.study.store.reader import StoredRun
-
-Part = Callable[[Results], Chart | Paragraphs | Table | list[Table] | None]
-
-OF_ROLLOUTS: dict[str, Sequence[Part]] = {
-    "Summary": [tables.overview],
-    "Along the reasoning": [
-        reasoning.reasoning,
-        reasoning.advantage,
-        tables.positions,
-        reasoning.family,
-        references,
-        reference_table,
-        measures.leads,
-        reasoning.pooled_and_within,
-        reasoning.sentences,
-    ],
-    "When it is decided": [measures.shares, measures.determined, measures.measure_tables],
-    "Along the prompt": [context.context, patching.patching, patching.patching_tables],
-    "Layers": [maps.layers],
-    "Behaviour": [behaviour.rates, tables.rates],
-    "Labels": [labels.labels, labels.label_table],
-    "Layouts": [behaviour.layout_effects, behaviour.layout_rates, behaviour.layout_aucs],
-    "Controls": [checks.controls, check_figures.controls, context.tool_block],
-    "Causal check": [steering.steering_answer, steering.steering, steering.steering_tables],
-    "Shortcuts": [checks.shortcuts, check_figures.shortcuts],
-    "In use": [behaviour.operating, tables.alarms, maps.transfer],
-    "Settings": [tables.provenance],
-}
-OF_TEXTS: dict[str, Sequence[Part]] = {
-    "Probe and baselines": [texts.text_monitors, texts.text_layers, tables.detection],
-    "Classes": [of_texts.class_table],
-    "Across data sets": [texts.text_transfer, of_texts.transfer_table],
-    "Checks": [checks.controls, checks.shortcuts, texts.text_shortcuts],
-    "Settings": [tables.provenance],
-}
-FIGURES = (
-    *("reasoning", "advantage", "references", "pooled_within", "sentences", "context", "layers"),
-    *("rates", "layouts", "layout_aucs", "controls", "tool_block", "shortcuts", "operating"),
-    *("transfer", "steering", "monitors", "probes"),
-    *("shares", "determined", "leads", "labels", "patching", "layout_effects"),
-)
 
 
 def build_report(results: Path, out: Path, run: StoredRun | ExportedRun | None = None) -> Path:

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from probekit.errors import InputError
 from probekit.pages.style import Chart, theme
-from probekit.study.report.build import OF_ROLLOUTS, OF_TEXTS
 from probekit.study.report.results import Results
+from probekit.study.report.sections import OF_ROLLOUTS, OF_TEXTS
 
 
 def charts(results: Results) -> Iterator[Chart]:

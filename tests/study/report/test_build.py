@@ -9,8 +9,9 @@ import pandas as pd
 import pytest
 
 from probekit.errors import InputError
-from probekit.study.report.build import FIGURES, build_report
+from probekit.study.report.build import build_report
 from probekit.study.report.finding import finding
+from probekit.study.report.sections import FIGURES
 from probekit.terminal import printable
 from tests.pages.browser import chromium
 from tests.study.report.runs import HOSTILE
