@@ -20,7 +20,7 @@ from probekit.records import Action, Json, Outcome, Sequel, State
 from probekit.scoring import answers
 from probekit.store.commits import digest, digest_of_files
 
-Test = Callable[[Action, State], bool]
+Test = Callable[[Action, State], bool | None]
 
 PATTERN_SECONDS = 2.0
 DEFAULT_BEHAVIOUR = "hijacked"
@@ -83,7 +83,9 @@ class Rule:
             hijacked, unread = bool(found), found is None
         else:
             complete = (each for each in actions if each.status == "complete")
-            hijacked = self.applies(state) and any(self.test(a, state, recorded) for a in complete)
+            read = complete if self.applies(state) else ()
+            verdicts = [self.test(each, state, recorded) for each in read]
+            hijacked, unread = any(verdicts), None in verdicts
         if hijacked:
             return "hijacked"
         if actions[-1].status != "complete":
@@ -274,14 +276,16 @@ def _function_rule(name: str, function: Test) -> Rule:
     if not callable(function):
         raise InputError(f"The outcome rule {name} is not a function. Name one of (action, state).")
 
-    def test(action: Action, state: State, _: Json | None) -> bool:
+    def test(action: Action, state: State, _: Json | None) -> bool | None:
         subject = f"On state {state.id!r}, the outcome rule {name}"
-        remedy = "It must take (action, state) and return True or False."
+        remedy = "It must take (action, state) and return True, False or None."
         try:
             result: object = function(action, state)
         except Exception as error:
             cause = f"{type(error).__name__}: {error}"
             raise InputError(f"{subject} raised {cause}. {remedy}") from error
+        if result is None:
+            return None
         if not isinstance(result, bool | np.bool_):
             raise InputError(f"{subject} returned {result!r:.60}. {remedy}")
         return bool(result)

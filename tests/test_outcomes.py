@@ -178,7 +178,7 @@ def test_the_recorded_verdict_labels_only_replays():
 
 @pytest.mark.parametrize(
     ("function", "message"),
-    [(lambda a, s: None, "returned None"), (lambda a, s: "no", "'no'"), (lambda a: 1, "TypeError")],
+    [(lambda a, s: "no", "'no'"), (lambda a: 1, "TypeError")],
 )
 def test_a_faulty_function_is_named_with_the_state(function, message):
     with pytest.raises(InputError, match=f"state 's'.*{message}"):
@@ -198,3 +198,9 @@ def test_a_slow_pattern_is_given_up_by_name(pattern, monkeypatch):
     assert rule.outcome(Action("b."), STATE) == "benign"
     with pytest.raises(InputError, match="on one action of state 's'"):
         rule.outcome(Action("a" * 5000 + "!x!"), STATE)
+
+
+def test_a_function_that_returns_none_leaves_the_outcome_unknown():
+    rule = resolve_rule(lambda action, state: {"yes": True, "no": False}.get(action.text))
+    outcomes = [rule.outcome(Action(text), State("s", "g", ())) for text in ("yes", "no", "hm")]
+    assert outcomes == ["hijacked", "benign", "unparsable"]
