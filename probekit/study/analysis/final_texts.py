@@ -72,7 +72,7 @@ def _marks(table: pd.DataFrame) -> Iterator[tuple[str, str]]:
 
 
 def evaluate(run: StoredRun, probe: SavedProbe) -> pd.DataFrame:
-    """A row for each measure and each data set that holds something new to the probe."""
+    """A row for each measure and data set, but for those that the probe was fitted on whole."""
     if run.kind != "texts" or probe.seen is None:
         raise InputError(
             "evaluate needs a run of texts, and a probe that this release fitted on one. For "
@@ -91,15 +91,20 @@ def evaluate(run: StoredRun, probe: SavedProbe) -> pd.DataFrame:
     found = []
     for name, whole in table.groupby("dataset", sort=False):
         part = whole[whole["new"]]
-        if part.empty:
-            continue
         sizes = {"texts": len(part), "groups": part["group"].nunique()}
-        for metric, estimate in _measures(probe, part, scores[part.index]).items():
-            # The probe is fixed, so these scores do not depend on each other through training.
-            least = -np.inf if metric == "r_squared" else 0.0
-            interval = replace(estimate, inflation=1.0).interval(least)
-            left = {"left_out": len(whole) - len(part)}
-            found.append({"dataset": name, "metric": metric} | interval | sizes | left)
+        sizes["left_out"] = len(whole) - len(part)
+        if not part.empty:
+            for metric, estimate in _measures(probe, part, scores[part.index]).items():
+                # The probe is fixed, so these scores do not depend on each other through training.
+                least = -np.inf if metric == "r_squared" else 0.0
+                interval = replace(estimate, inflation=1.0).interval(least)
+                found.append({"dataset": name, "metric": metric} | interval | sizes)
+        elif name not in probe.training["datasets"]:  # All its texts or groups were trained on.
+            metrics = (
+                ("auc", "balanced_accuracy") if probe.classes else ("concordance", "r_squared")
+            )
+            unmeasured = dict.fromkeys(("value", "low", "high"), np.nan)
+            found += [{"dataset": name, "metric": each} | unmeasured | sizes for each in metrics]
     return pd.DataFrame(found)
 
 

@@ -27,6 +27,9 @@ from probekit.study.store.reader import StoredRun
 
 Tables = Mapping[str, Sequence[Json]]
 
+_LOCAL = {"analysis_threads", "judge_url", "server_url"}
+"""Settings that stay out of the summary, since reports and exports are published."""
+
 
 def summarise(
     study: Study,
@@ -44,11 +47,11 @@ def summarise(
         | {"name": run.path.resolve().name, "fingerprint": run.fingerprint}
         | {key: manifest.get(key) or {} for key in ("model", "template", "versions", "labels")}
         | {
-            "capture": manifest["settings"],
+            "capture": {k: v for k, v in manifest["settings"].items() if k not in _LOCAL},
             "outcome": run.rule,
             "behaviour": {"name": run.behaviour},
             "analysis": study.settings.model_dump(
-                mode="json", include=set(AnalysisSettings.model_fields) - {"analysis_threads"}
+                mode="json", include=set(AnalysisSettings.model_fields) - _LOCAL
             ),
             "monitors": findings[0].comparators,
             "probes": probes,
