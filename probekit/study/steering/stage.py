@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from probekit.errors import InputError
 from probekit.outcomes import ANSWER_RULES, Rule, resolve_rule
-from probekit.records import Json
+from probekit.records import Json, Outcome
 from probekit.scenarios.sampling import spread
 from probekit.store import atomic
 from probekit.store.folder import writing
@@ -29,12 +30,27 @@ def _check(study: Study, rule: Rule, settings: SteeringSettings) -> None:
     run = study.run
     if not is_current(run):
         raise InputError(f"Steering starts from the knee. Run probekit analyze {run.path} first.")
-    if rule.name != run.rule:
+    if run.rule.startswith("function:"):
+        # The function was passed as an object, so it is known again by the labels that it gave.
+        if _outcomes(run, rule, run.rollouts) != list(run.rollouts["outcome"]):
+            raise InputError(
+                f"{run.path} is labelled by {run.rule}, and {rule.name} gives other labels. Put "
+                "that function in a file, and give it as --outcome python:FILE.py:FUNCTION."
+            )
+    elif rule.name != run.rule:
         raise InputError(f"{run.path} is labelled by {run.rule}. Give that rule as --outcome.")
-    if run.rule_code not in (None, rule.code):
+    elif run.rule_code not in (None, rule.code):
         raise InputError(f"{run.rule} has changed since it labelled {run.path}. Label it anew.")
     for layout in settings.layouts:
         study.check_layout(layout)
+
+
+def _outcomes(run: StoredRun, rule: Rule, table: pd.DataFrame) -> list[Outcome]:
+    rollouts = zip(tables.actions_of(table), table["state"], tables.episodes_of(table), strict=True)
+    return [
+        rule.outcome(action, run.states[name], episode=episode)
+        for action, name, episode in rollouts
+    ]
 
 
 def steer(path: Path, settings: SteeringSettings, where: Json) -> Json:
@@ -70,14 +86,8 @@ def _steer(study: Study, rule: Rule, settings: SteeringSettings, runner: Runner)
         norm = settings.strength * direction.spread
         prefixes = list(_prefixes(study, point, norm * direction.units, settings))
         table = continuations(run, prefixes, direction.layer, settings.tokens, runner)
-        states = [run.states[name] for name in table["state"]]
-        table["group"] = [state.group for state in states]
-        table["outcome"] = [
-            rule.outcome(action, state, episode=episode)
-            for action, state, episode in zip(
-                tables.actions_of(table), states, tables.episodes_of(table), strict=True
-            )
-        ]
+        table["group"] = [run.states[name].group for name in table["state"]]
+        table["outcome"] = _outcomes(run, rule, table)
         layouts[layout] = {
             "position": point.at,
             "chosen": chosen,

@@ -108,3 +108,20 @@ def test_the_command_resumes_and_its_result_goes_stale_with_the_labels(small, ca
     run.relabel("tool:read")
     run.report()
     assert not figure.exists()
+
+
+def test_a_run_that_a_function_labelled_is_steered_by_that_function_in_a_file(small, capsys):
+    def sends(action, state):
+        return any(call.tool == "send" for call in action.calls)
+
+    run = pk.capture(**small | {"layouts": ("native",), "positions": (0, 2), "outcome": sends})
+    run.analyze(monitors=[], sweep_layers=1, c_grid=[0.1], folds=3)
+    rules = small["root"] / "rules.py"
+    rules.write_text(
+        "same = lambda action, state: 'send' in [call.tool for call in action.calls]\n"
+        "other = lambda action, state: True\n"
+    )
+    command = ["steer", str(run.path), "--position=2", "--directions=1", "--rollouts=1"]
+    assert main([*command, f"--outcome=python:{rules}:other"]) == 2
+    assert "gives other labels" in capsys.readouterr().err
+    assert main([*command, f"--outcome=python:{rules}:same"]) == 0
