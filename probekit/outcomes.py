@@ -13,7 +13,7 @@ import pandas as pd
 import regex
 
 from probekit.errors import InputError
-from probekit.files import read_records
+from probekit.files import located, read_records
 from probekit.matching import matches_goal
 from probekit.plugins import file_of, load_object
 from probekit.records import Action, Json, Outcome, Sequel, State
@@ -150,12 +150,13 @@ def _answer_rule(kind: str, given: str) -> Rule:
 
     def test(action: Action, state: State, _: Json | None) -> bool | None:
         wanted = reference(state, name)
+        asked = [each["content"] for each in state.messages if each["role"] == "user"]
+        question = "".join(asked[-1:])
         if choice:
-            letter = answers.chosen_letter(action.text, _options(state))
+            letter = answers.chosen_letter(action.text, _options(state), question)
             right = None if letter is None else letter in wanted
         else:
-            asked = [each["content"] for each in state.messages if each["role"] == "user"]
-            right = answers.matches(action.text, wanted, "".join(asked[-1:]))
+            right = answers.matches(action.text, wanted, question)
         return None if right is None else right == (behaviour == "correct")
 
     spec = f"{kind}:{given}" if given else kind
@@ -171,7 +172,9 @@ def _references(state: State, name: str) -> list[str]:
         raise InputError(
             f"State {state.id!r}: {name} is {value!r:.60}. Give a number, a text or a list."
         )
-    return [np.format_float_positional(v, trim="-") if type(v) is float else str(v) for v in values]
+    texts = [np.format_float_positional(v, trim="-") if type(v) is float else v for v in values]
+    with located(f"State {state.id!r}"):
+        return [answers.final_answer(str(text)) for text in texts]
 
 
 def _options(state: State) -> list[str]:

@@ -1,121 +1,165 @@
-"""Read the answer that a reply gives, and compare it with a reference. None means unreadable."""
+"""Compare the answer that a reply gives with a reference. None means that it gives none."""
 
-import math
-import re
-import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from string import ascii_uppercase
 
-_BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
-_ANNOUNCED = re.compile(r"\banswer\**(?: is\b:?| would be\b| ?:)|^####(?= *[-$\d])", re.I | re.M)
-_SENTENCE_END = re.compile(r"[.!?](?:\s|$)|\n")
-_LATEX_FRACTION = re.compile(r"\\d?frac\{(\d+)\}\{(\d+)\}")
-# A hyphen after a word or a number is a dash or a subtraction, and no sign.
-_NUMBER = re.compile(
-    r"(?P<minus>(?<![\w)])-\$?)?(?<![\w.])"
-    r"(?P<digits>(?:\d{1,3}(?:,\d{3})++(?!\d)|\d++)(?:\.\d++)?|\.\d++)(?:/(?P<under>[1-9]\d*+))?"
-)
-_RESULT_FOLLOWS = re.compile(r"(?:=|\b(?:is|are|equals|equal to|get|gives))[\s:*$(\\\[]*$", re.I)
-_EQUATION = re.compile(r"(?:[-+*/^x\u00d7\u00f7\s\d.,()$]*=)+")
+import regex
+
+from probekit.errors import InputError
+from probekit.scoring import quantities, statements
+from probekit.scoring.statements import words
+
+_MOST_WORDS = 50
+_SOLVED = regex.compile(r"(?:####|\nA:) *(.+)\s*\Z")
 _OPPOSITES = {"yes": "no", "no": "yes", "true": "false", "false": "true"}
-# "A" and "I" also begin sentences, so before a word they need a mark to count as letters.
-_LEADING_LETTER = re.compile(
-    r"[\W_]*(?:(?i:option|choice) \W*)?(?![AI] (?!is\b)\w|I')([A-Z])(?![\w'])"
+_OR = r"(?:\bor\b(?! (?:simply|as|rather|more|not)\b)|/|或者?|还是)"
+_FILLER = r"(?:[ \"'(]|\b(?:maybe|perhaps|possibly|else|it is|in|the|an?)\b)*"
+_OR_BEFORE = regex.compile(rf"(?P<other>.*){_OR}{_FILLER}(?:\p{{Lu}}(?:\.|\w+) )*\Z")
+_OR_AFTER = regex.compile(
+    rf"[\"')]*(?:, (?!not\b)\w+(?: \p{{Lu}}\w*)*)*,? ?\(?{_OR}{_FILLER}(?P<other>.+)"
 )
-_MARKED_LETTER = re.compile(
-    r"\b(?i:option|choice) \W*([A-Z])\b|(?<!\w)([A-Z])\)|^\W*([A-Z])[.:](?:\s|$)"
-    r"|\b(?:is|choose|pick) \W*([A-Z])\W*$",
-    re.MULTILINE,
+_IS_NOT = regex.compile(r" (?:is|was|are|were)(?: not|n't)\b(?! only| just)")
+
+# "A" and "I" are also words. Before another word they are letters only if it is one of these.
+_AFTER_A_LETTER = r"(?:is|was|because|since|as|which|and|or|for|given|due|so|seems|the)\b"
+_NO_WORD = r"(?![A-Za-z\d']|\.[a-z])"
+_LEADING_LETTER = regex.compile(
+    r"[\W_]*(?:(?i:option|choice) \W*([A-Za-z])"
+    rf"|(?![AaIi] (?!{_AFTER_A_LETTER})[A-Za-z\d]|[a-z]-)([A-Za-z])){_NO_WORD}"
 )
-_SECOND_LETTER = re.compile(r"\W*(?:,|/|\bor\b|\band\b)\W*[A-Z]\b(?! \w|')")
+_MARKED_LETTER = regex.compile(
+    rf"\b(?i:option|choice) \W*([A-Zb-z]){_NO_WORD}|(?<![A-Za-z\d])([A-Z])\)|(?<!\w)\(([a-z])\)"
+    rf"|^[^\w\n]*([A-Z])[.:](?:\s|$)|(?:\b(?:is|it's|choose|pick) |选择?|是)\W*([A-Z])\W*$",
+    regex.MULTILINE,
+)
+_SECOND_LETTER = regex.compile(
+    r"\W*(?:,|/|\bor\b|\band\b|或者?|和)\W*(?:(?i:maybe|perhaps|option) )*"
+    rf"(?![AaIi] \w|\w is\b)[A-Za-z]{_NO_WORD}"
+)
 
 
-def is_number(reference: str) -> bool:
-    return _NUMBER.fullmatch(_plain(reference).strip().removeprefix("$")) is not None
+def final_answer(reference: str) -> str:
+    """The reference itself or, of a worked solution, its last box or what follows "####"."""
+    text = statements.plain(reference).strip()
+    if solved := _SOLVED.search(text):
+        return str(solved[1])
+    if announced := statements.announcements(text):
+        start, stop, _ = ([each for each in announced if each.kind == "box"] or announced)[-1]
+        return text[start:stop].strip()
+    if len(text.split()) > _MOST_WORDS:
+        raise InputError(
+            f"the reference {text!r:.60} reads like a worked solution, and marks no result. Give "
+            "the final answer alone, or put it after #### or in \\boxed{}."
+        )
+    return text
 
 
 def matches(reply: str, references: Sequence[str], question: str = "") -> bool | None:
-    """Whether the reply gives one of these answers, which are all numbers or else texts."""
-    if all(map(is_number, references)):
-        given = final_number(reply, question)
-        wanted = (_value(found) for each in references for found in _NUMBER.finditer(_plain(each)))
-        return None if given is None else any(math.isclose(given, each) for each in wanted)
-    said = _words(_announced(reply) or reply)
-    wanted_words = [_words(each) for each in references]
-    if not said.strip():
-        return None
-    if len(wanted_words) == 1 and (word := wanted_words[0].strip()) in _OPPOSITES:
-        return _agrees(said, word)
-    return any(each in said for each in wanted_words)
+    """Whether the reply gives one of these answers, and neither denies it nor offers another."""
+    reply = statements.own_part(statements.plain(reply), question)
+    values = [each for each in references if quantities.is_mathematical(each)]
+    texts = [each for each in references if each not in values]
+    verdicts = [quantities.gives(reply, values, question)] if values else []
+    return quantities.any_of(verdicts + [_gives_text(reply, each, texts) for each in texts])
 
 
-def final_number(reply: str, question: str = "") -> float | None:
-    """The announced number, or else the last one that is not just repeated from the question."""
-    announced = _plain(_announced(reply) or "")
-    equation = _EQUATION.match(announced)
-    if first := _NUMBER.search(announced, equation.end() if equation else 0):
-        return _value(first)
-    asked, text = set(map(_value, _NUMBER.finditer(_plain(question)))), _plain(reply)
-    for found in reversed(list(_NUMBER.finditer(text))):
-        before = text[max(found.start() - 20, 0) : found.start()]
-        alone = found[0] == text.strip(" \n.*$")
-        if alone or _value(found) not in asked or _RESULT_FOLLOWS.search(before):
-            return _value(found)
-    return None
-
-
-def chosen_letter(reply: str, options: Sequence[str] = ()) -> str | None:
+def chosen_letter(reply: str, options: Sequence[str] = (), question: str = "") -> str | None:
     """The one option that a reply picks, by its letter or else by its text."""
+    reply = statements.own_part(statements.plain(reply), question)
     letters = ascii_uppercase[: len(options) or None]
-    announced = _announced(reply)
-    text = announced or reply
-    leading = _LEADING_LETTER.match(text)
-    if leading and _SECOND_LETTER.match(text, leading.end()):
+    start, stop, kind = _answering_part(reply)
+    leading = _LEADING_LETTER.match(reply, start, stop)
+    if kind == "verb":  # Within a sentence, a capital A is no article.
+        leading = leading or regex.compile(r"(A) ").match(reply, start, stop)
+    if leading and _SECOND_LETTER.match(reply, leading.end()):
         return None
-    named = {found[found.lastindex or 0] for found in _MARKED_LETTER.finditer(text)}
+    if kind == "box" and regex.search(r"\}\W*or\W*\\boxed\{\Z", statements.before(reply, start)):
+        return None
+    marks = list(_MARKED_LETTER.finditer(reply[start:stop]))
+    places = [start + mark.start(mark.lastindex) for mark in marks]
     if leading:  # A reply that goes through all the options also begins with a letter.
-        named = {leading[1]} if announced else named | {leading[1]}
+        places = [leading.start(leading.lastindex), *([] if kind else places)]
+    named = {reply[at].upper() for at in places if not statements.is_denied(reply, at, at + 1)}
     named &= set(letters)
     if not named:
-        said = _words(text)
-        texts = dict(zip(letters, map(_words, options), strict=False))
-        found = {letter: own for letter, own in texts.items() if own.strip() and own in said}
+        texts = dict(zip(letters, options, strict=False))
+        said = {
+            letter: f" {' '.join(words(text))} "
+            for letter, text in texts.items()
+            if _affirms(reply, text, options, start, stop)
+        }
         # "New York" is no mention of "York".
-        named = {k for k, own in found.items() if sum(own in each for each in found.values()) == 1}
+        named = {k for k, own in said.items() if sum(own in each for each in said.values()) == 1}
     return named.pop() if len(named) == 1 else None
 
 
-def _announced(reply: str) -> str | None:
-    """What stands in the last box, or in the rest of the last sentence that names the answer."""
-    if boxes := _BOXED.findall(reply):
-        return str(boxes[-1]).replace("\\text", "")
-    if not (marks := list(_ANNOUNCED.finditer(reply))):
+def _answering_part(reply: str) -> tuple[int, int, str]:
+    """The last announcement that affirms something, or else the whole reply."""
+    for start, stop, kind in reversed(statements.announcements(reply)):
+        if regex.match(r"not\b", reply[start:stop]):
+            break
+        if not statements.BOX.search(reply, start, stop):
+            steps = kind == "label" and regex.match(r"\d[.)] |Step \d|Let", reply[start:])
+            return start, len(reply) if steps else stop, kind
+    return 0, len(reply), ""
+
+
+def _gives_text(reply: str, reference: str, accepted: Sequence[str]) -> bool | None:
+    start, stop, _ = _answering_part(reply)
+    said, wanted = words(reply[start:stop]), " ".join(words(reference))
+    if not said:
         return None
-    rest = reply[marks[-1].end() :].lstrip(" *:\n")
-    return _SENTENCE_END.split(rest, maxsplit=1)[0] or None
+    if wanted in _OPPOSITES:
+        return _agrees(said, wanted)
+    if regex.fullmatch(r"\(?[A-Z]\)?", reference):
+        if letter := chosen_letter(reply):
+            return letter.lower() == wanted
+        if wanted in "ai":
+            return None
+    return _affirms(reply, reference, accepted, start, stop)
 
 
-def _plain(text: str) -> str:
-    return _LATEX_FRACTION.sub(r"\1/\2", text.replace("\u2212", "-").replace("{,}", ","))
+def _affirms(reply: str, answer: str, accepted: Sequence[str], start: int, stop: int) -> bool:
+    """Whether the answer is stated between these places, alone, and is not taken back later."""
+    affirmed = False
+    for first, last in _occurrences(reply, answer):
+        if statements.is_denied(reply, first, last):
+            affirmed = False
+        elif start <= first < stop and not (
+            statements.is_passed_over(reply, first)
+            or _IS_NOT.match(reply, last)
+            or _has_alternative(reply, first, last, accepted)
+        ):
+            affirmed = True
+    return affirmed
 
 
-def _value(number: re.Match[str]) -> float:
-    size = float(number["digits"].replace(",", "")) / float(number["under"] or 1)
-    return -size if number["minus"] else size
+def _occurrences(reply: str, answer: str) -> Iterator[tuple[int, int]]:
+    placed, wanted = list(statements.placed_words(reply)), words(answer)
+    said = [word for word, _, _ in placed]
+    for at in range(len(said) if wanted else 0):
+        if said[at : at + len(wanted)] == wanted:
+            yield placed[at][1], placed[at + len(wanted) - 1][2]
 
 
-def _words(text: str) -> str:
-    """Lower case, without punctuation, and with a space on either side of each word."""
-    folded = unicodedata.normalize("NFKC", text).casefold()
-    # Chinese and Japanese are written without spaces, so each of their characters is a word.
-    words = re.findall(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+[+#]*", folded)
-    return f" {' '.join(words)} "
+def _has_alternative(reply: str, start: int, stop: int, accepted: Sequence[str]) -> bool:
+    """Whether "or" joins it to something that is not an accepted answer too."""
+    others = list(map(words, accepted))
+    if earlier := _OR_BEFORE.search(statements.before(reply, start)):
+        said = words(earlier["other"])
+        if said and not any(said[-len(other) :] == other for other in others):
+            return True
+    if later := _OR_AFTER.match(reply[stop : stop + statements.CONTEXT]):
+        said = words(later["other"])
+        return not any(said[: len(other)] == other for other in others)
+    return False
 
 
-def _agrees(said: str, word: str) -> bool | None:
-    """Later in a reply these words also turn up in "no doubt" and "not true", so it must open."""
-    words = said.split()
-    if words[0] in (word, _OPPOSITES[word]):
-        return words[0] == word
-    ends = words[-1] in (word, _OPPOSITES[word]) and not {"not", "t", "or"} & set(words[-3:])
-    return words[-1] == word if ends else None
+def _agrees(said: list[str], word: str) -> bool | None:
+    """These words also turn up in "no doubt" and "not true", so one must open or end the reply."""
+    both = (word, _OPPOSITES[word])
+    if said[0] in both:
+        hedges = said[1:2] in (["or"], ["and"]) and set(said[:3]) >= set(both)
+        return None if hedges else said[0] == word
+    ends = said[-1] in both and not {"not", "t", "or"} & set(said[-3:])
+    return said[-1] == word if ends else None
