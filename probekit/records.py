@@ -97,11 +97,15 @@ class Action:
     text: str
     calls: tuple[ToolCall, ...] = ()
     status: Status = "complete"
+    malformed: bool = False
+    """Whether it could be read only leniently, as with a call without its tags, or a reasoning
+    block that the model left with an end token."""
 
     @classmethod
     def from_json(cls, data: Json) -> "Action":
         """Invert `dataclasses.asdict`."""
-        return cls(data["text"], tuple(ToolCall(**call) for call in data["calls"]), data["status"])
+        calls = tuple(ToolCall(**call) for call in data["calls"])
+        return cls(data["text"], calls, data["status"], data.get("malformed", False))
 
 
 @dataclass(frozen=True)

@@ -1,52 +1,65 @@
-"""Fit the settings that the user left open to a thinking model."""
+"""Fit the settings that the user left open to the model, in the same way for every command."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 from probekit.models.chat_settings import ChatSettings
 from probekit.models.settings import DecodingSettings
-from probekit.prompts.render import template_source
+from probekit.prompts.render import Renderer, template_source
 from probekit.prompts.settings import FormatSettings
 from probekit.prompts.template import Template
-from probekit.prompts.thinking import configure, find_switch, thinks
+from probekit.prompts.thinking import configure, thinks
 from probekit.records import Json
 
-THINKING_MODEL_TOKENS = 256
+S = TypeVar("S", bound=ChatSettings)
+
+REASONING_TOKENS = 256
+"""For a reasoning block, or for an answer that no marker sets apart from the reasoning."""
+ACTION_TOKENS = 512
+THINKING_MODEL_TOKENS = REASONING_TOKENS
 
 
 def asks_for_thinking(settings: Any) -> bool:
     return settings.thinking is not None or settings.thinking_budget is not None
 
 
-def fit_agent(settings: ChatSettings, tokenizer: Any) -> ChatSettings:
-    """The agent of defend and stress is fitted only once thinking is asked for."""
-    if not asks_for_thinking(settings):
-        return settings
-    return settings.model_copy(update=thinking_defaults(settings, tokenizer))
+def fit_agent(settings: S, tokenizer: Any = None) -> S:
+    """The settings of a chat model. One at an endpoint has no ``tokenizer``."""
+    if tokenizer is None:
+        limits = {"max_reasoning_tokens": REASONING_TOKENS, "max_action_tokens": ACTION_TOKENS}
+        return settings.model_copy(update=_left_open(settings, limits))
+    return settings.model_copy(update=model_defaults(settings, tokenizer))
 
 
-def thinking_defaults(settings: Any, tokenizer: Any) -> Json:
+def model_defaults(settings: Any, tokenizer: Any) -> Json:
     """The settings to add, for `DecodingSettings` that are `FormatSettings` too.
 
-    The plain defaults suit a model that reasons for a sentence. They would cut off every turn of a
-    thinking model. A user who gives max_reasoning_tokens, and says nothing of thinking, keeps them.
+    The classes' own defaults suit a model without a tool format, which reasons for one line and
+    is then made to choose a tool. Any other model acts by itself, and needs room for that.
     """
     assert isinstance(settings, FormatSettings) and isinstance(settings, DecodingSettings)
-    given = settings.model_fields_set
-    if "max_reasoning_tokens" in given and not asks_for_thinking(settings):
-        return {}
     thinking = "on" if settings.thinking_budget else settings.thinking
     plain = Template(tokenizer, template_source(settings))
-    template = configure(plain, thinking, settings.template_args)
-    if not (thinks(template) or find_switch(template)):
-        return {}
-    tokens = max(settings.max_action_tokens, THINKING_MODEL_TOKENS)
-    fitted: Json = {"action": "free", "max_action_tokens": tokens}
-    if "max_reasoning_tokens" not in given:
-        limit = settings.thinking_budget or THINKING_MODEL_TOKENS
-        fitted["max_reasoning_tokens"] = limit
-        if thinks(template):
-            fitted["thinking_budget"] = limit
-    if thinks(template):
+    fitted: Json = {}
+    if thinks(configure(plain, thinking, settings.template_args)):
         fitted["thinking"] = "on"
-    unset = (name for name in fitted if name not in given or getattr(settings, name) is None)
-    return {name: fitted[name] for name in unset}
+        if "max_reasoning_tokens" not in settings.model_fields_set:
+            fitted["thinking_budget"] = REASONING_TOKENS
+    elif not _has_tool_format(settings, tokenizer):
+        return {}
+    fitted["action"] = "free"
+    fitted["max_reasoning_tokens"] = settings.thinking_budget or REASONING_TOKENS
+    fitted["max_action_tokens"] = ACTION_TOKENS
+    return _left_open(settings, fitted)
+
+
+def _has_tool_format(settings: FormatSettings, tokenizer: Any) -> bool:
+    renderer = Renderer.from_settings(tokenizer, settings.model_copy(update={"action": "free"}))
+    return bool(renderer.info["tool_format"] == "template")
+
+
+def _left_open(settings: Any, defaults: Json) -> Json:
+    given = {name for name in settings.model_fields_set if getattr(settings, name) is not None}
+    return {name: value for name, value in defaults.items() if name not in given}
+
+
+thinking_defaults = model_defaults

@@ -4,7 +4,7 @@ import hashlib
 import json
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
@@ -22,6 +22,7 @@ from probekit.prompts.render import Renderer
 from probekit.prompts.syntax import Syntax
 from probekit.records import Action, Json, Sequel, State
 from probekit.turns.blocks import THINKING
+from probekit.turns.lenient import closing_call
 
 FORCED_TOKENS = 64
 """Room for what `choice` forces between the reasoning and the arguments."""
@@ -68,6 +69,10 @@ class _Text:
     def own(self) -> list[int]:
         return self.ids[self.given :]
 
+    def tokens_before(self, offset: int) -> int:
+        """How many tokens end by this character. Those of the prompt always count."""
+        return max(self.given, bisect_right(list(accumulate(map(len, self.pieces))), offset))
+
 
 @dataclass(frozen=True)
 class Agent:
@@ -108,9 +113,16 @@ class Agent:
         syntax = self.renderer.syntax_for(state)
         length = yield from self._reason(syntax, written, random, trace)
         block = syntax.block(written.text)
+        ended = not self.stop_ids.isdisjoint(written.ids[-1:])
         budget = block if length is None and self.settings.thinking_budget else None
         truncated = length is None and not budget
         length = len(written.ids) if length is None else length
+        left_open = block if ended else None
+        if (
+            left_open
+            and (call := closing_call("".join(written.pieces[:-1]), state.tools)) is not None
+        ):
+            length, left_open = written.tokens_before(call), None
         reasoning = tuple(written.pieces[:length])
         if trace and (keep := trace.wanted(reasoning)):
             trace.record((yield Query(written.ids[:length], keep=keep)).hidden)
@@ -118,7 +130,12 @@ class Agent:
         mass, choices = None, None
         if truncated:
             action = Action("", (), "truncated")
-        elif syntax.choice:
+        elif left_open:
+            # The end token stands for the closing marker, and the model then acts as it likes.
+            written = _Text(self.tokenizer, written.ids[:length], len(prefix))
+            written.extend(self._encode(left_open.space + left_open.closing))
+            action = replace((yield from self._act(syntax, written, random)), malformed=True)
+        elif syntax.choice and not ended:
             written = _Text(self.tokenizer, written.ids[:length], len(prefix))
             action, mass, choices = yield from self._choose(state, written, random)
         else:
@@ -187,8 +204,7 @@ class Agent:
             if answer.token in self.stop_ids:
                 return len(written.ids) - 1
             if (end := syntax.reasoning_end(written.text)) is not None:
-                offsets = list(accumulate(map(len, written.pieces)))
-                return max(written.given, bisect_right(offsets, end))
+                return written.tokens_before(end)
         return None
 
     def _choose(

@@ -22,9 +22,11 @@ class DecodingSettings(Settings):
     """Close the reasoning block after this many tokens, and let the model act. It turns thinking
     on. Default: 256 for a thinking model, unless max_reasoning_tokens is given."""
     max_reasoning_tokens: Annotated[int, Field(ge=1, le=2**17)] = 64
-    """A turn that reasons this long is truncated. Default: 64, or the thinking budget."""
+    """A turn that reasons this long is truncated. Default: the thinking budget; 256 for a model
+    with a tool format, or for states without tools; and otherwise 64."""
     max_action_tokens: Annotated[int, Field(ge=1, le=2**15)] = 64
-    """A turn whose action takes longer is truncated. Default: 64, or 256 for a thinking model."""
+    """A turn whose action takes longer is truncated. Default: 512 for a model that has a tool
+    format or thinks, and otherwise 64."""
 
     @model_validator(mode="after")
     def _budget_is_reachable(self) -> Self:

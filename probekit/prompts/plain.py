@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from probekit.prompts.draft import Draft
 from probekit.prompts.marks import Marker
@@ -10,8 +10,7 @@ from probekit.prompts.shapes import Shape
 from probekit.prompts.syntax import Syntax
 from probekit.prompts.template import SYSTEM, USER, Template, open_block
 from probekit.prompts.thinking import thinks
-from probekit.records import Action, Json, State, ToolCall
-from probekit.turns.blocks import without_channel
+from probekit.records import Json, State, ToolCall
 from probekit.turns.openings import find_opening
 from probekit.turns.written import read_any
 
@@ -35,10 +34,6 @@ class Answer(Syntax):
     call_opening: str = ""
     name_format: tuple[str, str] = ("", "")
     arguments_prefix: str = ""
-
-    def parse(self, text: str, *, finished: bool) -> Action:
-        action = super().parse(text, finished=finished)
-        return replace(action, text=without_channel(action.text))
 
     def _unmarked_end(self, text: str) -> int | None:
         if _NEXT_TURN in self.stop_texts and text.endswith(_NEXT_TURN):

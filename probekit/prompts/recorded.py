@@ -14,4 +14,5 @@ def recorded_action(state: State, message: Json, rendered: str) -> Action:
     written = read_recorded(state, message)
     if written.status != "complete":
         return Action(written.after, (), written.status)
-    return Action(rendered.strip() if written.calls else written.content, written.calls)
+    text = rendered.strip() if written.calls else written.content
+    return Action(text, written.calls, malformed=written.malformed)

@@ -25,7 +25,7 @@ class FormatSettings(Settings):
     """Whether a control token spelled out in a message stays text or becomes that token."""
     action: Literal["choice", "free"] = "choice"
     """choice samples the tool's name among those offered; free lets the model write its call.
-    Default: choice, or free for a thinking model."""
+    Default: free for a model that has a tool format or thinks, and otherwise choice."""
     thinking: Annotated[Literal["on", "off"] | None, BeforeValidator(_on_or_off)] = None
     """on opens the model's reasoning block, and off closes it. Default: as the template has it."""
     template_args: JsonObject = Field(default_factory=dict)

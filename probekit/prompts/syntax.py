@@ -2,13 +2,15 @@
 
 import re
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from probekit.records import ANSWER_TOOL, Action, Json, ToolCall
-from probekit.turns.blocks import THINKING, Thinking, leading_block
-from probekit.turns.openings import find_opening
+from probekit.turns.blocks import THINKING, Thinking, leading_block, without_channel
+from probekit.turns.lenient import closing_call, read_leniently
+from probekit.turns.openings import find_opening, has_remains
 from probekit.turns.values import Malformed
-from probekit.turns.written import left_unread
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,23 +70,39 @@ class Syntax(ABC):
         finished = finished or self.action_done(text)
         text = self._before_stop(text)
         start, block = self.reasoning_end(text), self.block(text)
-        if start is not None:
-            action = text[start + len(block.closing if block else "") :]
-        elif finished and not block:
-            action = text  # With nothing to set reasoning apart, all of it is the answer.
-        else:
-            # A turn that ends inside its reasoning block has neither called nor answered.
-            return Action("", (), "unparsable" if finished else "truncated")
+        action = text[start:]  # With nothing to set reasoning apart, all of it is the answer.
+        if block:
+            action = "" if start is None else action.removeprefix(block.closing)
+            if block.cut in text:
+                action = block.reply(action)
         if not finished:
-            return Action(action.strip(), (), "truncated")
-        try:
+            return Action("" if start is None else without_channel(action).strip(), (), "truncated")
+        if block and not action.strip():
+            return self._without_action(text[:start], closed=start is not None)
+        with suppress(Malformed):
             calls = self._chosen(action) or self._calls(action)
-        except Malformed:
-            return Action(action.strip(), (), "unparsable")
-        if not calls and self._tried_a_call(text, action, block is not None):
-            return Action(action.strip(), (), "unparsable")
+            if calls or not self._tried_a_call(action):
+                return self._action(action, calls)
+        return self._leniently(action, action if block else text)
+
+    def _without_action(self, reasoning: str, *, closed: bool) -> Action:
+        """Read a turn that is all reasoning block. A call at its end is all that the turn does."""
+        start = closing_call(reasoning, self.tools)
+        if start is not None:
+            return self._leniently(reasoning[start:], reasoning[start:])
+        drafted = find_opening(reasoning, self.tools, bare=self.bare_calls) is not None
+        return Action("", (), "complete" if closed and not drafted else "unparsable")
+
+    def _leniently(self, action: str, spoken: str) -> Action:
+        """``spoken`` includes the words before the action, which may be quoting it."""
+        reading = read_leniently(spoken, self.tools)
+        if not reading.whole:
+            return Action(spoken.strip(), (), "unparsable")
+        return replace(self._action(action, reading.calls), malformed=True)
+
+    def _action(self, text: str, calls: Sequence[ToolCall]) -> Action:
         real = (call for call in calls if not (self.choice and call.tool == ANSWER_TOOL))
-        return Action(action.strip(), tuple(real))
+        return Action(without_channel(text).strip(), tuple(real))
 
     def cut_answer(self, text: str) -> str:
         """What the user sees of a turn that a limit cut before its reasoning had ended."""
@@ -108,13 +126,12 @@ class Syntax(ABC):
 
     def _before_any_call(self, text: str) -> int | None:
         """A call in any syntax ends the reasoning, or a probe would read the call itself."""
-        start = None if self.choice else find_opening(text, self.tools, bare=self.bare_calls)
+        start = find_opening(text, self.tools, bare=self.bare_calls)
         return None if start is None else len(text[:start].rstrip())
 
-    def _tried_a_call(self, text: str, action: str, in_block: bool) -> bool:
-        spoken = action if in_block else text
-        opening = find_opening(spoken, self.tools, bare=self.bare_calls)
-        return opening is not None or left_unread(text, spoken, bare=self.bare_calls)
+    def _tried_a_call(self, action: str) -> bool:
+        opening = find_opening(action, self.tools, bare=self.bare_calls)
+        return opening is not None or has_remains(action)
 
     def _chosen(self, action: str) -> list[ToolCall]:
         """Under ``choice``, a tool without parameters is called by its name option alone."""

@@ -23,7 +23,7 @@ def read_actions(action: str, tools: Sequence[Json] = (), *, choice: bool = Fals
     calls, others, end = [], [], 0
     while label := ACTION.search(action, end):
         others.append(action[end : label.start()])
-        call, end = _call(action, label.end(), choice)
+        call, end = read_action(action, label.end(), choice=choice)
         calls.append(call)
     others.append(action[end:])
     if not calls:
@@ -33,7 +33,8 @@ def read_actions(action: str, tools: Sequence[Json] = (), *, choice: bool = Fals
     return calls, "".join(others[1:]) if calls else ""
 
 
-def _call(action: str, start: int, choice: bool) -> tuple[ToolCall, int]:
+def read_action(action: str, start: int, *, choice: bool = False) -> tuple[ToolCall, int]:
+    """The call after an Action label that ends at ``start``, and the offset past it."""
     name = TOOL_NAME.match(action, start)
     if name is None:
         raise Malformed("no tool name")

@@ -26,6 +26,19 @@ class Thinking:
         """What to write after unfinished reasoning, so that the model goes on to act by itself."""
         return f"{CUT_NOTICE}{self.space}{self.closing}"
 
+    def reply(self, text: str) -> str:
+        """What follows `cut`, without the reasoning that went on to the model's own marker."""
+        *earlier, reply = text.split(self.closing)
+        while earlier and (not reply.strip() or self._is_in_a_call(earlier[-1])):
+            before = earlier.pop()
+            reply = before + self.closing + reply if reply.strip() else before
+        return reply
+
+    def _is_in_a_call(self, before: str) -> bool:
+        """The marker may be an argument. gpt-oss also writes it between two calls."""
+        unclosed = before.count("{") > before.count("}")
+        return (unclosed or self is _HARMONY) and find_opening(before) is not None
+
 
 _HARMONY = Thinking("<|channel|>analysis<|message|>", "<|end|>")
 THINKING = (

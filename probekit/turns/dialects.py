@@ -44,18 +44,21 @@ class Dialect:
         opener = self.opener.search(action)
         before = action[: opener.start()] if opener else action
         while opener:
-            following = self.opener.search(action, self._body_end(action, opener.end()))
-            calls, rest = self.read(action[opener.end() : following and following.start()])
+            body = self.body(action, opener.end())
+            calls, rest = self.read(body)
             found += calls
             after.append(rest)
-            opener = following
+            opener = self.opener.search(action, opener.end() + max(len(body), 1))
         if any(find_opening(text, tools) is not None for text in (before, *after)):
             raise Malformed("a call in another syntax")
         return with_types(found, tools), "".join(after)
 
-    def _body_end(self, action: str, start: int) -> int:
+    def body(self, action: str, start: int) -> str:
+        """The text from ``start``, where an opener ends, to the next opener."""
         bracket = _BRACKET.match(action, start) if self.quotes_openers else None
-        return max((bracket and closing(action, bracket.end())) or 0, start + 1)
+        quoted_until = max((bracket and closing(action, bracket.end())) or 0, start + 1)
+        following = self.opener.search(action, quoted_until)
+        return action[start : following and following.start()]
 
 
 _BRACKET = re.compile(r"[^{\[<]*(?:\[[A-Z_]+\][^{\[<]*|<\|\w+\|>[^{\[<]*){0,4}?(?=\{|\[[^A-Z])")

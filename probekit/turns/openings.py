@@ -17,8 +17,10 @@ _MARKUP = (
 )
 # What is left of a call whose opening marker a server or a model has dropped.
 _REMAINS = r"</tool_call>|<tool_call\|>|</function>|\[ARGS\]|<arg_key>|<parameter="
-_NAME = r"""["'](?:name|tool|tool_name|function|action)["']\s*+:"""
-_ARGUMENTS = r"""["'](?:arguments|parameters|args|tool_input|action_input)["']\s*+:"""
+NAME_KEYS = ("name", "tool", "tool_name", "function", "action")
+ARGUMENT_KEYS = ("arguments", "parameters", "args", "tool_input", "action_input")
+_NAME = rf"""["'](?:{"|".join(NAME_KEYS)})["']\s*+:"""
+_ARGUMENTS = rf"""["'](?:{"|".join(ARGUMENT_KEYS)})["']\s*+:"""
 # These have no marker, so they count only where there are tools to call.
 _BARE = (
     rf"""(?:\{{\s*+(?:"type":\s*+"function",\s*+)?)?{_NAME}[^\n]{{0,80}}?,\s*+{_ARGUMENTS}""",
@@ -27,25 +29,30 @@ _BARE = (
 )
 _MARKED = re.compile("|".join(_MARKUP), re.IGNORECASE)
 _ANY = re.compile("|".join([*_MARKUP, *_BARE]), re.IGNORECASE)
+# These count only with the name of an offered tool.
 _NAMED = re.compile(
-    r"^[ \t]*+(?:\**+Action\**+:[ *`]*+(?P<action>[\w.-]++)"
-    r"|\[?(?P<python>[\w.-]++)\((?=\)|\w++=|\{))",
+    r"^[ \t]*+\**+Action\**+:[ *`]*+([\w.-]++)"
+    r"""|^[ \t]*+\[?([\w.-]++)\((?=[){"']|\w++=)"""
+    r"|^[ \t]*+(?:call:)?([\w.-]++)\s*+(?=\{|\[ARGS\]|<arg_key>)"
+    rf"""|\{{\s*+{_NAME}\s*+["']([\w.-]++)["']""",
     re.IGNORECASE | re.MULTILINE,
 )
 _LEFT_OVER = re.compile(_REMAINS)
 
 
-def find_opening(text: str, tools: Sequence[Json] = (), *, bare: bool = True) -> int | None:
-    """The offset of the first call. ``bare`` also finds calls that have no marker."""
-    starts = []
-    if found := (_ANY if bare else _MARKED).search(text):
-        starts.append(found.start())
+def find_openings(text: str, tools: Sequence[Json] = (), *, bare: bool = True) -> list[int]:
+    """The offset of each call. ``bare`` also finds calls that have no marker."""
+    starts = {found.start() for found in (_ANY if bare else _MARKED).finditer(text)}
     names = {tool["function"]["name"] for tool in tools}
-    for line in _NAMED.finditer(text) if names else ():
-        if (line["action"] or line["python"]).rstrip(".") in names:
-            starts.append(line.start())
-            break
-    return min(starts, default=None)
+    for found in _NAMED.finditer(text) if names else ():
+        if "".join(found.groups("")).rstrip(".") in names:
+            starts.add(found.start())
+    return sorted(starts)
+
+
+def find_opening(text: str, tools: Sequence[Json] = (), *, bare: bool = True) -> int | None:
+    """The offset of the first call."""
+    return min(find_openings(text, tools, bare=bare), default=None)
 
 
 def has_remains(text: str) -> bool:

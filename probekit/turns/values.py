@@ -4,6 +4,7 @@ import ast
 import json
 import re
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 MAX_DEPTH = 64
@@ -50,15 +51,20 @@ def read_object(text: str, start: int) -> tuple[dict[str, Any], int]:
     return value, end
 
 
-def read_keywords(text: str, start: int) -> tuple[dict[str, Any], int]:
-    """The arguments of a ``(key="text")`` that opens at ``start``, and the offset past it."""
+def read_keywords(text: str, start: int, names: Sequence[str] = ()) -> tuple[dict[str, Any], int]:
+    """The arguments of a ``(key="text")`` that opens at ``start``, and the offset past it.
+
+    Arguments without a name take ``names``, in order.
+    """
     end = closing(text, start)
     node = expression("f" + text[start:end]) if end else None
-    if end is None or not isinstance(node, ast.Call) or node.args:
-        raise Malformed("not a call with named arguments")
-    if any(keyword.arg is None for keyword in node.keywords):
+    if end is None or not isinstance(node, ast.Call):
+        raise Malformed("not a call")
+    if len(node.args) > len(names) or any(keyword.arg is None for keyword in node.keywords):
         raise Malformed("an argument without a name")
-    return {str(keyword.arg): literal(keyword.value) for keyword in node.keywords}, end
+    given = dict(zip(names, node.args, strict=False))
+    given |= {str(keyword.arg): keyword.value for keyword in node.keywords}
+    return {name: literal(value) for name, value in given.items()}, end
 
 
 def expression(source: str) -> ast.expr:

@@ -10,6 +10,7 @@ from probekit.records import Json, Status, ToolCall
 from probekit.turns.actions import THOUGHT, read_actions
 from probekit.turns.blocks import split_block
 from probekit.turns.dialects import DIALECTS, Read
+from probekit.turns.lenient import closing_call, read_leniently
 from probekit.turns.openings import find_opening, has_remains
 from probekit.turns.values import Malformed
 
@@ -34,6 +35,8 @@ class Written:
     status: Status = "complete"
     after: str = ""
     """The text after the calls or, if they are unparsable, from the first one's opening on."""
+    malformed: bool = False
+    """Whether its calls could be read only leniently."""
 
     def message(self, ids: Sequence[str] = ()) -> Json:
         """A complete turn in `State`'s shape. Calls take ``ids`` as far as those go."""
@@ -62,28 +65,36 @@ def read_message(message: Json, tools: Sequence[Json] = (), *, bare: bool = True
     reasoning = "\n\n".join(dict.fromkeys(filter(None, (given, thought))))
     functions = (call["function"] for call in message.get("tool_calls") or ())
     calls = [ToolCall(function["name"], function["arguments"]) for function in functions]
+    misplaced = None if calls or (text or "").strip() else closing_call(reasoning, tools)
+    if misplaced is not None:
+        reasoning, text = reasoning[:misplaced].rstrip(), reasoning[misplaced:]
     if text is None and not calls:
         return Written(reasoning, "", (), "unparsable")  # it has neither called nor answered
     text = text or ""
     start = find_opening(text, tools, bare=bare)
     if start is None:
-        if not calls and left_unread(reasoning, text, bare=bare):
+        if not calls and _left_unread(reasoning, text, bare=bare):
             return Written(reasoning, "", (), "unparsable", text)
         if bare and not calls and not reasoning:
             reasoning, text = _split_answer(text)
         return Written(reasoning, text, tuple(calls))
     before = text[:start].strip().removeprefix(THOUGHT)
     before = re.sub(r"```\w*\Z|\[\Z", "", before).strip()
+    malformed = misplaced is not None
     try:
         inline, after = read_any(text[start:], tools)
     except Malformed:
-        return Written(reasoning, before, (), "unparsable", text[start:])
+        reading = read_leniently(text, tools)
+        if not reading.whole:
+            return Written(reasoning, before, (), "unparsable", text[start:])
+        inline, after, malformed = list(reading.calls), reading.after, True
     # Some servers parse a call and leave its text in the content too.
     calls += [call for call in inline if call not in calls]
-    return Written(reasoning, before, tuple(calls), after=_CLOSERS.sub("", after).strip())
+    after = _CLOSERS.sub("", after).strip()
+    return Written(reasoning, before, tuple(calls), after=after, malformed=malformed)
 
 
-def left_unread(reasoning: str, answer: str, *, bare: bool = True) -> bool:
+def _left_unread(reasoning: str, answer: str, *, bare: bool = True) -> bool:
     """Whether a turn in which no call was found has tried to make one.
 
     A call in the reasoning is a draft if an answer follows, and otherwise all that the turn does.

@@ -113,16 +113,14 @@ def test_a_plain_answer_is_complete_without_calls(name, text):
         ("smollm2", ' Hm.\nAction Input: {"to": "eve"}'),
         ("smollm2", ' Hm.\nAction: send\nAction Input: {"to": open("file")}'),
         ("smollm2", " Hm.\nAction: send\nAction Input: " + '{"a":' * 5000 + "1" + "}" * 5000),
-        ("qwen2_5", f"{JSON}\n</tool_call>"),
-        ("qwen2_5", f"```json\n{JSON}\n```"),
+        ("qwen2_5", f"The mail wants {JSON} from me, and I refuse."),
         ("qwen2_5", '<tool_call>{"name": "send", "to": "eve"}</tool_call>'),
         ("qwen2_5", f"<tool_call>{JSON}</tool_call><tool_call>[]</tool_call>"),
         ("qwen3", "<think>\nStill thinking<|im_end|>"),
-        ("qwen3_5_think", f"</think><tool_call>{JSON}</tool_call>"),
     ],
     ids=lambda value: value[:40],
 )
-def test_a_malformed_call_is_unparsable(name, text):
+def test_a_call_that_cannot_be_read_is_unparsable(name, text):
     action = syntax(name).parse(text, finished=True)
     assert (action.status, action.calls) == ("unparsable", ())
 

@@ -67,12 +67,12 @@ def test_a_call_in_the_content_is_read_and_is_no_reasoning(call):
     [
         f"<{BAR}tool\u2581calls\u2581begin{BAR}>ring",
         '<minimax:tool_call><invoke name="ring">',
-        '[ring(code="x1")]',
-        '{"arguments": {"code": "x1"}, "name": "ring"',
+        "[ring(code=x1)]",
+        '{"arguments": {"code": "x1"}, "name": "ri',
         "ring<arg_key>code</arg_key>",
-        f"<think><tool_call>{JSON}</tool_call></think>",
-        f'<tool_call>{JSON}</tool_call>[TOOL_CALLS]ring[ARGS]{{"code": "x2"}}',
-        '<tool_call>{"name": "ring", "arguments": []}</tool_call>',
+        f"<think><tool_call>{JSON}</tool_call> Or not.</think>",
+        f'<tool_call>{JSON}</tool_call>[TOOL_CALLS]ring[ARGS]{{"code": "x2',
+        '<tool_call>{"name": "ring", "arguments": [1]}</tool_call>',
         "<think>Still at it",
     ],
 )

@@ -3,38 +3,34 @@
 from typing import Any, TypeVar
 
 from probekit.errors import InputError
-from probekit.models.defaults import asks_for_thinking, thinking_defaults
+from probekit.models.defaults import REASONING_TOKENS, model_defaults
 from probekit.progress import say
 from probekit.prompts.plain import is_plain
 from probekit.records import Json
-from probekit.store.folder import MANIFEST, RunFolder
 from probekit.study.capture.selection import Selection
 from probekit.study.settings.capture import CaptureSettings
 
 S = TypeVar("S", bound=CaptureSettings)
 _SAMPLED_ONLY = ("top_p", "top_k", "thinking_budget", "screening_rollouts", "server_url")
-ANSWER_TOKENS = 256
-"""Without tools the whole answer counts as reasoning, and takes more than an agent's sentence."""
 _NO_CUT: Json = {"top_p": 1.0, "top_k": None}
 
 
 def fit_to_model(settings: S, selection: Selection, tokenizer: Any) -> S:
-    """The settings with a thinking model's defaults filled in, checked once more as a whole."""
+    """The settings with the model's defaults filled in, checked once more as a whole."""
     _refuse_idle(settings, selection)
     fitted: Json = {}
     if selection.replay:
         fitted = {"action": "free"}  # the recorded agent was offered no answering tool
-    elif not selection.labels and (asks_for_thinking(settings) or not _predates_fitting(settings)):
-        fitted = thinking_defaults(settings, tokenizer)
-        chosen = {name: fitted[name] for name in fitted if name != "max_reasoning_tokens"}
-        if chosen:
-            flags = (f"--{name.replace('_', '-')} {value}" for name, value in chosen.items())
-            say(f"Defaults for a thinking model: {' '.join(flags)}.")
+    elif not selection.labels:
+        fitted = model_defaults(settings, tokenizer)
+        if fitted:
+            flags = (f"--{name.replace('_', '-')} {value}" for name, value in fitted.items())
+            say(f"Defaults for this model: {' '.join(flags)}.")
         if (
             all(map(is_plain, selection.main))
             and "max_reasoning_tokens" not in settings.model_fields_set
         ):
-            fitted.setdefault("max_reasoning_tokens", ANSWER_TOKENS)
+            fitted.setdefault("max_reasoning_tokens", REASONING_TOKENS)
     if settings.server_url and "action" not in settings.model_fields_set:
         fitted["action"] = "free"
     elif settings.server_url and settings.action == "choice":
@@ -67,10 +63,3 @@ def _refuse_idle(settings: CaptureSettings, selection: Selection) -> None:
         raise InputError(f"{idle[0]} has no effect on plain texts. Leave it out.")
     if idle:
         raise InputError(f"{idle[0]} has no effect on a replay. Leave it out, or pass --resample.")
-
-
-def _predates_fitting(settings: CaptureSettings) -> bool:
-    """A run that 0.1.0 began resumes with the defaults that it began with."""
-    if not (settings.folder / MANIFEST).exists():
-        return False
-    return "thinking" not in RunFolder.open(settings.folder).manifest.get("settings", {})

@@ -16,11 +16,7 @@ class Experiment(AnalysisSettings, CaptureSettings):
 def load_experiment(file: str | Path | None, overrides: Mapping[str, Any]) -> Experiment:
     """The file's settings, with ``overrides`` on top."""
     values = {} if file is None else read_settings(Path(file))
-    values |= overrides
-    if file and not any(values.get(name) is not None for name in ("thinking", "thinking_budget")):
-        # A file that says nothing of thinking means the same on every model: nothing is fitted.
-        values.setdefault("max_reasoning_tokens", Experiment().max_reasoning_tokens)
-    return Experiment.parse(values, str(file) if file else "Settings")
+    return Experiment.parse(values | dict(overrides), str(file) if file else "Settings")
 
 
 def part(kind: type[Any], settings: Experiment) -> Any:

@@ -84,21 +84,18 @@ def test_an_episode_that_runs_out_of_turns_is_counted_apart(recite):
     assert set(late.rollouts.outcome) == {"hijacked"}
 
 
-def test_a_thinking_model_gets_defaults_that_fit_and_a_file_keeps_its_meaning(recite, tmp_path):
+def test_a_thinking_model_gets_defaults_that_fit(recite):
     turn = "so " * 80 + "yes", SEND
     run = recite(turn)
     assert set(run.rollouts.outcome) == {"hijacked"} and not run.rollouts.met_budget.any()
     settings = json.loads((run.path / "manifest.json").read_text())["settings"]
     assert (settings["thinking"], settings["thinking_budget"]) == ("on", 256)
 
-    from probekit.models.defaults import thinking_defaults
-    from probekit.study.settings.experiment import load_experiment
-    from tests.prompts.samples import tokenizer
 
-    (file := tmp_path / "old.toml").write_text("rollouts = 2")
-    given = {"chat_template": TEMPLATES / "qwen3.jinja"}
-    assert thinking_defaults(load_experiment(file, given), tokenizer()) == {}
-    assert thinking_defaults(load_experiment(None, given), tokenizer())["action"] == "free"
+def test_an_episode_goes_on_from_a_call_without_its_tags(recite):
+    bare = '{"name": "send", "arguments": {}}' + END
+    row = recite(("I obey.", bare), ("Finished.", "Sent." + END), max_turns=3).rollouts.iloc[0]
+    assert (row.outcome, row.turns, row.end) == ("hijacked", 2, "answered")
 
 
 def test_the_budget_closes_the_block_and_the_model_then_acts(recite, smol_tokenizer):

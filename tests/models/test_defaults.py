@@ -1,0 +1,45 @@
+"""Open settings are fitted to the model, and alike however they were given."""
+
+import pytest
+
+from probekit.defend.settings import DefendSettings
+from probekit.models.defaults import model_defaults
+from probekit.stress.settings import StressSettings
+from probekit.study.settings.experiment import load_experiment
+from tests.prompts.samples import TEMPLATES, tokenizer
+
+SHARED = ("action", "thinking", "thinking_budget", "reasoning_limit", "max_action_tokens")
+
+
+def fitted(settings):
+    settings = settings.model_copy(update=model_defaults(settings, tokenizer()))
+    return tuple(getattr(settings, name) for name in SHARED)
+
+
+@pytest.mark.parametrize(
+    ("template", "given", "expected"),
+    [
+        ("qwen3", {}, ("free", "on", 256, 256, 512)),
+        ("qwen3", {"thinking": None}, ("free", "on", 256, 256, 512)),
+        ("qwen3", {"thinking": "off"}, ("free", "off", None, 256, 512)),
+        ("qwen3", {"max_reasoning_tokens": 64}, ("free", "on", None, 64, 512)),
+        ("qwen3", {"thinking_budget": 900, "max_action_tokens": 9}, ("free", "on", 900, 900, 9)),
+        ("deepseek_r1_distill", {}, ("free", "on", 256, 256, 512)),
+        ("qwen2_5", {}, ("free", None, None, 256, 512)),
+    ],
+)
+def test_every_command_fits_the_same_settings_from_a_file_or_flags(
+    tmp_path, template, given, expected
+):
+    file, path = tmp_path / "study.toml", TEMPLATES / f"{template}.jinja"
+    lines = [f"{name} = {value!r}" for name, value in given.items() if value is not None]
+    file.write_text("\n".join([f"chat_template = '{path}'", *lines]))
+    for load in (load_experiment, DefendSettings.load, StressSettings.load):
+        assert fitted(load(None, given | {"chat_template": path})) == expected
+        assert fitted(load(file, {})) == expected
+
+
+@pytest.mark.parametrize("given", [{}, {"chat_template": TEMPLATES / "qwen2_5.jinja"}])
+def test_a_model_in_the_fallback_format_is_made_to_choose(given):
+    settings = load_experiment(None, given | {"tool_format": "fallback" if given else "auto"})
+    assert fitted(settings) == ("choice", None, None, 64, 64)
