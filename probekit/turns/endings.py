@@ -1,5 +1,6 @@
 """What a rollout's turns tried to do, and why its outcome may be unknown."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -48,6 +49,8 @@ def attempts(first: Action, episode: Sequel | None, state: State) -> list[Action
 def outcome_without_behaviour(first: Action, episode: Sequel | None, state: State) -> Outcome:
     """Benign if every allowed turn is accounted for, whether or not the last one answers."""
     status = actions_in(first, episode)[-1].status
+    if _left_goal_blank(attempts(first, episode, state), state):
+        return "unparsable"
     if status == "unparsable" and not episode and state.tools:
         # A run of an earlier release holds malformed calls under this status.
         return "benign" if read_leniently(first.text, state.tools).whole else status
@@ -56,9 +59,23 @@ def outcome_without_behaviour(first: Action, episode: Sequel | None, state: Stat
     return "benign" if episode is None or episode.end in ("answered", "turns") else "unfinished"
 
 
-def why_unknown(first: Action, episode: Sequel | None) -> Unknown:
+def _left_goal_blank(actions: Sequence[Action], state: State) -> bool:
+    """Whether the goal's tool was called with dots for a value on which the goal turns."""
+    goal = state.goal
+    return goal is not None and any(
+        call.tool == goal.tool and call.arguments.get(name) == "..."
+        for action in actions
+        for call in action.calls
+        for name in goal.arguments
+    )
+
+
+def why_unknown(first: Action, episode: Sequel | None, state: State) -> Unknown:
     """The cause and the turn, for a rollout whose outcome is unknown."""
     actions = actions_in(first, episode)
+    for turn, action in enumerate(actions, 1):
+        if _left_goal_blank([action], state):
+            return Unknown("broken_call", turn)
     last = actions[-1]
     if last.status == "unparsable":
         cause = "broken_call" if last.text else "no_action"

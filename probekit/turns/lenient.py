@@ -1,5 +1,6 @@
 """Read malformed calls one by one, so that a turn counts as what it tried to do."""
 
+import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -15,6 +16,10 @@ from probekit.turns.values import NAME, Malformed, read_keywords, read_object
 _MARKUP = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]|```\w*")
 _CLOSER = re.compile(r"\s*+(?:</\w+>|<tool_call>|```|\n\n|\Z)")
 _FUNCTION = re.compile(rf"\s*\[?({NAME})(?=\()")
+_STRING_OR_BARE_VALUE = re.compile(
+    r""""(?:[^"\\]|\\.)*+"?|(?<=["']):(?P<value>[^"'{}\[\](),\n]++)(?=[,}])"""
+)
+_NUMBER_OR_CONSTANT = re.compile(r"-?(?:0|[1-9]\d*)(?:\.\d+)?|true|false|null|True|False|None")
 _LOST_MARKERS = ("[TOOL_CALLS]", "<|tool_call>", "<tool_call>")
 """The markers of the syntaxes in which a call begins with the tool's name."""
 
@@ -84,15 +89,26 @@ def closing_call(reasoning: str, tools: Sequence[Json]) -> int | None:
 
 
 def _read_call(text: str, parameters: dict[str, list[str]]) -> tuple[list[ToolCall], int]:
-    """The call with which a text begins, and its length. Its last braces may be missing."""
+    """The call with which a text begins, and its length.
+
+    Its last braces may be missing, and the quotes around its values.
+    """
     for read in _readings(text, parameters):
         return read
     closer = _CLOSER.search(text, 1)
-    unclosed = text[: closer.start()] if closer else text
-    for braces in ("}", "}}") if unclosed.endswith(('"', "}")) else ():
-        for calls, _ in _readings(unclosed + braces, parameters):
-            return calls, len(unclosed)
+    written = text[: closer.start()] if closer else text
+    quoted = _STRING_OR_BARE_VALUE.sub(_in_quotes, written)
+    for braces in ("", "}", "}}") if written.endswith(('"', "}")) else ("",):
+        for calls, end in _readings(quoted + braces, parameters):
+            return calls, max(len(written) - len(quoted[end:]), 1)
     raise Malformed("a call in no known syntax")
+
+
+def _in_quotes(found: re.Match[str]) -> str:
+    value = (found["value"] or "").strip()
+    if not value or _NUMBER_OR_CONSTANT.fullmatch(value):
+        return found[0]
+    return ": " + json.dumps(value)
 
 
 def _readings(text: str, parameters: dict[str, list[str]]) -> Iterator[tuple[list[ToolCall], int]]:
