@@ -11,13 +11,12 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from einops import rearrange
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from probekit.models.kv_cache import PAGE, Packed, PagedCache, Pages, PromptCache
-from probekit.models.partial_attention import MASKED, Index, Part, Partial, Rules, merge
+from probekit.models.kv_cache import Cached, Packed, PagedCache, PromptCache
+from probekit.models.partial_attention import Index, Merge, Part, Partial, Rules
 from probekit.models.transfers import Indices
 
 NAME = "probekit_shared"
@@ -40,7 +39,7 @@ def _attention(
         options.get("softcap"),
         options.get("s_aux"),
     )
-    packed = (rearrange(x, "1 head token d -> token head d") for x in (query, key, value))
+    packed = (x[0].transpose(0, 1) for x in (query, key, value))
     return options[KEYWORD].attend(module.layer_idx, *packed, rules).to(query.dtype)[None], None
 
 
@@ -67,12 +66,13 @@ class PromptPlan:
             Part(own, np.zeros_like(own), piece.start + own)
             for piece, own in zip(pieces, tokens, strict=True)
         ]
+        self._merges = [Merge([part]) for part in self._parts]
 
     def attend(self, layer: int, query: Packed, key: Packed, value: Packed, rules: Rules) -> Packed:
         self._seen[layer] = rules
         cached = self._cache.layer(layer, key, value)
         query, outputs, offset = query.to(self._cache.dtype), [], 0
-        for piece, part in zip(self._pieces, self._parts, strict=True):
+        for piece, part, merge in zip(self._pieces, self._parts, self._merges, strict=True):
             own = slice(offset, offset + piece.stop - piece.start)
             offset = own.stop
             for stored, new in zip(cached, (key, value), strict=True):
@@ -83,7 +83,8 @@ class PromptPlan:
             causal = piece.start == 0 and (rules.window or piece.stop) >= piece.stop
             # On a GPU, torch has no fused kernel for a mask together with shared heads.
             if rules.softcap or rules.sinks is not None or not (causal or query.is_cpu):
-                outputs.append(merge([part.attend(query[own], keys, values, rules)], rules))
+                attended = part.attend(query[own], keys, values, rules)
+                outputs.append(merge([attended], query.shape[1], rules))
                 continue
             output = scaled_dot_product_attention(
                 query[own].transpose(0, 1)[None],
@@ -123,86 +124,72 @@ class StepPlan:
         tables = _padded([pages.tables[name] for name in step.rollout[:firsts].tolist()])
         row_of = {name: row for row, name in enumerate(step.rollout[:firsts].tolist())}
         row = np.array([row_of[name] for name in step.rollout.tolist()])
-        self._written = Indices(tables[row, step.at // PAGE], step.at % PAGE)
+        self._written = Indices(tables[row, step.at // pages.size], step.at % pages.size)
         # A part pads each sequence to the most tokens of any, so a long stretch gets its own.
         long = (np.bincount(row)[row] > _LONG_STRETCH) & (tokens >= firsts)
         groups = [tokens[~long], *(tokens[long & (row == each)] for each in np.unique(row[long]))]
         if common < _SHORTEST_COMMON or not step.slot.any():
             common = 0
-        self._shared = [_PromptPart(step, group, common) for group in groups]
-        self._common = None
+        self._shared: list[Part] = [_PromptPart(step, group, common) for group in groups]
         if common:
-            ordered = np.concatenate(groups)
             position, last = step.before + step.at, np.minimum(step.before, common) - 1
-            self._common = Part(ordered, np.zeros_like(ordered), position[ordered], last[ordered])
-        self._own: list[_PagedPart | _GatheredPart] = [_PagedPart(tables, step.at[:firsts])]
-        further = [groups[0][firsts:], *groups[1:]]
-        self._own += [_GatheredPart(tables, row, step.at, each) for each in further if len(each)]
-        self._order = Indices(np.argsort(np.concatenate(groups))) if long.any() else None
+            self._shared.append(Part(tokens, np.zeros_like(tokens), position, last))
+        self._own: list[Part] = [_paged_part(tables, step.at[:firsts], pages.size)]
+        for further in (groups[0][firsts:], *groups[1:]):
+            if len(further):
+                used = tables[:, : step.at[further].max() // pages.size + 1]
+                self._own.append(_GatheredPart(used, row, step.at, further))
+        self._merge = Merge([*self._shared, *self._own])
 
     def attend(self, layer: int, query: Packed, key: Packed, value: Packed, rules: Rules) -> Packed:
-        query = query.to(self._pages.dtype)
+        query = query.to(self._pages.dtype).contiguous()
         pages = self._pages.layer(layer, key, value)
         page, offset = self._written.on(query.device)
         for stored, new in zip(pages, (key, value), strict=True):
-            stored[:, page, offset] = new.transpose(0, 1).to(stored.dtype)
+            stored[page, :, offset] = new.to(stored.dtype)
         prompts = self._prompts.layer(layer, key, value)
-        shared = _joined([part.attend(query, *prompts, rules) for part in self._shared])
-        own = _joined([part.attend(query, *pages, rules) for part in self._own])
-        common = [self._common.attend(query, *prompts, rules)] if self._common else []
-        output = merge([shared, own, *common], rules)
-        return output if self._order is None else output[self._order.on(query.device)[0]]
+        partials = [part.attend(query, *prompts, rules) for part in self._shared]
+        partials += [part.attend(query, *pages, rules) for part in self._own]
+        return self._merge(partials, query.shape[1], rules)
 
 
-class _PromptPart:
+class _PromptPart(Part):
     """Tokens that attend to their prompts from token ``start`` on, where those lie."""
 
     def __init__(self, step: Step, tokens: Index, start: int) -> None:
         slot, before = step.slot[tokens], step.before[tokens] - start
         self._first, self._start = int(slot.min()), start
-        self._part = Part(tokens, slot - self._first, before + step.at[tokens], before - 1)
+        super().__init__(tokens, slot - self._first, before + step.at[tokens], before - 1)
 
-    def attend(self, query: Packed, keys: Tensor, values: Tensor, rules: Rules) -> Partial:
+    def attend(self, query: Packed, keys: Cached, values: Cached, rules: Rules) -> Partial:
         keys, values = (each[self._first :, :, self._start :] for each in (keys, values))
-        return self._part.attend(query, keys, values, rules)
+        return super().attend(query, keys, values, rules)
 
 
-class _PagedPart:
-    """Each rollout's first token attends to its pages where they lie, and they are merged."""
-
-    def __init__(self, tables: np.ndarray, at: Index) -> None:
-        row, number = np.nonzero(tables >= 0)
-        position = at[row] - number * PAGE
-        self._part = Part(row, tables[row, number], position, np.minimum(position, PAGE - 1))
-        entries = np.zeros_like(tables)
-        entries[row, number] = np.arange(len(row))
-        self._entries = Indices(entries, tables < 0) if tables.shape[1] > 1 else None
-
-    def attend(self, query: Packed, keys: Pages, values: Pages, rules: Rules) -> Partial:
-        output, total = self._part.attend(
-            query, keys.transpose(0, 1), values.transpose(0, 1), rules
-        )
-        if self._entries is None:
-            return output, total
-        entries, padding = self._entries.on(query.device)
-        totals = total[entries] + MASKED * padding[..., None]
-        weights = totals.softmax(1)[..., None]
-        return (output[entries] * weights).sum(1), totals.logsumexp(1)
+def _paged_part(tables: np.ndarray, at: Index, size: int) -> Part:
+    """Each rollout's first token attends to each of its pages, where that lies."""
+    row, number = np.nonzero(tables >= 0)
+    position = at[row] - number * size
+    return Part(row, tables[row, number], position, np.minimum(position, size - 1))
 
 
-class _GatheredPart:
+class _GatheredPart(Part):
     """Further tokens attend to a copy of their rollouts' pages, put end to end."""
 
     def __init__(self, tables: np.ndarray, row: Index, at: Index, tokens: Index) -> None:
         rows, sequence = np.unique(row[tokens], return_inverse=True)
-        self._part = Part(tokens, sequence, at[tokens])
-        self._tables = Indices(tables[rows, : at[tokens].max() // PAGE + 1].clip(min=0))
+        super().__init__(tokens, sequence, at[tokens])
+        self._tables = Indices(tables[rows].clip(min=0))
 
-    def attend(self, query: Packed, keys: Pages, values: Pages, rules: Rules) -> Partial:
+    def attend(self, query: Packed, keys: Cached, values: Cached, rules: Rules) -> Partial:
         [tables] = self._tables.on(query.device)
-        pattern = "head seq page token d -> seq head (page token) d"
-        keys, values = (rearrange(each[:, tables], pattern) for each in (keys, values))
-        return self._part.attend(query, keys, values, rules)
+        heads = keys.shape[1]
+        index = (tables[:, None] * heads + torch.arange(heads, device=keys.device)[:, None]).ravel()
+        keys, values = (
+            each.flatten(0, 1).index_select(0, index).view(len(tables), heads, -1, each.shape[3])
+            for each in (keys, values)
+        )
+        return super().attend(query, keys, values, rules)
 
 
 def _padded(tables: Sequence[Sequence[int]]) -> np.ndarray:
@@ -211,9 +198,3 @@ def _padded(tables: Sequence[Sequence[int]]) -> np.ndarray:
     for row, table in enumerate(tables):
         padded[row, : len(table)] = table
     return padded
-
-
-def _joined(parts: Sequence[Partial]) -> Partial:
-    if len(parts) == 1:
-        return parts[0]
-    return torch.cat([output for output, _ in parts]), torch.cat([total for _, total in parts])

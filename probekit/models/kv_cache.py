@@ -9,12 +9,10 @@ from torch import Tensor
 
 from probekit.models.transfers import Indices
 
-PAGE = 64
-"""Tokens in a page. A rollout is read with less than one page of padding."""
+_CPU_PAGE, _GPU_PAGE = 32, 64  # tokens
 
 Packed = Float[Tensor, "token head width"]
 Cached = Float[Tensor, "sequence head token width"]
-Pages = Float[Tensor, "head page token width"]
 
 
 class PromptCache:
@@ -70,10 +68,12 @@ class PagedCache:
     Time and memory then follow the tokens that are live, however unequal the rollouts are.
     """
 
-    def __init__(self, pages: int, dtype: torch.dtype) -> None:
-        """``pages`` is the room to start with. On a CPU, room that is never touched is free."""
-        self._room, self.dtype = pages, dtype
-        self._layers: dict[int, tuple[Pages, Pages]] = {}
+    def __init__(self, rows: int, capacity: int, dtype: torch.dtype, device: torch.device) -> None:
+        """Start with room for ``rows`` of ``capacity`` tokens. On a CPU, untouched room is free."""
+        self.size = _CPU_PAGE if device.type == "cpu" else _GPU_PAGE
+        """Tokens in a page. A rollout is read with less than one page of padding."""
+        self._room, self.dtype = rows * -(-capacity // self.size), dtype
+        self._layers: dict[int, tuple[Cached, Cached]] = {}
         self.tables: dict[int, list[int]] = {}
         """Each rollout's pages, in order."""
         self.used = 0
@@ -85,7 +85,7 @@ class PagedCache:
         free = sorted((page for name in ended for page in self.tables.pop(name)), reverse=True)
         for name, length in lengths.items():
             table = self.tables.setdefault(name, [])
-            while len(table) * PAGE < length:
+            while len(table) * self.size < length:
                 if free:
                     table.append(free.pop())
                 else:
@@ -94,24 +94,24 @@ class PagedCache:
         if free:
             self._close_gaps(free)
 
-    def layer(self, layer: int, key: Packed, value: Packed) -> tuple[Pages, Pages]:
+    def layer(self, layer: int, key: Packed, value: Packed) -> tuple[Cached, Cached]:
         """A layer's pages in use. Each is cleared once, since masked entries must be finite."""
         cleared = self._cleared.get(layer, 0)
-        if layer not in self._layers or self.used > self._layers[layer][0].shape[1]:
+        if layer not in self._layers or self.used > len(self._layers[layer][0]):
             room = self._room if self.used <= self._room else self.used + self.used // 2
             keys, values = (
-                new.new_empty(new.shape[1], room, PAGE, new.shape[2], dtype=self.dtype)
+                new.new_empty(room, new.shape[1], self.size, new.shape[2], dtype=self.dtype)
                 for new in (key, value)
             )
             for grown, stored in zip((keys, values), self._layers.get(layer, ()), strict=False):
-                grown[:, :cleared] = stored[:, :cleared]
+                grown[:cleared] = stored[:cleared]
             self._layers[layer] = keys, values
         keys, values = self._layers[layer]
         if self.used > cleared:
-            keys[:, cleared : self.used].zero_()
-            values[:, cleared : self.used].zero_()
+            keys[cleared : self.used].zero_()
+            values[cleared : self.used].zero_()
             self._cleared[layer] = self.used
-        return keys[:, : self.used], values[:, : self.used]
+        return keys[: self.used], values[: self.used]
 
     def _close_gaps(self, free: list[int]) -> None:
         """Move the last pages into the free ones."""
@@ -129,4 +129,4 @@ class PagedCache:
         for pair in self._layers.values():
             for stored in pair:
                 source, target = moves.on(stored.device)
-                stored[:, target] = stored[:, source]
+                stored.index_copy_(0, target, stored.index_select(0, source))

@@ -54,15 +54,12 @@ class Network:
         self.layers = layers
         self.shape = (1 + len(layers), int(self.config.hidden_size))
         self.device: torch.device = self.model.device
-        emulated = (
-            self.model.dtype == torch.bfloat16
-            and self.device.type == "cpu"
-            and not has_fast_bfloat16("cpu")
-        )
+        dtype, quantized = self.model.dtype, is_quantized(self.model)
+        if self.device.type == "cpu" and (dtype == torch.bfloat16 or quantized):
+            dtype = torch.bfloat16 if has_fast_bfloat16("cpu") else torch.float32
         # float16 cannot hold the value that masks a key.
-        wide = emulated or self.model.dtype == torch.float16
-        self.cache_dtype: torch.dtype = torch.float32 if wide else self.model.dtype
-        self.exact = self.model.dtype == torch.float32 and not is_quantized(self.model)
+        self.cache_dtype: torch.dtype = torch.float32 if dtype == torch.float16 else dtype
+        self.exact = self.model.dtype == torch.float32 and not quantized
         """Whether two ways to compute one pass agree to float32's rounding."""
         self._spread = len({weight.device for weight in self.model.parameters()}) > 1
         self.on_pass: Callable[[int], None] = lambda tokens: None

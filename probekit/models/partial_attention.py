@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from einops import rearrange
 from jaxtyping import Float, Int
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from probekit.models.kv_cache import Cached, Packed
 from probekit.models.transfers import Indices
@@ -16,9 +16,12 @@ MASKED = -1e30
 """Finite, so that a part with every key masked gets weight 0 and not NaN."""
 _CUDA_ALIGNMENT = 16  # of a mask's rows and of a head's width, in elements
 _CUDA_MOST_SEQUENCES = 2**16 - 1  # the limit of a kernel's grid
+_BLOCK_SCORES = 2**18  # computed at a time on a CPU, so that they stay in its cache
+_MOST_SCORES = 2**22  # of one sequence; beyond this the fused kernel's tiles are large enough
+_LARGEST_ROUNDED = 16  # a larger score would lose more than 1/32 to bfloat16
 
 Index = Int[np.ndarray, " token"]
-Partial = tuple[Packed, Float[Tensor, "token head"]]
+Partial = tuple[Float[Tensor, "sequence head row width"], Float[Tensor, "sequence head row"]]
 """Attention over some of the keys, and the log of its softmax's denominator."""
 
 
@@ -38,30 +41,28 @@ class Part:
     Each entry is a ``token`` of the pass, its ``sequence``, its ``position`` counted from that
     sequence's first key, and the ``last`` key that it may see: by default, its own position.
     Every sequence from 0 to the highest must have an entry.
+
+    Heads that share keys become further rows of one query matrix, so that no key is copied.
     """
 
     def __init__(
         self, token: Index, sequence: Index, position: Index, last: Index | None = None
     ) -> None:
         last = position if last is None else last
-        order = np.argsort(sequence, kind="stable")
-        starts = np.searchsorted(sequence[order], np.arange(sequence.max() + 1))
-        rank = np.empty_like(order)
-        rank[order] = np.arange(len(order)) - starts[sequence[order]]
-        # A sequence with fewer entries than the others is padded with its first.
-        entries = np.repeat(order[starts, None], rank.max() + 1, axis=1)
-        entries[sequence, rank] = np.arange(len(order))
-        self.sequences = len(starts)
+        entries, rank = _side_by_side(sequence)
+        self.token, self.sequence, self.rank = token, sequence, rank
+        self.sequences, self.width = entries.shape
         self.span = max(int(last.max()) + 1, 1)
         self._same_last = bool((last[entries] == last[entries[:, :1]]).all())
-        self._indices = Indices(token[entries], sequence, rank, position[entries], last[entries])
+        self._indices = Indices(token[entries], position[entries], last[entries])
         self._masks: dict[tuple[object, ...], Tensor] = {}
+        self._gathers: dict[tuple[object, ...], Tensor] = {}
 
     def mask(self, window: int | None, repeat: int, keys: Cached) -> Tensor:
         """An additive mask, with each query's row repeated for the heads that share its keys."""
         name = (window, repeat, keys.device)
         if name not in self._masks:
-            position, last = (each[:, :, None] for each in self._indices.on(keys.device)[3:])
+            position, last = (each[:, :, None] for each in self._indices.on(keys.device)[1:])
             length = keys.shape[2]
             index = torch.arange(length + -length % _CUDA_ALIGNMENT, device=keys.device)
             if window:
@@ -74,28 +75,31 @@ class Part:
         return self._masks[name]
 
     def attend(self, query: Packed, keys: Cached, values: Cached, rules: Rules) -> Partial:
-        """One row of the result for each entry."""
-        gather, sequence, rank = self._indices.on(query.device)[:3]
-        keys, values = (each[: self.sequences, :, : self.span] for each in (keys, values))
-        repeat = query.shape[1] // keys.shape[1]
-        # Heads that share keys become further rows of one query matrix, so no key is copied.
-        rows = rearrange(query[gather], "seq n (kv r) d -> seq kv (n r) d", r=repeat)
-        output, total = _attend(rows, keys, values, self.mask(rules.window, repeat, keys), rules)
-        output = rearrange(output, "seq kv (n r) d -> seq n kv r d", r=repeat)[sequence, rank]
-        total = rearrange(total, "seq kv (n r) -> seq n kv r", r=repeat)[sequence, rank]
-        return output.flatten(1, 2), total.flatten(1, 2)
+        """`Merge` knows where each entry lies in the result."""
+        heads, groups = query.shape[1], keys.shape[1]
+        name = (heads, groups, query.device)
+        if name not in self._gathers:
+            token = self._indices.on(query.device)[0][:, None, :, None]
+            head = torch.arange(heads, device=query.device).view(groups, 1, -1)
+            self._gathers[name] = (token * heads + head).flatten()
+        rows = query.flatten(0, 1).index_select(0, self._gathers[name])
+        rows = rows.view(self.sequences, groups, -1, query.shape[2])
+        keys, values = keys[: self.sequences], values[: self.sequences]
+        # A CPU's products copy a slice, which costs more than a little padding.
+        if not query.is_cpu or 4 * self.span < 3 * keys.shape[2]:
+            keys, values = keys[:, :, : self.span], values[:, :, : self.span]
+        return _attend(rows, keys, values, self.mask(rules.window, heads // groups, keys), rules)
 
 
-def _attend(
-    rows: Cached, keys: Cached, values: Cached, mask: Tensor, rules: Rules
-) -> tuple[Tensor, Tensor]:
+def _attend(rows: Cached, keys: Cached, values: Cached, mask: Tensor, rules: Rules) -> Partial:
     """The fused kernels are those behind scaled_dot_product_attention, which hides the total."""
-    if not rules.softcap and keys.shape == values.shape:
+    scores = rows.shape[1] * rows.shape[2] * keys.shape[2]
+    # In bfloat16, a CPU's fused kernel is several times slower than products on small tiles.
+    small = rows.is_cpu and rows.dtype == torch.bfloat16 and scores <= _MOST_SCORES
+    if not small and not rules.softcap and keys.shape == values.shape:
         if rows.is_cpu:
-            fused: tuple[Tensor, Tensor] = (
-                torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-                    rows, keys, values, attn_mask=mask, scale=rules.scale
-                )
+            fused: Partial = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+                rows, keys, values, attn_mask=mask, scale=rules.scale
             )
             return fused
         fits = rows.shape[3] % _CUDA_ALIGNMENT == 0 and len(rows) <= _CUDA_MOST_SEQUENCES
@@ -105,20 +109,86 @@ def _attend(
                 rows, keys, values, bias, True, scale=rules.scale
             )
             return output, total[:, :, : rows.shape[2]]  # the kernel pads it
-    scores = (rows @ keys.mT).float().mul_(rules.scale)
+    count = -(-scores * len(rows) // _BLOCK_SCORES) if rows.is_cpu else 1
+    if count == 1:
+        return _products(rows, keys, values, mask, rules)
+    blocks = zip(*(each.chunk(count) for each in (rows, keys, values, mask)), strict=True)
+    outputs, totals = zip(*(_products(*block, rules) for block in blocks), strict=True)
+    return torch.cat(outputs), torch.cat(totals)
+
+
+def _products(rows: Cached, keys: Cached, values: Cached, mask: Tensor, rules: Rules) -> Partial:
+    shape = rows.shape[:3]
+    rows, keys, values = rows.flatten(0, 1), keys.flatten(0, 1).mT, values.flatten(0, 1)
+    rounded = torch.bmm(rows, keys)
+    scores, largest = _scores(rounded.float().view(*shape, -1), mask, rules)
+    if rows.is_cpu and rows.dtype == torch.bfloat16 and _too_coarse(largest):
+        lost = torch.baddbmm(rounded, rows, keys, beta=-1)  # it subtracts before it rounds
+        scores, largest = _scores(rounded.float().add_(lost).view(*shape, -1), mask, rules)
+    weights = scores.softmax(-1)
+    output = torch.bmm(weights.to(values.dtype).flatten(0, 1), values)
+    return output.view(*shape, -1), largest - weights.amax(-1).log_()
+
+
+def _scores(products: Tensor, mask: Tensor, rules: Rules) -> tuple[Tensor, Tensor]:
+    """The softmax's inputs, written over ``products``, and each row's largest."""
+    scale = rules.scale
     if rules.softcap:
-        scores = scores.div_(rules.softcap).tanh_().mul_(rules.softcap)
-    scores += mask
-    return scores.softmax(-1).to(values.dtype) @ values, scores.logsumexp(-1)
+        products, scale = products.mul_(scale / rules.softcap).tanh_(), rules.softcap
+    scores = torch.add(mask.float(), products, alpha=scale, out=products)
+    return scores, scores.amax(-1)
 
 
-def merge(parts: Sequence[Partial], rules: Rules) -> Packed:
-    """Weigh each part by its share of the whole softmax's denominator."""
-    totals = [total for _, total in parts]
-    if rules.sinks is not None:  # a sink takes weight and contributes nothing
-        totals.append(rules.sinks.float().expand_as(totals[0]))
-    weights = torch.stack(totals).softmax(0)[..., None]
-    merged = parts[0][0] * weights[0]
-    for (output, _), weight in zip(parts[1:], weights[1:], strict=False):
-        merged.addcmul_(output, weight)
-    return merged
+def _too_coarse(largest: Tensor) -> bool:
+    sizes = np.abs(largest.numpy())
+    return bool(((sizes > _LARGEST_ROUNDED) & (sizes < -MASKED / 2)).any())
+
+
+class Merge:
+    """Adds up each token's entries in some parts, weighed by their shares of the whole softmax."""
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        token = np.concatenate([part.token for part in parts])
+        # For each entry: where its sequence's rows start, their number, and its own among them.
+        places, offset = [], 0
+        for part in parts:
+            start = offset + part.sequence * part.width
+            places.append(np.stack([start, np.full_like(start, part.width), part.rank]))
+            offset += part.sequences * part.width
+        entries, column = _side_by_side(token)
+        padding = np.ones_like(entries)
+        padding[token, column] = 0
+        self._indices = Indices(*np.concatenate(places, axis=1)[:, entries], padding)
+        self._tables: dict[tuple[object, ...], tuple[Tensor, Tensor]] = {}
+
+    def __call__(self, partials: Sequence[Partial], heads: int, rules: Rules) -> Packed:
+        outputs = torch.cat([output.flatten(0, 2) for output, _ in partials]).float()
+        totals = torch.cat([total.flatten() for _, total in partials])
+        rows, mask = self._table(heads, partials[0][0].shape[1], outputs.device)
+        totals = totals.index_select(0, rows.flatten()).view(rows.shape).add_(mask)
+        if rules.sinks is not None:  # a sink takes weight and contributes nothing
+            totals = torch.cat([totals, rules.sinks.float().expand(1, *rows.shape[1:])])
+        weights = totals.softmax(0)[: len(rows)].flatten(1).T
+        merged = embedding_bag(rows.flatten(1).T, outputs, per_sample_weights=weights, mode="sum")
+        return merged.view(-1, heads, outputs.shape[1])
+
+    def _table(self, heads: int, groups: int, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Which row of the parts' results each entry has, by entry, token and head."""
+        name = (heads, groups, device)
+        if name not in self._tables:
+            start, width, rank, padding = (x.T[..., None] for x in self._indices.on(device))
+            head, repeat = torch.arange(heads, device=device), heads // groups
+            rows = start * heads + (head // repeat * width + rank) * repeat + head % repeat
+            self._tables[name] = rows.contiguous(), padding * MASKED
+        return self._tables[name]
+
+
+def _side_by_side(group: Index) -> tuple[np.ndarray, Index]:
+    """A row of its members for each group, padded with its first; and each member's column."""
+    order = np.argsort(group, kind="stable")
+    starts = np.searchsorted(group[order], np.arange(group.max() + 1))
+    column = np.empty_like(order)
+    column[order] = np.arange(len(order)) - starts[group[order]]
+    members = np.repeat(order[starts, None], column.max() + 1, axis=1)
+    members[group, column] = np.arange(len(order))
+    return members, column

@@ -1,6 +1,6 @@
 """Faster matrix products for the processors on which torch's own choice is slow."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -13,6 +13,9 @@ from probekit.models.hardware import has_fast_bfloat16, has_slow_blas
 _FEWEST_ROWS = 4  # below this, converting the weights costs more than it saves
 _FEWEST_WEIGHTS = 2**16  # below this, building a kernel for each shape costs more than it saves
 _STRIPE = 2**20  # weights converted at a time, so that they are still in the cache when used
+_CALLS_BEFORE_PACKING = 12  # packing a weight costs what about this many calls lose without it
+_PACKED_BYTES = 2**31  # the most memory that packed copies may take
+_TYPICAL_ROWS = 128
 
 
 def _widened(layer: nn.Linear, inputs: Tensor) -> Tensor:
@@ -28,37 +31,54 @@ def _widened(layer: nn.Linear, inputs: Tensor) -> Tensor:
     return outputs
 
 
-def _through_onednn(layer: nn.Linear, inputs: Tensor) -> Tensor:
+class _Packing:
+    """oneDNN's product. It rearranges a weight in every call, unless it is given a packed copy."""
+
+    def __init__(self, layer: nn.Linear, *, packs: bool) -> None:
+        self._layer, self._packs = layer, packs
+        self._weight: Tensor = layer.weight
+        self._calls = 0
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        layer = self._layer
+        if not inputs.numel():
+            return linear(inputs, layer.weight, layer.bias)
+        self._calls += 1
+        if self._packs and self._calls == _CALLS_BEFORE_PACKING:
+            self._weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight, _TYPICAL_ROWS)
+        outputs: Tensor = torch.ops.mkldnn._linear_pointwise(
+            inputs, self._weight, layer.bias, "none", [], ""
+        )
+        return outputs
+
+
+def _suits_onednn(weight: Tensor) -> bool:
     # For a strided view, such as TransformerLens makes, oneDNN has only a very slow kernel.
-    suits = layer.weight.is_contiguous() and layer.weight.numel() >= _FEWEST_WEIGHTS
-    if not suits or not inputs.numel():
-        return linear(inputs, layer.weight, layer.bias)
-    outputs: Tensor = torch.ops.mkldnn._linear_pointwise(
-        inputs, layer.weight, layer.bias, "none", [], ""
-    )
-    return outputs
+    if not weight.is_contiguous() or weight.numel() < _FEWEST_WEIGHTS:
+        return False
+    if weight.dtype == torch.bfloat16:
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return weight.dtype == torch.float32 and has_slow_blas()
 
 
 @contextmanager
 def faster_products(model: nn.Module) -> Iterator[None]:
     """Reroute the model's ordinary linear layers on a CPU for a while. Their weights stay put."""
-    products: dict[torch.dtype, Callable[[nn.Linear, Tensor], Tensor]] = {}
-    if not has_fast_bfloat16("cpu"):
-        products[torch.bfloat16] = _widened
-    if has_slow_blas():
-        products[torch.float32] = _through_onednn
-    layers = [
-        layer
-        for layer in model.modules()
-        if type(layer) is nn.Linear
-        and layer.weight.is_cpu
-        and layer.weight.dtype in products
-        and "forward" not in vars(layer)  # another library has wrapped it
-    ]
-    for layer in layers:
-        vars(layer)["forward"] = partial(products[layer.weight.dtype], layer)
+    rerouted, room = [], _PACKED_BYTES
+    for layer in model.modules():
+        # A layer with a forward of its own has been wrapped by another library.
+        if type(layer) is not nn.Linear or not layer.weight.is_cpu or "forward" in vars(layer):
+            continue
+        if layer.weight.dtype == torch.bfloat16 and not has_fast_bfloat16("cpu"):
+            vars(layer)["forward"] = partial(_widened, layer)
+        elif torch.backends.mkldnn.is_available() and _suits_onednn(layer.weight):
+            room -= layer.weight.nbytes
+            vars(layer)["forward"] = _Packing(layer, packs=room >= 0)
+        else:
+            continue
+        rerouted.append(layer)
     try:
         yield
     finally:
-        for layer in layers:
+        for layer in rerouted:
             del vars(layer)["forward"]

@@ -8,7 +8,7 @@ import torch
 
 from probekit.models import attention
 from probekit.models.attention import Piece, Plan, PromptPlan, Step, StepPlan
-from probekit.models.kv_cache import PAGE, Packed, PagedCache, PromptCache
+from probekit.models.kv_cache import Packed, PagedCache, PromptCache
 from probekit.models.network import Hidden, HiddenCopy, Network, Pass
 from probekit.models.partial_attention import Rules
 from probekit.models.session import CHUNK_TOKENS, Logits, Pool, Request, Window, common_prefix
@@ -106,7 +106,9 @@ class SharedSession:
             *np.array([(n, at, slots[requests[n].prompt], before[n]) for n, at in fed]).T.copy()
         )
         if self._pages is None:
-            self._pages = PagedCache(len(requests) * -(-self._capacity // PAGE), self._dtype)
+            self._pages = PagedCache(
+                len(requests), self._capacity, self._dtype, self._network.device
+            )
         self._pages.resize({name: len(request.tokens) for name, request in requests.items()})
         result = self._forward(
             StepPlan(self._prompts, self._pages, step, self._common),

@@ -24,6 +24,22 @@ def test_a_rerouted_layer_gives_the_exact_product_and_is_restored(dtype, error, 
     assert "forward" not in vars(layer)
 
 
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-5), (torch.bfloat16, 2**-7)])
+def test_a_packed_weight_gives_the_same_product_and_does_not_outlive_its_run(
+    dtype, error, monkeypatch
+):
+    monkeypatch.setattr(products, "has_slow_blas", torch.backends.mkldnn.is_available)
+    torch.manual_seed(0)
+    layer = nn.Linear(300, 250, dtype=dtype).requires_grad_(False)
+    for _ in range(2):
+        with products.faster_products(layer):
+            for rows in range(1, 20):
+                inputs = torch.randn(1, rows, 300, dtype=dtype)
+                exact = inputs.double() @ layer.weight.double().T + layer.bias.double()
+                torch.testing.assert_close(layer(inputs).double(), exact, rtol=error, atol=error)
+        layer.weight.data.neg_()
+
+
 def test_a_strided_weight_keeps_torchs_own_product(monkeypatch):
     monkeypatch.setattr(products, "has_slow_blas", lambda: True)
     monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", None, raising=False)
