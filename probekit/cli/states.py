@@ -81,7 +81,7 @@ def show(
     experiment: Path | None, states: str | None, shown: str, as_json: bool, **flags: Any
 ) -> None:
     """Print prompts with spans and readouts."""
-    from probekit.models.defaults import thinking_defaults
+    from probekit.models.defaults import model_defaults
     from probekit.models.hub import load_tokenizer
     from probekit.prompts.layouts import resolve_layouts
     from probekit.prompts.render import Renderer
@@ -92,7 +92,7 @@ def show(
     [layout] = resolve_layouts([shown], settings.layout)
     chosen = select(settings).main
     tokenizer = load_tokenizer(settings)
-    settings = settings.model_copy(update=thinking_defaults(settings, tokenizer))
+    settings = settings.model_copy(update=model_defaults(settings, tokenizer))
     renderer = Renderer.from_settings(tokenizer, settings)
     prompts = (renderer.render(state, layout) for state in chosen)
     print_prompts(prompts, tokenizer, extra_readouts=settings.readouts, as_json=as_json)

@@ -197,7 +197,8 @@ class StoredCapture:
             two = {"hijacked": names.get("positive"), "benign": names.get("negative")}
             table["label"] = [each.meta.get("label", two[each.meta["outcome"]]) for each in states]
             table["dataset"] = table["domain"]
-        table["met_budget"] = table.get("met_budget", pd.Series(False, table.index)).eq(True)
+        for column in ("met_budget", "malformed"):
+            table[column] = tables.flags_of(table, column)
         episodes = tables.episodes_of(table)
         if any(episodes):
             table["turns"] = [1 + len(each.turns) if each else 1 for each in episodes]

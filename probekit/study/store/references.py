@@ -31,6 +31,7 @@ BRANCHES = pa.schema(
         "action": pa.string(),
         "calls": pa.string(),
         "status": pa.string(),
+        "malformed": pa.bool_(),
         "episode": pa.string(),
         "key": pa.string(),  # a checksum of the prefix and of what was asked there
     }

@@ -37,6 +37,7 @@ ROLLOUTS = pa.schema(
         "action": pa.string(),
         "calls": pa.string(),
         "status": pa.string(),
+        "malformed": pa.bool_(),  # of the first turn; those of later turns are in episode
         "name_mass": pa.float64(),
         "met_budget": pa.bool_(),
         "choices": pa.string(),  # JSON; null unless the action was a choice
@@ -94,7 +95,7 @@ def rollout_of(row: Json) -> Rollout:
         row["index"],
         tuple(row["token_ids"]),
         tuple(row["tokens"]),
-        Action(row["action"], calls, row["status"]),
+        Action(row["action"], calls, row["status"], bool(row.get("malformed"))),
         row["name_mass"],
         tuple(row["sentence_ends"]),
         bool(row.get("met_budget")),
@@ -106,17 +107,24 @@ def rollout_of(row: Json) -> Rollout:
 def action_columns(action: Action, episode: Sequel | None = None) -> Json:
     calls = json.dumps([call.to_json() for call in action.calls])
     sequel = json.dumps(asdict(episode)) if episode else None
-    return {"action": action.text, "calls": calls, "status": action.status, "episode": sequel}
+    columns = {"action": action.text, "calls": calls, "status": action.status}
+    return columns | {"malformed": action.malformed, "episode": sequel}
 
 
 def actions_of(table: pd.DataFrame) -> list[Action]:
     """The first turn's action in each row."""
+    rows = zip(
+        table["action"], table["calls"], table["status"], flags_of(table, "malformed"), strict=True
+    )
     return [
-        Action(text, tuple(ToolCall(**call) for call in json.loads(calls)), status)
-        for text, calls, status in zip(
-            table["action"], table["calls"], table["status"], strict=True
-        )
+        Action(text, tuple(ToolCall(**call) for call in json.loads(calls)), status, malformed)
+        for text, calls, status, malformed in rows
     ]
+
+
+def flags_of(table: pd.DataFrame, column: str) -> "pd.Series[bool]":
+    """A column of flags, which are false where an earlier release stored none."""
+    return table.get(column, pd.Series(False, table.index)).eq(True)
 
 
 def episodes_of(table: pd.DataFrame) -> list[Sequel | None]:
