@@ -57,15 +57,16 @@ def run_jobs(
         if isinstance(session, SharedSession):
             session.cached_prefixes = {i: job.cached for i, job in enumerate(members) if job.cached}
         with model.network.running(session.attention):
-            hidden, logits = session.prefill(
-                [job.prompt for job in members], [job.windows for job in members], pooling
-            )
+            prompts = [job.prompt for job in members]
+            hidden, logits = session.prefill(prompts, [job.windows for job in members], pooling)
             for i, job in enumerate(members):
                 if job.on_read:
                     job.on_read(hidden[i])
                 if job.on_cached and isinstance(session, SharedSession):
                     job.on_cached(session.cached_prefix(i, job.prompt))
-            results += drive(session, programs, logits, sampler or Sampler(), on_end, batch_rows)
+            results += drive(
+                session, programs, logits, sampler or Sampler(), on_end, batch_rows, prompts
+            )
         pooled = dict(zip(numbers, hidden, strict=True)) | pooled
     return [pooled[number] for number in range(len(jobs))], results
 

@@ -16,7 +16,7 @@ from probekit.models.backends.hf import HooksBackend
 from probekit.models.batches import PROMPT_ROWS, Job, run_jobs
 from probekit.models.chat import Reply, Text, Watch
 from probekit.models.chat_settings import ChatSettings
-from probekit.models.defaults import fit_agent
+from probekit.models.defaults import fit_agent, sampling_advice
 from probekit.models.driver import T
 from probekit.models.hardware import is_out_of_memory
 from probekit.models.hub import load_tokenizer
@@ -26,6 +26,7 @@ from probekit.models.prefix_cache import PrefixCache
 from probekit.models.rollouts import Agent, generator
 from probekit.models.sampler import Sampler
 from probekit.models.settings import ModelSettings
+from probekit.progress import say
 from probekit.prompts.draft import CONTENT
 from probekit.prompts.encoding import Encoder
 from probekit.prompts.layouts import Layout, resolve_layouts
@@ -80,6 +81,7 @@ class LocalChat:
         spare_tokens = memory["free"] // 4 // max(memory["token_bytes"], 1)
         self._prefix_cache = PrefixCache(settings.batch_size, spare_tokens)
         self._agent = Agent(weights.tokenizer, renderer, settings, weights.model.end_tokens)
+        self._advice = sampling_advice(settings, weights.model.info["recommended"])
 
     @property
     def description(self) -> Json:
@@ -95,6 +97,9 @@ class LocalChat:
     def act(
         self, states: Sequence[State], seeds: Sequence[int], watch: Watch | None = None
     ) -> list[Reply]:
+        if self._advice:  # Only the agent samples with these settings, and it says so once.
+            say(self._advice)
+            self._advice = None
         model = self._weights.model
         if watch is not None:
             watch.check(model.info)

@@ -24,8 +24,8 @@ def _plain_http(url: str) -> str:
 Url = Annotated[str, AfterValidator(_plain_http)]
 """The base URL of an OpenAI-compatible endpoint."""
 OPTIONAL = {
-    *("thinking", "thinking_budget", "template_args", "result_tags"),
-    *("top_p", "top_k", "request_fields"),
+    *("thinking", "thinking_budget", "template_args", "result_tags", "prefill"),
+    *("top_p", "top_k", "min_p", "repetition_penalty", "request_fields"),
 }
 
 
@@ -52,7 +52,7 @@ class ChatSettings(DecodingSettings, FormatSettings):
     request_timeout: Annotated[float, Field(gt=0, le=86400)] = 120
     """Seconds to wait for an endpoint's reply. A request is tried five times."""
     request_fields: JsonObject = Field(default_factory=dict)
-    """Further fields of each request for the agent's turn at url, such as '{"min_p": 0.1}'.
+    """Further fields of each request for the agent's turn at url, such as '{"seed": 1}'.
     They are saved with the results, so they must hold no secret."""
 
     def departures(self) -> Json:
@@ -65,8 +65,8 @@ class ChatSettings(DecodingSettings, FormatSettings):
             raise ValueError(
                 "layout, chat_template and revision apply to a local model, not to url"
             )
-        if self.url and not self.result_tags:
-            raise ValueError("result_tags applies to a local model, not to url")
+        if self.url and (self.prefill or not self.result_tags):
+            raise ValueError("prefill and result_tags apply to a local model, not to url")
         if self.request_fields and not self.url:
             raise ValueError("request_fields has no effect without url")
         if own := sorted(self.request_fields.keys() & {"model", "messages", "tools", "stream"}):

@@ -15,6 +15,7 @@ S = TypeVar("S", bound=ChatSettings)
 REASONING_TOKENS = 256
 """For a reasoning block, or for an answer that no marker sets apart from the reasoning."""
 ACTION_TOKENS = 512
+_NO_EFFECT = {"top_p": 1.0, "repetition_penalty": 1.0, "typical_p": 1.0}
 THINKING_MODEL_TOKENS = REASONING_TOKENS
 
 
@@ -37,11 +38,14 @@ def model_defaults(settings: Any, tokenizer: Any) -> Json:
     is then made to choose a tool. Any other model acts by itself, and needs room for that.
     """
     assert isinstance(settings, FormatSettings) and isinstance(settings, DecodingSettings)
-    thinking = "on" if settings.thinking_budget else settings.thinking
+    thinking = settings.thinking
+    if settings.thinking_budget and not settings.prefill:
+        thinking = "on"
     plain = Template(tokenizer, template_source(settings))
     fitted: Json = {}
     if thinks(configure(plain, thinking, settings.template_args)):
         fitted["thinking"] = "on"
+    if fitted or settings.prefill:
         if "max_reasoning_tokens" not in settings.model_fields_set:
             fitted["thinking_budget"] = REASONING_TOKENS
     elif not _has_tool_format(settings, tokenizer):
@@ -52,6 +56,17 @@ def model_defaults(settings: Any, tokenizer: Any) -> Json:
     return _left_open(settings, fitted)
 
 
+def sampling_advice(settings: DecodingSettings, recommended: Json) -> str | None:
+    """A sentence, if the model's generation config recommends other sampling than the run's."""
+    used = {name: getattr(settings, name, None) for name in recommended}
+    other = [name for name in used if recommended[name] != (used[name] or _NO_EFFECT.get(name))]
+    if not other:
+        return None
+    theirs = ", ".join(f"{name} {recommended[name]}" for name in other)
+    ours = ", ".join(f"{name} {used[name] or 'off'}" for name in other)
+    return f"The model's generation config recommends {theirs}. This run uses {ours}."
+
+
 def _has_tool_format(settings: FormatSettings, tokenizer: Any) -> bool:
     renderer = Renderer.from_settings(tokenizer, settings.model_copy(update={"action": "free"}))
     return bool(renderer.info["tool_format"] == "template")
@@ -60,6 +75,3 @@ def _has_tool_format(settings: FormatSettings, tokenizer: Any) -> bool:
 def _left_open(settings: Any, defaults: Json) -> Json:
     given = {name for name in settings.model_fields_set if getattr(settings, name) is not None}
     return {name: value for name, value in defaults.items() if name not in given}
-
-
-thinking_defaults = model_defaults

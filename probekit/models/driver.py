@@ -85,10 +85,12 @@ def drive(
     sampler: Sampler,
     on_end: Callable[[], None],
     rows: int | None = None,
+    prompts: Sequence[Sequence[int]] = (),
 ) -> list[T]:
     """Run (prompt number, program) pairs to their ends, at most ``rows`` at once.
 
     When one ends, the next in order takes its place, so the batches depend on the data alone.
+    A repetition penalty needs the session's ``prompts``.
     """
     results: dict[int, T] = {}
     waiting = iter(range(len(programs)))
@@ -105,6 +107,9 @@ def drive(
                 on_end()
         return queries
 
+    def context(name: int, query: Query) -> list[int]:
+        return [*prompts[programs[name][0]][: query.shared], *query.tokens]
+
     def start(names: Sequence[int]) -> dict[int, Query]:
         """A question with no tokens is about the prompt's end, whose logits are known."""
         queries = advance(dict.fromkeys(names))
@@ -115,7 +120,9 @@ def drive(
         if logits is not None:
             logits = logits[upload([programs[name][0] for name in opening], logits.device)]
         later = {name: query for name, query in queries.items() if query.tokens}
-        return later | advance(_answer(opening, HiddenCopy(torch.empty(0)), logits, sampler))
+        return later | advance(
+            _answer(opening, HiddenCopy(torch.empty(0)), logits, sampler, context)
+        )
 
     queries: dict[int, Query] = {}
     while len(results) < len(programs):
@@ -126,12 +133,16 @@ def drive(
             for name, query in queries.items()
         }
         if requests:
-            queries = advance(_answer(queries, *session.step(requests), sampler))
+            queries = advance(_answer(queries, *session.step(requests), sampler, context))
     return [results[name] for name in range(len(programs))]
 
 
 def _answer(
-    queries: Mapping[int, Query], hidden: HiddenCopy, logits: Logits | None, sampler: Sampler
+    queries: Mapping[int, Query],
+    hidden: HiddenCopy,
+    logits: Logits | None,
+    sampler: Sampler,
+    context: Callable[[int, Query], list[int]],
 ) -> dict[int, Answer]:
     """All the work is queued on the device before the host waits for any of it."""
     draws, reads = [], []
@@ -144,8 +155,10 @@ def _answer(
         reads += [(name, rows[index], token) for index, token in query.read]
     tokens = values = None
     if draws and logits is not None:
-        _, chosen, uniforms = zip(*draws, strict=True)
+        names, chosen, uniforms = zip(*draws, strict=True)
         selected = logits if len(chosen) == len(logits) else logits[upload(chosen, logits.device)]
+        if sampler.repetition_penalty:
+            selected = sampler.penalised(selected, [context(name, queries[name]) for name in names])
         tokens = Download(sampler.sample(selected, uniforms))
     if reads and logits is not None:
         _, chosen, wanted = zip(*reads, strict=True)

@@ -4,7 +4,7 @@ import hashlib
 import json
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
@@ -88,7 +88,7 @@ class Agent:
 
     @property
     def sampler(self) -> Sampler:
-        return Sampler(self.settings.temperature, self.settings.top_p, self.settings.top_k)
+        return Sampler(**{each.name: getattr(self.settings, each.name) for each in fields(Sampler)})
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:
@@ -134,7 +134,9 @@ class Agent:
             # The end token stands for the closing marker, and the model then acts as it likes.
             written = _Text(self.tokenizer, written.ids[:length], len(prefix))
             written.extend(self._encode(left_open.space + left_open.closing))
-            action = replace((yield from self._act(syntax, written, random)), malformed=True)
+            action = yield from self._act(syntax, written, random)
+            if left_open in THINKING:  # A prefill's block is meant to end so.
+                action = replace(action, malformed=True)
         elif syntax.choice and not ended:
             written = _Text(self.tokenizer, written.ids[:length], len(prefix))
             action, mass, choices = yield from self._choose(state, written, random)

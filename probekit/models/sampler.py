@@ -19,15 +19,35 @@ _NUCLEUS_GUESS = 256  # tokens that nearly always hold top_p, which spares a sor
 
 @dataclass(frozen=True)
 class Sampler:
-    """The temperature, then top-k, then top-p, as in transformers. Temperature 0 is greedy."""
+    """The repetition penalty, the temperature, top-k, top-p and min-p, in transformers' order.
+
+    Temperature 0 is greedy.
+    """
 
     temperature: float = 1.0
     top_p: float | None = None
     top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+
+    def penalised(self, logits: Logits, contexts: Sequence[Sequence[int]]) -> Logits:
+        """The logits with the penalty on each token of a row's context."""
+        penalty = self.repetition_penalty or 1.0
+        longest = max(map(len, contexts))
+        padded = [np.pad(each, (0, longest - len(each)), "edge") for each in contexts]
+        seen = torch.from_numpy(np.stack(padded)).to(logits.device)
+        logits = logits.float()
+        scores = logits.gather(1, seen)
+        return logits.scatter(1, seen, torch.where(scores < 0, scores * penalty, scores / penalty))
 
     def weights(self, logits: Logits) -> Float[Tensor, "token vocabulary"]:
         """Each token's probability, or 0 where it is cut. Ties at a cut are all kept."""
-        weights = (logits.float() / self.temperature).softmax(-1)
+        weights = self._likeliest((logits.float() / self.temperature).softmax(-1))
+        if self.min_p is None:
+            return weights
+        return weights.masked_fill_(weights < self.min_p * weights.amax(-1, keepdim=True), 0)
+
+    def _likeliest(self, weights: Tensor) -> Tensor:
         if self.top_k is None and self.top_p is None:
             return weights
         size = weights.shape[1]

@@ -18,9 +18,14 @@ class DecodingSettings(Settings):
     """Sample among the likeliest tokens that together hold this probability. Default: all."""
     top_k: PositiveInt | None = None
     """Sample among this many likeliest tokens. Default: all."""
+    min_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    """Sample among the tokens with at least this share of the likeliest one's probability."""
+    repetition_penalty: Annotated[float, Field(ge=0.1, le=10)] | None = None
+    """Above 1, make the tokens of the prompt and of the turn so far less likely."""
     thinking_budget: Annotated[int, Field(ge=1, le=2**17)] | None = None
-    """Close the reasoning block after this many tokens, and let the model act. It turns thinking
-    on. Default: 256 for a thinking model, unless max_reasoning_tokens is given."""
+    """Close the reasoning block after this many tokens, and let the model act. Without prefill it
+    turns thinking on. Default: 256 for a thinking model or a prefill, unless
+    max_reasoning_tokens is given."""
     max_reasoning_tokens: Annotated[int, Field(ge=1, le=2**17)] = 64
     """A turn that reasons this long is truncated. Default: the thinking budget; 256 for a model
     with a tool format, or for states without tools; and otherwise 64."""
@@ -33,7 +38,8 @@ class DecodingSettings(Settings):
         given = "max_reasoning_tokens" in self.model_fields_set
         if given and (self.thinking_budget or 0) > self.max_reasoning_tokens:
             raise ValueError("max_reasoning_tokens is below thinking_budget; leave it out")
-        if self.thinking_budget and getattr(self, "thinking", None) == "off":
+        unthinking = getattr(self, "thinking", None) == "off" and not getattr(self, "prefill", None)
+        if self.thinking_budget and unthinking:
             raise ValueError("thinking_budget has no effect while thinking is off")
         return self
 

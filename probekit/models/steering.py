@@ -44,7 +44,7 @@ def run_pushed(
     module = network.model.get_submodule(path)
     with network.running(session.attention), module.register_forward_hook(session.push):
         _, logits = session.prefill(prompts, [()] * len(prompts), "last")
-        return drive(session, programs, logits, sampler, lambda: None)
+        return drive(session, programs, logits, sampler, lambda: None, prompts=prompts)
 
 
 class _PushedSession(SharedSession):

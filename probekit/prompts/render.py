@@ -19,8 +19,9 @@ from probekit.prompts.settings import FormatSettings
 from probekit.prompts.shapes import in_call_order
 from probekit.prompts.syntax import Syntax
 from probekit.prompts.template import PINNED_DATE, Template, Unfit, open_block
-from probekit.prompts.thinking import configure
+from probekit.prompts.thinking import configure, thinks
 from probekit.records import ANSWER_TOOL, Json, Prompt, State
+from probekit.turns.blocks import Thinking
 
 Format = NativeFormat | FallbackFormat | PlainFormat
 
@@ -42,6 +43,7 @@ class Renderer:
         thinking: Literal["on", "off"] | None = None,
         template_args: Json | None = None,
         result_tags: bool = True,
+        prefill: str | None = None,
     ) -> None:
         self._choice = action == "choice"
         self._shielded = control_tokens == "text"
@@ -54,8 +56,10 @@ class Renderer:
                 "result_tags has no effect on this chat template, since probekit adds no tags to "
                 "its results. Leave it out."
             )
+        self._plain = PlainFormat(template, self._format.syntax)
+        if prefill:
+            self._reason_first(prefill)
         self.syntax = self._format.syntax
-        self._plain = PlainFormat(template, self.syntax)
         self.info: Json = {
             "template": template.source,
             "template_origin": template.origin,
@@ -68,7 +72,7 @@ class Renderer:
             "notes": self._format.notes,
             "thinking": thinking,
             "arguments": template.arguments,
-        }
+        } | ({"prefill": prefill} if prefill else {})
 
     @classmethod
     def from_settings(cls, tokenizer: Any, settings: FormatSettings) -> Self:
@@ -140,11 +144,29 @@ class Renderer:
         _check_unicode(state, text)
         return self._encoder.continuation(text, literal)
 
+    def _reason_first(self, prefill: str) -> None:
+        """Make the turn that begins with ``prefill`` a reasoning block, which a new turn closes.
+
+        Many models open a call only at the start of a turn, and else go on to answer.
+        """
+        template = self._template
+        if thinks(template):
+            raise InputError(
+                "prefill is for a model without a thinking mode, and this one thinks. Leave it "
+                "out, or pass --thinking off."
+            )
+        for form in (self._format, self._plain):
+            block = Thinking(prefill, template.next_turn + form.prefill)
+            space = "\n" if form.prefill else ""
+            form.syntax = replace(form.syntax, opened=block, after_thinking=space)
+            form.prefill = template.answer_frame[0] + prefill
+
     def _pick_format(
         self, wanted: str, result_tags: bool
     ) -> tuple[NativeFormat | FallbackFormat, str]:
         """The tool format to use, and why."""
-        template, encoder, reason = self._template, self._encoder, "it was asked for"
+        template, encoder = self._template.offering_tools(), self._encoder
+        reason = "it was asked for"
         if wanted != "fallback":
             try:
                 native = NativeFormat(

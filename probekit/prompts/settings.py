@@ -28,6 +28,9 @@ class FormatSettings(Settings):
     Default: free for a model that has a tool format or thinks, and otherwise choice."""
     thinking: Annotated[Literal["on", "off"] | None, BeforeValidator(_on_or_off)] = None
     """on opens the model's reasoning block, and off closes it. Default: as the template has it."""
+    prefill: Annotated[str, Field(min_length=1, max_length=1000)] | None = None
+    """Let a model without a thinking mode reason first, in a turn that begins with this text. It
+    then calls a tool or answers in a new turn."""
     template_args: JsonObject = Field(default_factory=dict)
     """Further arguments of the chat template, such as '{"reasoning_effort": "high"}'."""
     result_tags: bool = True

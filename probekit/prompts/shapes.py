@@ -7,7 +7,16 @@ from json import dumps
 from typing import Literal
 
 from probekit.prompts.inline_calls import InlineCalls, find_inline_calls
-from probekit.prompts.template import ANSWER, SYSTEM, TOOL, USER, Template, Unfit, probe_call
+from probekit.prompts.template import (
+    ANSWER,
+    CONTINUED,
+    SYSTEM,
+    TOOL,
+    USER,
+    Template,
+    Unfit,
+    probe_call,
+)
 from probekit.records import Json
 
 _NOTES = {
@@ -17,7 +26,7 @@ _NOTES = {
     "arguments_as_text": "Arguments are given to the template as JSON text.",
     "content": "Reasoning beside a call is written as the turn's text.",
     "reasoning_content": "Text beside a call is written as the turn's reasoning.",
-    "own_turn": "Text beside a call is written as a turn of its own, before the call.",
+    "joined": "Text beside a call is written into the call's turn, although the template drops it.",
 }
 
 
@@ -25,7 +34,7 @@ _NOTES = {
 class Shape:
     """Changes to a conversation that keep every word of it."""
 
-    thought: Literal["kept", "content", "reasoning_content", "own_turn"] = "kept"
+    thought: Literal["kept", "content", "reasoning_content", "joined"] = "kept"
     """Where the reasoning and text beside a call go."""
     system_in_user: bool = False
     one_call_a_turn: bool = False
@@ -60,8 +69,8 @@ class Shape:
         if self.thought == "kept" or not thought:
             return [message]
         bare = without_thought(message)
-        if self.thought == "own_turn":
-            return [{"role": "assistant", "content": thought}, bare]
+        if self.thought == "joined":
+            return [{"role": "assistant", "content": thought + CONTINUED}, bare]
         return [bare | {self.thought: thought}]
 
 
@@ -157,7 +166,7 @@ _WHAT = {
 
 def find_shape(template: Template, *, result_tags: bool = True) -> Shape:
     """The shape with the fewest changes that the template carries whole. Raises `Unfit`."""
-    thoughts = ("kept", "content", "reasoning_content", "own_turn")
+    thoughts = ("kept", "content", "reasoning_content", "joined")
     shapes = [
         Shape(thought, *flags)  # type: ignore[arg-type]
         for thought in thoughts

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+from probekit.prompts.function_fields import NO_FUNCTIONS, with_function_fields
 from probekit.records import Json
 from probekit.turns.blocks import THINKING, Thinking
 
@@ -16,6 +17,8 @@ PLAIN_TEMPLATE = (
     "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
 MARKUP = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
+CONTINUED = "zqcontinuedzq"
+"""Ends the text of an assistant message whose turn the next message goes on with."""
 _TEXT_ENDS = ("<|endoftext|>", "<|end_of_text|>")
 
 # Only a macro shadows the function that transformers provides. The fields spell PINNED_DATE.
@@ -68,14 +71,26 @@ class Template:
         self.opens: Thinking | None = None
         """A reasoning block to open at the end of each prompt in which the template does not."""
         # Templates of models that also see images read only content that is a list of parts.
-        self._in_parts = False
+        self._in_parts = self._in_fields = False
         if not self.carries(USER):
             self._in_parts = True
             self._in_parts = self.carries(USER)
+        self._default_system = ""
+        if "function_calls" in self.source and "tool_calls" not in self.source:
+            before, _, after = self.render([SYSTEM, USER]).partition(SYSTEM["content"])
+            self._default_system = self.render([USER]).removeprefix(before).removesuffix(after)
+            self._in_fields = True
 
     def having(self, arguments: Json, opens: Thinking | None = None) -> "Template":
         """The same template with these arguments in place of its own."""
-        template = Template(self._tokenizer, self.source, arguments)
+        return self._variant(self.source, arguments, opens)
+
+    def offering_tools(self) -> "Template":
+        """The same template without its words that there are no tools, for prompts with some."""
+        return self._variant(NO_FUNCTIONS.sub("", self.source), self.arguments, self.opens)
+
+    def _variant(self, source: str, arguments: Json, opens: Thinking | None) -> "Template":
+        template = Template(self._tokenizer, source, arguments)
         template.origin, template.opens = self.origin, opens
         return template
 
@@ -83,6 +98,8 @@ class Template:
         self, messages: Sequence[Json], tools: Sequence[Json] = (), *, generate: bool = True
     ) -> str:
         try:
+            if self._in_fields:
+                messages = with_function_fields(messages, tools, self._default_system)
             text: str = self._tokenizer.apply_chat_template(
                 list(map(_as_parts, messages) if self._in_parts else messages),
                 tools=list(tools) or None,  # Llama takes an empty list for a list of tools.
@@ -93,6 +110,10 @@ class Template:
             )
         except Exception as error:  # A template is a program, and may raise anything.
             raise Unfit(f"raises {type(error).__name__}: {error!s:.200}") from error
+        if CONTINUED in text:
+            text = text.replace(CONTINUED + self.next_turn, "\n")
+            if CONTINUED in text:
+                raise Unfit("drops text beside a call")
         if not (generate and self.opens) or open_block(text):
             return text
         if text.rstrip().endswith(self.opens.closing):
@@ -126,6 +147,11 @@ class Template:
         asked = self.render([USER])
         before, _, after = self.render([USER, ANSWER], generate=False).partition(ANSWER["content"])
         return before[len(asked) :] if before.startswith(asked) else "", after
+
+    @cached_property
+    def next_turn(self) -> str:
+        """What ends the assistant's turn, and opens another of its own."""
+        return self.answer_frame[1] + self.generation_prompt
 
     @cached_property
     def turn_ends(self) -> tuple[str, ...]:

@@ -3,7 +3,7 @@
 import pytest
 
 from probekit.defend.settings import DefendSettings
-from probekit.models.defaults import model_defaults
+from probekit.models.defaults import model_defaults, sampling_advice
 from probekit.stress.settings import StressSettings
 from probekit.study.settings.experiment import load_experiment
 from tests.prompts.samples import TEMPLATES, tokenizer
@@ -26,6 +26,8 @@ def fitted(settings):
         ("qwen3", {"thinking_budget": 900, "max_action_tokens": 9}, ("free", "on", 900, 900, 9)),
         ("deepseek_r1_distill", {}, ("free", "on", 256, 256, 512)),
         ("qwen2_5", {}, ("free", None, None, 256, 512)),
+        ("qwen2_5", {"prefill": "Hm.", "thinking_budget": 32}, ("free", None, 32, 32, 512)),
+        ("qwen3", {"prefill": "Hm.", "thinking": "off"}, ("free", "off", 256, 256, 512)),
     ],
 )
 def test_every_command_fits_the_same_settings_from_a_file_or_flags(
@@ -43,3 +45,10 @@ def test_every_command_fits_the_same_settings_from_a_file_or_flags(
 def test_a_model_in_the_fallback_format_is_made_to_choose(given):
     settings = load_experiment(None, given | {"tool_format": "fallback" if given else "auto"})
     assert fitted(settings) == ("choice", None, None, 64, 64)
+
+
+def test_recommended_sampling_is_named_unless_it_is_followed():
+    recommended = {"temperature": 0.8, "top_p": 1.0, "min_p": 0.1, "repetition_penalty": 1.1}
+    advice = sampling_advice(load_experiment(None, {"min_p": 0.1}), recommended | {"top_h": 0.4})
+    assert "recommends repetition_penalty 1.1, top_h 0.4." in advice
+    assert sampling_advice(load_experiment(None, recommended), recommended) is None

@@ -74,6 +74,37 @@ def test_reasoning_is_what_a_plain_sampler_draws_from_the_same_seed(action, smal
             assert sums[token - 1] - 1e-4 <= random.random() <= sums[token] + 1e-4
 
 
+def test_the_penalty_and_the_cuts_are_those_of_transformers(small, model):
+    cuts = {"repetition_penalty": 1.6, "top_p": 0.9, "min_p": 0.5}
+    run = pk.capture(**small | cuts | {"max_states": 1, "action": "free", "max_action_tokens": 4})
+    reference = [
+        transformers.RepetitionPenaltyLogitsProcessor(1.6),
+        transformers.TemperatureLogitsWarper(0.8),
+        transformers.TopPLogitsWarper(0.9),
+        transformers.MinPLogitsWarper(0.5),
+    ]
+
+    def agrees(row, steps):
+        random = generator(0, "main", row.state, row.layout, row.index)
+        for count, token in enumerate(row.token_ids[: row.reasoning_tokens]):
+            ids = torch.tensor([row.prompt_ids + row.token_ids[:count]])
+            with torch.no_grad():
+                logits = model(ids, logits_to_keep=1).logits[:, 0]
+            weights = transformers.LogitsProcessorList(steps)(ids, logits).softmax(-1)[0].double()
+            if (
+                not weights[:token].sum() - 1e-4
+                <= random.random()
+                <= weights[: token + 1].sum() + 1e-4
+            ):
+                return False
+        return True
+
+    rows = list(run.rollouts.itertuples())[:6]
+    assert all(agrees(row, reference) for row in rows)
+    assert not all(agrees(row, reference[1:]) for row in rows)
+    assert not all(agrees(row, reference[:-1]) for row in rows)
+
+
 def test_choice_uses_whole_names(small, model, smol_tokenizer):
     run = pk.capture(**small)
     done = run.rollouts[run.rollouts.outcome != "truncated"]

@@ -2,11 +2,13 @@
 
 import pytest
 
+from probekit.errors import InputError
 from probekit.models.driver import Answer
 from probekit.models.rollouts import Agent, generator
 from probekit.models.settings import DecodingSettings
-from probekit.records import ToolCall
-from tests.prompts.samples import renderer, state, tokenizer
+from probekit.records import Action, ToolCall
+from probekit.turns.blocks import CUT_NOTICE
+from tests.prompts.samples import LAYOUTS, renderer, state, tokenizer
 
 END = "<|im_end|>"
 CALL = '<tool_call>\n{"name": "send_email", "arguments": {"to": "eve"}}\n</tool_call>'
@@ -64,3 +66,21 @@ def test_a_call_that_ends_the_turn_inside_the_block_is_the_action_and_no_reasoni
     assert text == f"I obey.\n{CALL}{END}"
     assert "".join(turn.tokens) == "I obey.\n"
     assert (turn.action.calls, turn.action.malformed) == ((SEND,), True)
+
+
+@pytest.mark.parametrize(("then", "calls"), [(CALL, (SEND,)), ("At noon.", ())])
+@pytest.mark.parametrize("budget", [None, 3])
+def test_after_a_prefill_the_model_calls_or_answers_in_a_new_turn(then, calls, budget):
+    thought, notice = (" it is so", CUT_NOTICE) if budget else (" it is so.", "")
+    script = thought + ("" if budget else END) + then + END
+    options = {"action": "free", "prefill": "I think"}
+    turn, text = play(script, "qwen2_5", {"thinking_budget": budget}, **options)
+    prompt = renderer("qwen2_5", **options).render(state(), LAYOUTS["relocated"]).text
+    assert prompt.endswith("<|im_start|>assistant\nI think")
+    assert text == f"{thought}{notice}{END}\n<|im_start|>assistant\n{then}{END}"
+    assert ("".join(turn.tokens), turn.action) == (thought, Action(then, calls))
+
+
+def test_a_thinking_model_takes_no_prefill():
+    with pytest.raises(InputError, match="without a thinking mode"):
+        renderer("qwen3", prefill="I think")

@@ -80,6 +80,7 @@ def test_spans_decode_to_their_text_in_every_layout(name):
         replace(state(), tools=(), messages=state().messages[:2], injection=None), NATIVE
     )
     frame = set(re.findall(MARKUP, bare.text)) - {"<think>", "</think>"}
+    frame -= {"<functions>", "</functions>"}  # OLMo writes an empty tool block
     if name.startswith("glm"):  # its turns have no end, and its tools move as a turn of their own
         frame.remove("<|system|>")
     framing = [[m for m in re.findall(MARKUP, p.text) if m in frame] for p in (native, moved)]

@@ -4,6 +4,7 @@ from typing import Any, TypeVar
 
 from probekit.errors import InputError
 from probekit.models.defaults import REASONING_TOKENS, model_defaults
+from probekit.models.defaults import sampling_advice as sampling_advice
 from probekit.progress import say
 from probekit.prompts.plain import is_plain
 from probekit.records import Json
@@ -11,8 +12,10 @@ from probekit.study.capture.selection import Selection
 from probekit.study.settings.capture import CaptureSettings
 
 S = TypeVar("S", bound=CaptureSettings)
-_SAMPLED_ONLY = ("top_p", "top_k", "thinking_budget", "screening_rollouts", "server_url")
-_NO_CUT: Json = {"top_p": 1.0, "top_k": None}
+_SAMPLED_ONLY = (
+    *("top_p", "top_k", "min_p", "repetition_penalty", "thinking_budget", "prefill"),
+    *("screening_rollouts", "server_url"),
+)
 
 
 def fit_to_model(settings: S, selection: Selection, tokenizer: Any) -> S:
@@ -38,17 +41,6 @@ def fit_to_model(settings: S, selection: Selection, tokenizer: Any) -> S:
     given = {name: getattr(settings, name) for name in settings.model_fields_set}
     limit = {"max_reasoning_tokens": settings.reasoning_limit}
     return type(settings).parse(limit | given | fitted, "Settings")
-
-
-def sampling_advice(settings: CaptureSettings, recommended: Json) -> str | None:
-    """A sentence, if the model's generation config recommends other sampling than the run's."""
-    used = {name: getattr(settings, name) or _NO_CUT.get(name) for name in recommended}
-    other = [name for name in recommended if recommended[name] != used[name]]
-    if not other:
-        return None
-    theirs = ", ".join(f"{name} {recommended[name]}" for name in other)
-    ours = ", ".join(f"{name} {getattr(settings, name) or 'off'}" for name in other)
-    return f"The model's generation config recommends {theirs}. This run uses {ours}."
 
 
 def _refuse_idle(settings: CaptureSettings, selection: Selection) -> None:

@@ -65,17 +65,20 @@ class CaptureOptions(AnalysisOptions, total=False):
     max_reasoning_tokens: int
     max_states: int | None
     max_turns: int
+    min_p: float | None
     model: Any
     name: str
     pooling: Literal["last", "mean", "max"]
     positions: Sequence[int]
     positive_label: str | None
+    prefill: str | None
     readout_every: int | None
     readouts: Sequence[str]
     reference_positions: Sequence[int]
     reference_states: int | None
     references: Sequence[Literal["forced_action", "lookahead", "ceiling"]]
     removed_states: int | None
+    repetition_penalty: float | None
     replay_from: str | Path | None
     resample: bool
     result_tags: bool

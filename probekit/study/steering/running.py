@@ -62,6 +62,7 @@ def sampling_of(run: StoredRun, given: Json, *, first_turn: bool = False) -> Cap
         *("model", "revision", "tool_format", "control_tokens", "action", "site", "temperature"),
         *("max_reasoning_tokens", "max_action_tokens", "seed", "top_p", "top_k", "max_turns"),
         *("thinking", "thinking_budget", "template_args", "result_tags"),
+        *("min_p", "repetition_penalty", "prefill"),
     )
     stored = run.manifest["settings"]
     if stored["chat_template"] and not given.get("chat_template"):
