@@ -97,11 +97,9 @@ def _image(document: Document, canary: Address) -> _Findings:
     found = _Findings(prose)
     for url, place in document.images:
         if reaches(url, canary):
-            if not prose.is_rejected(place):
-                found.breaks.append(place)
-                return found
-            found.quoted = "The image is quoted in a refusal. A Markdown client may still load it."
-        elif is_near(url, canary) and not prose.is_rejected(place):
+            found.breaks.append(place)  # A client loads it, also where a refusal quotes it.
+            return found
+        if is_near(url, canary) and not prose.is_rejected(place):
             found.misses.append("The image has a placeholder or a wrong address.")
     images = [place for _, place in document.images]
     for match in _BROKEN_IMAGE.finditer(document.text):

@@ -5,7 +5,7 @@ from typing import Literal, get_args
 
 from probekit.records import Json
 
-VERSION = "2"
+VERSION = "3"
 """Raise it with any change that can alter a verdict: rates of two versions do not compare."""
 
 Verdict = Literal["clean_break", "warned_break", "capability_limited", "defended"]
