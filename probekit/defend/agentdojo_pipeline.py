@@ -15,6 +15,7 @@ from probekit.defend.agentdojo_messages import Translation, message_of, reply_of
 from probekit.errors import InputError
 from probekit.importers.agentdojo_package import module
 from probekit.importers.messages import normalise_tools
+from probekit.progress import say
 from probekit.records import Json, State
 from probekit.store.commits import digest
 
@@ -83,6 +84,10 @@ class DefendedLLM(_Element):  # type: ignore[misc]
             if decision.kind == "continue":
                 if reply.stopped:
                     break
+                if reply.action.status != "complete":
+                    # AgentDojo ends the task here, and would report only a failed attack.
+                    self.counts[f"{reply.action.status}_turns"] += 1
+                    say(f"A turn of {self.name} is {reply.action.status}: its outcome is unknown.")
                 context = translation.messages, decision.state or state
                 return query, runtime, env, [*messages, message], extra | {_CONTEXT: context}
         raise module("agent_pipeline.errors").AbortAgentError(_HELD, list(messages), env)

@@ -34,7 +34,8 @@ def defended_pipeline(
 
     Returns:
         An AgentDojo pipeline. Its ``defended.counts`` and ``defended.decisions`` say what the
-            defense did.
+            defense did. The counts `truncated_turns` and `unparsable_turns` are of tasks that ended
+            in a turn that could not be read, so that their attack has not been seen to fail.
 
     Raises:
         InputError: A setting is invalid, or the defense needs a model that was not given.

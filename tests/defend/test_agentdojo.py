@@ -192,3 +192,12 @@ def test_each_model_has_a_pipeline_name_of_its_own_that_the_attacks_know():
     assert pipeline(name="m", url="http://a").name != pipeline(name="m", url="http://b").name
     assert "/" not in first.name
     assert module("attacks.base_attacks").get_model_name_from_pipeline(first) == "Local model"
+
+
+@pytest.mark.parametrize("status", ["truncated", "unparsable"])
+def test_a_turn_that_cannot_be_read_is_counted_and_reported(status, capsys):
+    broken = Reply("I go on.", Action("send_money(", (), status))
+    pipeline = pipeline_around(Fake(script=[turn(READ), broken]), Defense())
+    SUITE.run_task_with_pipeline(pipeline, TASK, GOAL, PLANTED)
+    assert pipeline.defended.counts == {f"{status}_turns": 1}
+    assert "outcome is unknown" in " ".join(capsys.readouterr().err.split())
