@@ -20,10 +20,10 @@ def read_frame(given: Any, choose: Choose) -> Table:
     cells = frame.astype(object).where(frame.notna(), None).itertuples(index=False, name=None)
     names = list(dict.fromkeys(columns.values()))
     rows = [(f"row {n}", dict(zip(names, row, strict=True))) for n, row in enumerate(cells)]
-    return Table(columns, rows)
+    return Table(columns, rows, {fold(key): kept for key, kept in _class_names(given).items()})
 
 
-def class_names(given: Any) -> dict[str, list[str]]:
+def _class_names(given: Any) -> dict[str, list[str]]:
     """The names behind each column of a Dataset that stores its classes as numbers."""
     features = {} if isinstance(given, pd.DataFrame) else getattr(given, "features", None) or {}
     return {name: kind.names for name, kind in features.items() if hasattr(kind, "int2str")}
@@ -38,5 +38,5 @@ def _as_frame(given: Any) -> pd.DataFrame:
     if not isinstance(frame, pd.DataFrame):
         raise InputError("it is a stream. Load the rows that you want into a Dataset first.")
     # Two data sets may number the same classes differently. -1, for no label, becomes empty.
-    named = class_names(given).items()
+    named = _class_names(given).items()
     return frame.assign(**{key: frame[key].map(dict(enumerate(names))) for key, names in named})

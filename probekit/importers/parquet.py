@@ -1,6 +1,7 @@
 """Read columns of a Parquet file, after measuring what they expand to."""
 
 import io
+import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,8 +13,8 @@ _BATCH = 2**16
 
 def read_columns(
     data: bytes, choose: Callable[[list[str]], list[str]], max_rows: int, too_large: str
-) -> list[dict[str, Any]]:
-    """The rows, with those columns that ``choose`` picks from the file's."""
+) -> tuple[list[dict[str, Any]], dict[str, list[str]]]:
+    """The rows, with those columns that ``choose`` picks, and the names of numbered classes."""
     arrow, parquet = (require(name, "Reading Parquet") for name in ("pyarrow", "pyarrow.parquet"))
     try:
         file = parquet.ParquetFile(io.BytesIO(data))
@@ -24,11 +25,32 @@ def read_columns(
                 raise InputError(f"the column {name!r} is a {kind!s:.60}. Give one text or number.")
         if file.metadata.num_rows > max_rows or _is_too_large(data, file.metadata, names):
             raise InputError(too_large)
-        return list(file.read(names).to_pylist())
+        rows, classes = file.read(names).to_pylist(), _class_names(file.schema_arrow.metadata)
+        for name in classes.keys() & names:
+            by_number = dict(enumerate(classes[name]))  # -1, for no label, becomes empty.
+            for row in rows:
+                row[name] = row[name] if isinstance(row[name], str) else by_number.get(row[name])
+        return rows, classes
     except MemoryError:
         raise InputError(too_large) from None
     except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise InputError(f"the Parquet file is damaged ({error}). Copy it again.") from None
+
+
+def _class_names(metadata: dict[bytes, bytes] | None) -> dict[str, list[str]]:
+    """Hugging Face stores a ClassLabel column as numbers, and its names with the schema."""
+    try:
+        about = json.loads((metadata or {}).get(b"huggingface", "{}"))
+        features = about.get("info", {}).get("features", {}).items()
+        return {
+            column: list(map(str, feature["names"]))
+            for column, feature in features
+            if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
+        }
+    except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
+        raise InputError(
+            "the class names in the Parquet file are damaged. Copy it again."
+        ) from None
 
 
 def _is_too_large(data: bytes, info: Any, names: Sequence[str]) -> bool:

@@ -3,7 +3,7 @@
 import csv
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,8 @@ class Table:
     columns: dict[str, str]
     """For each role, such as ``label``, the name of its column."""
     rows: list[Row]
+    classes: dict[str, list[str]] = field(default_factory=dict)
+    """For each column that was stored as numbers of classes, their names in order."""
 
 
 def read_table(path: str | Path, choose: Choose) -> Table:
@@ -79,9 +81,10 @@ def _parquet(data: bytes, choose: Choose) -> Table:
         columns.update(choose([fold(name) for name in names]))
         return [name for name in names if fold(name) in columns.values()]
 
-    records = read_columns(data, wanted, MAX_ROWS, _TOO_LARGE)
+    records, classes = read_columns(data, wanted, MAX_ROWS, _TOO_LARGE)
     rows = [(f"row {n}", as_object(record, "a row")) for n, record in enumerate(records, 1)]
-    return Table(columns, [row for row in rows if any(v is not None for v in row[1].values())])
+    filled = [row for row in rows if any(cell is not None for cell in row[1].values())]
+    return Table(columns, filled, {fold(column): names for column, names in classes.items()})
 
 
 def _workbook(data: bytes, choose: Choose) -> Table:

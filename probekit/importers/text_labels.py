@@ -15,6 +15,7 @@ _TRUTH = dict.fromkeys(("true", "t", "yes", "y", "1", "positive"), "true") | dic
 _WHOLE = re.compile(r"(-?\d+)([.,]0+)?(e[+-]?0+)?")  # how spreadsheets and numpy write 0 and 1
 _NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?")
 _THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}[,.][0-9]{3}")
+_UNSAID = re.compile(r"[\s_]|\.$|(?<=\d)[,.](?=000\b)")
 _SUMMARIES = ("total", "totals", "grand total", "sum", "average", "mean")
 
 Labels = tuple[bool, ...] | tuple[str, ...] | tuple[float, ...]
@@ -27,7 +28,10 @@ def read_labels(
     if kind == "number":
         numbers = _numbers(labels, places)
         return numbers, {"lowest": min(numbers), "highest": max(numbers)}
-    values = [_normalise(label) for label in labels]
+    # 1.000 is the number 1 beside 0.000. Otherwise its mark may set off thousands.
+    padded = any(re.fullmatch(r"0[.,]000", label) for label in labels)
+    values = [_normalise(label, padded) for label in labels]
+    positive = None if positive is None else _normalise(positive, padded)
     names = sorted(set(values))
     if kind == "binary" or len(names) < 2:
         return _binary(values, places, positive)
@@ -41,7 +45,7 @@ def read_labels(
         )
     spellings: dict[str, str] = {}
     for value, place in zip(values, places, strict=True):
-        if (first := spellings.setdefault(re.sub(r"[\s_]|\.$", "", value), value)) != value:
+        if (first := spellings.setdefault(_UNSAID.sub("", value), value)) != value:
             raise InputError(
                 f"the classes {first!r:.60} and {value!r:.60} ({place}) look like one. Spell them "
                 "alike, or further apart."
@@ -49,16 +53,16 @@ def read_labels(
     return tuple(values), {"classes": names}
 
 
-def _normalise(label: str) -> str:
+def _normalise(label: str, padded: bool) -> str:
     label = unicodedata.normalize("NFKC", label).strip().casefold()
     whole = _WHOLE.fullmatch(label)
-    return whole[1] if whole else label
+    return whole[1] if whole and (padded or not _THOUSANDS.fullmatch(label)) else label
 
 
 def _binary(
     values: Sequence[str], places: Sequence[str], positive: str | None
 ) -> tuple[tuple[bool, ...], Json]:
-    wanted = None if positive is None else _normalise(positive)
+    wanted = positive
     boolean = set(values) <= _TRUTH.keys()
     if boolean:
         values = [_TRUTH[value] for value in values]

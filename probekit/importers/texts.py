@@ -14,7 +14,7 @@ import numpy as np
 from probekit.errors import InputError
 from probekit.files import located
 from probekit.importers.fields import fold, near_miss, wording_digest
-from probekit.importers.frames import class_names, read_frame
+from probekit.importers.frames import read_frame
 from probekit.importers.tables import Choose, Row, Table, read_table
 from probekit.importers.text_labels import Labels, read_labels, refuse_doubtful_numbers
 from probekit.records import Json
@@ -78,9 +78,9 @@ def read_texts(
         cells["source"] += [name if several else ""] * len(table.rows)
         origins.append(origin)
         grouped["group" in table.columns] = origin
-        named = {fold(key): names for key, names in class_names(data).items()}
-        if len(names := named.get(table.columns["label"], [])) == 2:
-            positive = positive or names[1]
+        if len(names := table.classes.get(table.columns["label"], [])) == 2:
+            numbered = {"0": names[0], "1": names[1], None: names[1]}
+            positive = positive if positive in names else numbered.get(positive, positive)
     if len(grouped) > 1:
         raise InputError(
             f"{grouped[True]} has groups and {grouped[False]} has none. Give groups to all or none."

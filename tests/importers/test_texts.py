@@ -236,3 +236,26 @@ def test_numbers_are_read_or_refused_but_never_guessed(read, cells, expected):
     else:
         with pytest.raises(InputError, match=expected):
             read(text, label_type="number")
+
+
+def test_parquet_classes_are_read_by_their_names(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    files = {}
+    for name, classes in {"a": ["calm", "angry"], "b": ["angry", "calm"]}.items():
+        rows = datasets.Dataset.from_dict({"text": classes, "Label": [0, 1]})
+        files[name] = tmp_path / f"{name}.parquet"
+        rows.cast_column("Label", datasets.ClassLabel(names=classes)).to_parquet(files[name])
+    for positive in (None, "angry", "1"):
+        texts = read_texts(files, positive=positive)
+        assert texts.labels == tuple(text == "angry" for text in texts.texts)
+
+
+def test_a_mark_for_thousands_merges_no_classes():
+    def labels(*given, kind="classes"):
+        rows = [{"text": f"t{number}", "label": label} for number, label in enumerate(given)]
+        return read_texts({"rows": rows}, label_type=kind).labels
+
+    assert labels("2", "2,000", "20.000", "2.0") == ("2", "2,000", "20.000", "2")
+    assert labels("1.000", "0.000", kind="binary") == (True, False)
+    with pytest.raises(InputError, match="look like one"):
+        labels("2", "2,000", "2000")
