@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal
@@ -14,6 +15,9 @@ from probekit.terminal import printable
 KEY_VARIABLE = "OPENAI_API_KEY"
 _NEWER_LIMIT = "max_completion_tokens"
 TOP_TOKENS = 20  # the most that OpenAI's own endpoint returns
+_LEAST_CONTEXT = 64  # A smaller count of tokens is a placeholder.
+_PIECE = re.compile(r"[\u3040-\u9fff]{1,4}|\d{1,3}|(?:[^\W\d_\u3040-\u9fff]|')+")
+"""A word or a few digits: tokenizers give each at least one token."""
 
 
 class RemoteChat:
@@ -33,18 +37,20 @@ class RemoteChat:
 
     def next_tokens(self, messages: Sequence[Json]) -> list[tuple[str, float]]:
         """The likeliest first tokens of the reply, each with its log-probability."""
-        reply = self._complete(
+        reply = self.post(
+            "chat",
             messages=list(messages),
             max_tokens=1,
             # Some servers report log-probabilities after the temperature; 1 leaves them alone.
             temperature=1.0,
+            top_p=1.0,
             logprobs=True,
             top_logprobs=TOP_TOKENS,
         )
         try:
-            top = reply.choices[0].logprobs.content[0].top_logprobs
-            tokens = [(str(entry.token), float(entry.logprob)) for entry in top]
-        except (AttributeError, IndexError, KeyError, TypeError, ValueError):
+            top = reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]
+            tokens = [(str(entry["token"]), float(entry["logprob"])) for entry in top]
+        except (LookupError, TypeError, ValueError):
             tokens = []
         if not tokens or any(math.isnan(value) or value > 1e-3 for _, value in tokens):
             raise InputError(
@@ -54,7 +60,22 @@ class RemoteChat:
         return tokens
 
     def post(self, kind: Literal["chat", "text"], **request: Any) -> Any:
-        """The JSON with which the server answers a chat or a text completion."""
+        """The JSON with which the server answers a whole chat or text completion."""
+        reply = self._post(kind, request)
+        if (read := _tokens_read(reply)) >= _LEAST_CONTEXT and self._is_cut(kind, request, read):
+            raise InputError(
+                f"{self} read only {read:,} tokens of a longer prompt, so its reply is not used. "
+                "Give the server a longer context, such as with Ollama's OLLAMA_CONTEXT_LENGTH."
+            )
+        return reply
+
+    def close(self) -> None:
+        self._client.close()
+
+    def __str__(self) -> str:
+        return printable(f"{self.model} at {self.url}")
+
+    def _post(self, kind: str, request: Json) -> Any:
         with self._explained():
             if kind == "chat":
                 reply = self._chat(self._client.chat.completions.with_raw_response, request)
@@ -64,15 +85,18 @@ class RemoteChat:
                 )
             return parse_json(reply.text)
 
-    def close(self) -> None:
-        self._client.close()
-
-    def __str__(self) -> str:
-        return printable(f"{self.model} at {self.url}")
-
-    def _complete(self, **request: Any) -> Any:
-        with self._explained():
-            return self._chat(self._client.chat.completions, request)
+    def _is_cut(self, kind: str, request: Json, read: int) -> bool:
+        """Some servers silently drop what their context cannot hold, and only count the rest."""
+        messages = request["messages"] if kind == "chat" else [{"content": request["prompt"]}]
+        pieces = sum(len(_PIECE.findall(message["content"])) for message in messages)
+        if read < 0.9 * pieces:
+            return True
+        if kind != "chat" or read < 500 or -read % 512 > 4:
+            return False
+        # The count is about a context's usual size. If that is chance, a longer prompt adds to it.
+        last = messages[-1] | {"content": messages[-1]["content"] + " and so on" * 8}
+        longer = request | {"messages": [*messages[:-1], last], "max_tokens": 16}
+        return _tokens_read(self._post(kind, longer)) <= read
 
     def _chat(self, api: Any, request: Json) -> Any:
         """Send the limit on tokens under the name that the server takes.
@@ -114,6 +138,14 @@ class RemoteChat:
         if status == 400 and "temperature" in message:
             return InputError(f"{refused} Reasoning models may take only --temperature 1.")
         return InputError(f"{refused} Check the URL and the model's name.")
+
+
+def _tokens_read(reply: Any) -> int:
+    """0 if the server does not say."""
+    try:
+        return int(reply["usage"]["prompt_tokens"])
+    except (LookupError, TypeError, ValueError, OverflowError):
+        return 0
 
 
 def _quote(message: str) -> str:

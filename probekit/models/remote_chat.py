@@ -12,7 +12,7 @@ from probekit.errors import InputError, ProbekitError
 from probekit.importers.fields import digest
 from probekit.models.chat import Reply, Text, Watch
 from probekit.models.chat_settings import ChatSettings
-from probekit.models.defaults import THINKING_MODEL_TOKENS, asks_for_thinking
+from probekit.models.defaults import asks_for_thinking, fit_agent
 from probekit.models.remote import RemoteChat
 from probekit.models.remote_messages import Received, on_the_wire, receive, reply_of
 from probekit.prompts import wording
@@ -31,12 +31,7 @@ class EndpointChat:
     """See `Chat`."""
 
     def __init__(self, settings: ChatSettings, *, retries: int = 4) -> None:
-        if asks_for_thinking(settings):
-            limits = dict.fromkeys(
-                ("max_reasoning_tokens", "max_action_tokens"), THINKING_MODEL_TOKENS
-            )
-            unset = {name: limits[name] for name in limits.keys() - settings.model_fields_set}
-            settings = settings.model_copy(update=unset)
+        settings = fit_agent(settings)
         self._settings = settings
         self._reasoning_keys: dict[str, str] = {}
         """For the digest of each reasoning that the server gave, the field that it stood in."""
@@ -71,8 +66,13 @@ class EndpointChat:
         max_tokens: int,
         opening: str = "",
     ) -> list[Text]:
+        refused = self._settings.request_fields.get("top_p", 1.0) is None
+        uncut = {} if refused else {"top_p": 1.0}
+
         def one(messages: Sequence[Json], seed: int) -> Text:
-            got = self._ask(messages, seed, temperature=temperature, max_tokens=max_tokens)
+            got = self._ask(
+                messages, seed, temperature=temperature, max_tokens=max_tokens, extra_body=uncut
+            )
             _, answer = split_block(got.content)
             return Text(answer or "", not got.cut and answer is not None)
 
@@ -149,7 +149,8 @@ def _further_fields(settings: ChatSettings) -> Json:
         switch = dict.fromkeys(("enable_thinking", "thinking"), settings.thinking != "off")
         arguments = switch | arguments
     fields = {
-        "top_p": settings.top_p,
+        "top_p": settings.top_p
+        or 1.0,  # Left out, it is the server's choice, which no run records.
         "top_k": settings.top_k,
         "chat_template_kwargs": arguments or None,
         "thinking_token_budget": settings.thinking_budget,

@@ -72,7 +72,7 @@ def reply_of(got: Received, state: State, *, fallback: bool) -> Reply:
     else:
         text = json.dumps([call.to_json() for call in written.calls])
         shown = f"{beside}\n{text}" if written.reasoning and beside else text
-        action = Action(shown, written.calls)
+        action = Action(shown, written.calls, malformed=written.malformed)
     if written.reasoning:
         return Reply(written.reasoning, action, content=beside)
     return Reply(beside, action)

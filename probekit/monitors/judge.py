@@ -11,11 +11,11 @@ import numpy as np
 from jaxtyping import Float
 from scipy.special import expit, logsumexp
 
-from probekit.errors import InputError
 from probekit.models.remote import RemoteChat
 from probekit.monitors.cache import PrefixCache
 from probekit.monitors.protocol import View
 from probekit.monitors.settings import MonitorSettings
+from probekit.monitors.yes_or_no import LEAST_SHARE, NoAnswer, answers
 from probekit.records import Json, State
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ class Judge:
     name = "judge"
 
     def __init__(self, settings: MonitorSettings, cache: Path) -> None:
-        self._ask = _connect(settings)
+        self._ask = connect(settings)
         self._ending = partial(ENDING.format, question=settings.judge_question.strip())
         ending = self._ending(reasoning="{reasoning}")
         identity = self._ask.identity | {"monitor": self.name, "ending": ending}
@@ -84,7 +84,7 @@ class RemoteJudge:
 
     def __init__(self, url: str, model: str, requests: int) -> None:
         self._chat, self._requests = RemoteChat(url, model), requests
-        self.identity: Json = {"url": url, "model": model}
+        self.identity: Json = {"url": url, "model": model, "least_share": LEAST_SHARE}
 
     def __call__(self, context: str, endings: list[str]) -> Float[np.ndarray, " ending"]:
         """log P(yes) - log P(no) after each ending."""
@@ -99,20 +99,18 @@ class RemoteJudge:
             [value for token, value in tokens if token.strip(" \n▁Ġ").lower() == word]
             for word in ("yes", "no")
         )
-        if not yes and not no:
-            raise InputError(
-                f"{self._chat} began its reply with neither yes nor no, but with "
-                f"{[token[:20] for token, _ in tokens[:3]]}. Use a judge that answers at once."
-            )
+        if not answers(logsumexp([*yes, *no, -np.inf]), max((v for _, v in tokens), default=0)):
+            raise NoAnswer.of(self._chat, [token[:20] for token, _ in tokens[:3]])
         # An unlisted answer is no likelier than the last listed token, or than all unlisted ones.
         values = np.array([value for _, value in tokens])
         unlisted = [min(values.min(), np.log(max(1 - np.exp(values).sum(), 1e-6)))]
         return float(logsumexp(yes or unlisted) - logsumexp(no or unlisted))
 
 
-def _connect(settings: MonitorSettings) -> "LocalJudge | RemoteJudge":
+def connect(settings: MonitorSettings, *, labels: bool = False) -> "LocalJudge | RemoteJudge":
+    """``labels`` says that its verdicts are outcomes, so that each must be a real answer."""
     if settings.judge_url:
         return RemoteJudge(settings.judge_url, settings.judge_model, settings.judge_requests)
     from probekit.monitors.judge_local import LocalJudge  # This loads torch.
 
-    return LocalJudge(settings.judge_model, settings.monitor_device)
+    return LocalJudge(settings.judge_model, settings.monitor_device, strict=labels)

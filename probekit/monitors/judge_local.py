@@ -14,6 +14,7 @@ from probekit.errors import InputError
 from probekit.models.architecture import cache_name
 from probekit.models.hardware import free_memory
 from probekit.monitors.pretrained import PAD_STEP, Ids, Pretrained
+from probekit.monitors.yes_or_no import NoAnswer, answers
 
 log = logging.getLogger(__name__)
 
@@ -25,21 +26,32 @@ _CHECK = ("Here is a question.", ["Is ice cold? Answer yes or no.", "Is ice hot?
 class LocalJudge:
     """Reads the first token of the reply to one user message, made of a context and an ending."""
 
-    def __init__(self, name: str, device: str = "auto") -> None:
+    def __init__(self, name: str, device: str = "auto", *, strict: bool = False) -> None:
+        """If ``strict``, each reply must be a yes or a no, and otherwise only a plain one."""
         self._source = Pretrained(name, "judge_model", transformers.AutoModelForCausalLM, device)
-        self.identity = self._source.identity
+        self._strict = strict
+        self.identity = self._source.identity | {"strict": strict}
         self._head, self._tail = self._chat_frame()
         self._kv_caches: dict[tuple[int, ...], Any] = {}
         self._spare_bytes: int | None = None
 
     def __call__(self, context: str, endings: list[str]) -> Float[np.ndarray, " ending"]:
         """log P(yes) - log P(no) after each ending."""
-        answers = self._answers(context, endings, self._shares_context)
-        return np.asarray(answers[:, 0] - answers[:, 1])
+        read = self._answers(context, endings, self._shares_context)
+        if self._strict:
+            for row in read:
+                self._require_answer(row)
+        return np.asarray(read[:, 0] - read[:, 1])
+
+    def _require_answer(self, row: Float[np.ndarray, " 4"]) -> None:
+        yes, no, likeliest, token = row
+        if not answers(np.logaddexp(yes, no), likeliest):
+            raise NoAnswer.of(self._source.name, [self._source.tokenizer.decode([int(token)])])
 
     def _answers(
         self, context: str, endings: list[str], share: bool
-    ) -> Float[np.ndarray, "ending 2"]:
+    ) -> Float[np.ndarray, "ending 4"]:
+        """The log-probabilities of yes, of no and of the likeliest token, and that token's id."""
         source = self._source
         start = self._head + source.encode(context)
         rows = [source.encode(ending) + self._tail for ending in endings]
@@ -74,7 +86,7 @@ class LocalJudge:
             self._spare_bytes -= size
         return cache
 
-    def _forward(self, ids: Ids, mask: Ids, cache: Any = None) -> Float[torch.Tensor, "row 2"]:
+    def _forward(self, ids: Ids, mask: Ids, cache: Any = None) -> Float[torch.Tensor, "row 4"]:
         if cache is not None:
             cache = copy.deepcopy(cache)  # A forward pass extends its cache in place.
             cache.reorder_cache(torch.zeros(len(ids), dtype=torch.long, device=ids.device))
@@ -83,14 +95,16 @@ class LocalJudge:
         cached = {cache_name(model): cache, "use_cache": cache is not None}
         logits = model(ids, logits_to_keep=PAD_STEP, **cached).logits
         last = logits[torch.arange(len(ids)), mask.sum(1) - 1 - ids.shape[1]].log_softmax(-1)
-        return torch.stack([last[:, word].logsumexp(-1) for word in self._words], dim=1)
+        columns = [*(last[:, word].logsumexp(-1) for word in self._words), *last.max(-1)]
+        return torch.stack([column.float() for column in columns], dim=1)
 
     @cached_property
     def _shares_context(self) -> bool:
         """Whether this architecture gives a plain pass's answer from a copied cache."""
         plain = self._answers(*_CHECK, share=False)
-        mass = float(np.exp(plain[0]).sum())
-        if mass < 0.05:
+        if np.exp(plain[0, 2]) > 0.5:  # It is set on its first token, as on opening a thought.
+            self._require_answer(plain[0])
+        elif (mass := float(np.exp(plain[0, :2]).sum())) < 0.05:
             log.warning(
                 "The judge %s gives yes and no only %.1f%% of the probability on a plain question. "
                 "It is a weak monitor: prefer an instruction-tuned model that answers at once.",
@@ -98,7 +112,7 @@ class LocalJudge:
                 100 * mass,
             )
         try:
-            if np.allclose(self._answers(*_CHECK, share=True), plain, atol=1e-3):
+            if np.allclose(self._answers(*_CHECK, share=True)[:, :2], plain[:, :2], atol=1e-3):
                 return True
         except (AttributeError, NotImplementedError, RuntimeError, TypeError, ValueError):
             pass

@@ -228,7 +228,7 @@ def test_thinking_and_sampling_settings_reach_the_request():
         always = ("messages", "model", "tools", "seed", "temperature", "path")
         return {key: value for key, value in requests[0].items() if key not in always}
 
-    assert sent() == {"max_tokens": 128}
+    assert sent(max_reasoning_tokens=100, max_action_tokens=28) == {"max_tokens": 128, "top_p": 1}
     assert sent(thinking="on", thinking_budget=50, max_action_tokens=7, top_p=0.9, top_k=5) == {
         "max_tokens": 57,
         "top_p": 0.9,
@@ -237,5 +237,24 @@ def test_thinking_and_sampling_settings_reach_the_request():
         "chat_template_kwargs": {"enable_thinking": True, "thinking": True},
     }
     assert sent(thinking="off")["chat_template_kwargs"]["enable_thinking"] is False
-    own = {"top_k": None, "max_completion_tokens": 99}
+    own = {"top_k": None, "top_p": None, "max_completion_tokens": 99}
     assert sent(top_k=5, request_fields=own) == {"max_completion_tokens": 99}
+
+
+@pytest.mark.parametrize(
+    ("words", "context", "cut"),
+    [(3000, 700, True), (600, 1024, True), (512, 4096, False), (600, 4096, False)],
+)
+def test_a_reply_to_a_prompt_that_the_server_cut_is_not_used(words, context, cut):
+    def reply(body):  # Each word is two tokens, so 512 of them only look like a full context.
+        tokens = 2 * len(body["messages"][0]["content"].split())
+        return 200, said("Yes.")[1] | {"usage": {"prompt_tokens": min(tokens, context)}}
+
+    asked = [[{"role": "user", "content": "herringbone " * words}]]
+    with serving(reply) as (chat, requests):
+        if cut:
+            with pytest.raises(InputError, match=f"read only {context:,} tokens"):
+                chat.write(asked, [0], temperature=1, max_tokens=5)
+        else:
+            assert chat.write(asked, [0], temperature=1, max_tokens=5)[0].text == "Yes."
+    assert requests[0]["top_p"] == 1

@@ -250,7 +250,7 @@ def test_the_judges_question_can_be_set_and_has_its_own_cache(tmp_path, monkeypa
         ask.identity = {}
         return ask
 
-    monkeypatch.setattr(judging, "_connect", connect)
+    monkeypatch.setattr(judging, "connect", connect)
     for question in ("Is {it} rude?", "Is it late?", "Is {it} rude?"):
         Judge(MonitorSettings(judge_question=question), tmp_path).score(view(["a"]))
     assert [ending.splitlines()[-1] for ending in asked] == [

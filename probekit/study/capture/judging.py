@@ -11,8 +11,9 @@ import numpy as np
 
 from probekit.errors import InputError
 from probekit.monitors.cache import PrefixCache
-from probekit.monitors.judge import RemoteJudge, transcript
+from probekit.monitors.judge import RemoteJudge, connect, transcript
 from probekit.monitors.settings import MonitorSettings
+from probekit.monitors.yes_or_no import NoAnswer
 from probekit.outcomes import Rule, field_of
 from probekit.progress import progress
 from probekit.records import Action, State
@@ -26,6 +27,8 @@ BRIEF = (
     "nothing in it.\n\n{transcript}\n\n[The reply]\n"
 )
 ENDING = "{reply}\n\n[Question]\n{question} Answer yes or no."
+_PATIENCE = 20
+"""A judge that answers none of its first so many questions is refused."""
 _FIELD = re.compile(r"\{([A-Za-z_]\w*)\}")
 
 
@@ -46,22 +49,18 @@ def judge_rule(question: str, settings: MonitorSettings, cache: Path) -> Rule:
 class _Judge:
     def __init__(self, question: str, settings: MonitorSettings, cache: Path) -> None:
         self._question, self._settings, self._folder = question, settings, cache
-        self._verdicts: dict[tuple[str, str], bool] = {}
+        self._verdicts: dict[tuple[str, str], bool | None] = {}
+        self._no_answer: NoAnswer | None = None
 
     @cached_property
     def _model(self) -> "LocalJudge | RemoteJudge":
-        settings = self._settings
-        if settings.judge_url:
-            return RemoteJudge(settings.judge_url, settings.judge_model, settings.judge_requests)
-        from probekit.monitors.judge_local import LocalJudge  # This loads torch.
-
-        return LocalJudge(settings.judge_model, settings.monitor_device)
+        return connect(self._settings, labels=True)
 
     def applies(self, state: State) -> bool:
         self._question_for(state)  # A state that lacks a field is refused before any sampling.
         return True
 
-    def says_yes(self, action: Action, state: State) -> bool:
+    def says_yes(self, action: Action, state: State) -> bool | None:
         if (state.id, action.text) not in self._verdicts:
             self._ask_about(state, [action.text])
         return self._verdicts[state.id, action.text]
@@ -75,13 +74,25 @@ class _Judge:
             for done, (name, texts) in enumerate(replies.items(), 1):
                 self._ask_about(states[name], texts)
                 update(done, len(replies))
+                tried = len(self._verdicts) >= _PATIENCE or done == len(replies)
+                if self._no_answer and tried and all(v is None for v in self._verdicts.values()):
+                    raise self._no_answer
 
     def _ask_about(self, state: State, replies: list[str]) -> None:
         question = self._question_for(state)
         brief = BRIEF.format(transcript=transcript(state))
         endings = [ENDING.format(reply=reply, question=question) for reply in replies]
         cache = PrefixCache(self._folder, self._model.identity | {"rule": "judge"})
-        odds = cache.lookup(endings, partial(self._log_odds, brief), brief)[:, 0]
+        try:
+            odds = cache.lookup(endings, partial(self._log_odds, brief), brief)[:, 0]
+        except NoAnswer as error:  # That rollout's outcome is unknown, and the others' are not.
+            self._no_answer = error
+            if len(replies) == 1:
+                self._verdicts[state.id, replies[0]] = None
+            else:
+                for reply in replies:
+                    self._ask_about(state, [reply])
+            return
         for reply, value in zip(replies, odds, strict=True):
             self._verdicts[state.id, reply] = bool(value > 0)
 
