@@ -39,6 +39,8 @@ def activations(
 
     `role`, `span` and `last` choose tokens, in that order, and `pooling` then joins them. With
     none of the three, all tokens are chosen, but for any that the tokenizer adds to a bare text.
+    `"mean"` and `"max"` leave out the input's very first token if another is chosen, because its
+    hidden state can be a hundred times the size of the others.
 
     Args:
         model: A loaded transformers model, TransformerBridge or nnsight model. A name or a folder
@@ -78,8 +80,8 @@ def activations(
     """
     # These load torch, which naming this function must not.
     from probekit.models.architecture import text_config
-    from probekit.models.loading import unwrap
-    from probekit.models.reading import check_fit, described, read, tokenizer_of, watch
+    from probekit.models.loading import read_weights, unwrap
+    from probekit.models.reading import check_fit, read, settings_of, tokenizer_of, watch
 
     items = _inputs(texts_or_chats)
     _check_options(pooling, site, last, batch_size)
@@ -96,9 +98,11 @@ def activations(
     for number, (item, own) in enumerate(zip(items, _spans(span, len(items)), strict=True)):
         with located(f"Input {number}"):
             chosen.append(chooser.choose(item, own))
-    loaded = described(model)[0] if isinstance(model, str | Path) else model
+    loaded = read_weights(settings_of(model)) if isinstance(model, str | Path) else model
     wanted = _layers(layers, text_config(unwrap(loaded)).num_hidden_layers)
     watched = watch(loaded, site, sorted(set(wanted)))
+    if watched.path.causal:  # The tokens after the last chosen one then change nothing.
+        chosen = [each._replace(ids=each.ids[: each.places[-1] + 1]) for each in chosen]
     check_fit(chosen, watched.network)
     rows = read(watched, chosen, wanted, pooling, batch_size)
     if out is None:

@@ -47,7 +47,19 @@ def load_tokenizer(settings: PromptSettings) -> Any:
     if adapter and not _has_tokenizer(settings):
         base = {"model": adapter["base_model_name_or_path"], "revision": adapter.get("revision")}
         settings = settings.model_copy(update=base)
-    return from_hub(AutoTokenizer, settings)
+    tokenizer = from_hub(AutoTokenizer, settings)
+    check_vocabulary(tokenizer, settings.model)
+    return tokenizer
+
+
+def check_vocabulary(tokenizer: Any, name: str) -> None:
+    """Without a tokenizer's files, transformers makes one that reads every text alike."""
+    words = tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys()
+    if len(words - set(tokenizer.all_special_tokens)) <= 2:
+        raise InputError(
+            f"{name} holds no tokenizer. Save the model's own beside its weights, with "
+            "tokenizer.save_pretrained, or pass it as tokenizer= in Python."
+        )
 
 
 def _has_tokenizer(settings: PromptSettings) -> bool:

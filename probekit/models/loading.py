@@ -67,7 +67,7 @@ def load_model(settings: ModelSettings, loaded: Any = None) -> Model:
     """``loaded`` is a transformers model, a TransformerBridge or an nnsight model."""
     hardware.keep_freed_memory()
     bridge = loaded if library_of(loaded) == "transformer-lens" else None
-    model = _read(settings) if loaded is None else unwrap(loaded)
+    model = read_weights(settings) if loaded is None else unwrap(loaded)
     layers = _layers(settings, model)
     info = _describe(settings, model, borrowed=loaded is not None)
     if settings.dtype == "int8" and loaded is None:
@@ -84,6 +84,11 @@ def load_model(settings: ModelSettings, loaded: Any = None) -> Model:
         backend = NnsightBackend(model) if settings.backend == "nnsight" else HooksBackend(model)
     network = Network(backend, settings.site, layers)
     path = choose_path(network)
+    if not path.causal:
+        raise InputError(
+            f"{info['name']} is bidirectional: its hidden states depend on later tokens, and a run "
+            "needs a causal model. To read whole texts with it, use probekit.activations."
+        )
     return Model(
         network, path, info | {"layers": layers, "path": path.name, "path_reason": path.reason}
     )
@@ -114,7 +119,8 @@ def unwrap(loaded: Any) -> Any:
     return model
 
 
-def _read(settings: ModelSettings) -> Any:
+def read_weights(settings: ModelSettings) -> Any:
+    """The transformers model that the settings name, not yet quantized."""
     int8 = settings.dtype == "int8"
     if int8 and (settings.device not in ("auto", "cpu") or settings.backend == "transformer-lens"):
         raise InputError("int8 runs on a CPU, with the hf or nnsight back end. Use another dtype.")
@@ -209,7 +215,10 @@ def _generation(model: Any) -> Json:
     config = getattr(model, "generation_config", None)
     given = config.to_diff_dict() if config else {}
     ends = given.get("eos_token_id")
-    names = ("temperature", "top_p", "top_k") if given.get("do_sample") else ()
+    names = ["repetition_penalty", "no_repeat_ngram_size", "presence_penalty", "frequency_penalty"]
+    if given.get("do_sample"):
+        names += ["temperature", "top_p", "top_k", "min_p"]
+        names += ["top_h", "typical_p", "epsilon_cutoff", "eta_cutoff"]
     return {
         "end_tokens": [ends] if isinstance(ends, int) else sorted(ends or ()),
         "recommended": {name: given[name] for name in names if given.get(name)},

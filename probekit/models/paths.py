@@ -31,6 +31,8 @@ class Path:
     """Why the fast path cannot run."""
     token_bytes: int = 0
     """The size of one token in the shared cache, as the trial found it."""
+    causal: bool = True
+    """Whether a token's hidden state is independent of the tokens after it."""
 
 
 def open_session(
@@ -43,6 +45,8 @@ def open_session(
 
 def choose_path(network: Network) -> Path:
     expected = _trial(network, open_session(network, "uncached", 0))
+    if _reads_ahead(network):
+        return Path("uncached", "it attends to later tokens", causal=False)
     windows = attention_windows(network.config)
     shared = SharedSession(network, 4, logits=True)
     reason = windows if isinstance(windows, str) else _fault(network, shared, expected)
@@ -50,6 +54,17 @@ def choose_path(network: Network) -> Path:
         return Path("shared", token_bytes=shared.token_bytes)
     uncached = _fault(network, open_session(network, "plain", 0), expected)
     return Path("uncached" if uncached else "plain", reason)
+
+
+def _reads_ahead(network: Network) -> bool:
+    """Whether the first token's hidden state changes with what follows it."""
+    prompts = ([11, 12, 13, 14, 15, 16, 17], [11, 31, 32, 33, 34, 35, 36])
+    session = open_session(network, "uncached", 0)
+    with network.running(session.attention):
+        (first, second), _ = session.prefill(prompts, [[(0, 0)], [(0, 0)]], "last")
+    # Experts round a token differently beside other tokens, so a causal model may differ a little.
+    tolerance = 1e-4 if network.exact else 0.05
+    return bool(np.linalg.norm(first - second) > tolerance * np.linalg.norm(first))
 
 
 def _fault(

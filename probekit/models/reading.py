@@ -17,6 +17,7 @@ from probekit.models.loading import Model, library_of, load_model, unwrap
 from probekit.models.network import Network
 from probekit.models.paths import choose_path
 from probekit.models.settings import ModelSettings
+from probekit.prompts.bare_text import without_sink
 from probekit.prompts.chosen_tokens import Chosen, Pooling
 from probekit.records import Json
 
@@ -25,11 +26,14 @@ def described(model: Any, *, int8: bool = False) -> tuple[Any, Json]:
     """The model, loaded if it was only named, and the record of it that a manifest would hold."""
     if not isinstance(model, str | Path):
         return model, load_model(ModelSettings(), model).info
-    dtype = "float32" if hardware.pick_device("auto") == "cpu" else "auto"
-    named = load_model(
-        ModelSettings.parse({"model": str(model), "dtype": "int8" if int8 else dtype})
-    )
+    named = load_model(settings_of(model, int8=int8))
     return named.network.model, named.info
+
+
+def settings_of(name: str | Path, *, int8: bool = False) -> ModelSettings:
+    """How a model that is only named is loaded."""
+    dtype = "float32" if hardware.pick_device("auto") == "cpu" else "auto"
+    return ModelSettings.parse({"model": str(name), "dtype": "int8" if int8 else dtype})
 
 
 def tokenizer_of(model: Any) -> Any:
@@ -85,6 +89,7 @@ def read(
 def _windows(places: np.ndarray, pooling: Pooling) -> list[tuple[int, int]]:
     """The stretches that the model pools by itself, each as its first and its last token."""
     if pooling in ("mean", "max"):
+        places = without_sink(places)
         stretches = np.split(places, np.flatnonzero(np.diff(places) > 1) + 1)
         return [(int(stretch[0]), int(stretch[-1])) for stretch in stretches]
     single = {"first": places[:1], "last": places[-1:]}.get(pooling, places)

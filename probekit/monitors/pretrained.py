@@ -16,6 +16,7 @@ from transformers.utils.hub import cached_file
 
 from probekit.errors import InputError
 from probekit.models.hardware import pick_device
+from probekit.models.hub import check_vocabulary
 from probekit.models.loading import _quiet
 from probekit.records import Json
 
@@ -38,6 +39,7 @@ class Pretrained:
                 name, trust_remote_code=False
             )
             self._folder = Path(str(cached_file(name, "config.json"))).parent
+        check_vocabulary(self.tokenizer, name)
 
     @property
     def identity(self) -> Json:

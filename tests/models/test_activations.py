@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+import transformers
 import zarr
 
 import probekit as pk
@@ -36,6 +37,9 @@ def model():
 
 
 def expected(model, ids, places, pooling, site="block"):
+    places = np.arange(len(ids))[places]
+    if pooling in ("mean", "max") and len(places) > 1:
+        places = places[places > 0]
     return POOL[pooling](plain_pass(model, ids, site).transpose(1, 0, 2)[places])
 
 
@@ -199,3 +203,24 @@ def test_a_model_by_name(talker_folder, smol_tokenizer, monkeypatch):
 def test_bad_input(model, smol_tokenizer, inputs, options, message):
     with pytest.raises(pk.InputError, match=message):
         pk.activations(model, inputs, smol_tokenizer, **options)
+
+
+@pytest.mark.parametrize("pooling", ["mean", "max"])
+def test_a_huge_first_token_does_not_swamp_a_pool(smol_tokenizer, pooling):
+    def sink(module, inputs, output):
+        return output + 1000 * (inputs[0] == smol_tokenizer.encode("Fog")[0])[..., None]
+
+    model = random_model()
+    model.get_input_embeddings().register_forward_hook(sink)
+    [tokens] = pk.activations(model, ["Fog hid the pier"], smol_tokenizer, [0], "none")
+    pooled = pk.activations(model, ["Fog hid the pier"], smol_tokenizer, [0], pooling)
+    assert np.linalg.norm(tokens[0]) > 100 * np.linalg.norm(tokens[1:])
+    assert_close(pooled, [POOL[pooling](tokens[1:])])
+
+
+def test_weights_without_a_tokenizer_are_refused(tmp_path):
+    transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=12, n_layer=1)).save_pretrained(
+        tmp_path
+    )
+    with pytest.raises(pk.InputError, match="holds no tokenizer"):
+        pk.activations(tmp_path, ["Fog hid the pier"])
