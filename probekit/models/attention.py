@@ -23,6 +23,7 @@ NAME = "probekit_shared"
 KEYWORD = "probekit_attention"
 _LONG_STRETCH = 32  # tokens of one rollout in one pass
 _SHORTEST_COMMON = 128  # tokens that all prompts must begin with, to be worth a part of their own
+_PART_COST = 3000  # on a CPU, one more part takes as long as this many pairs of a token and a key
 
 
 class Plan(Protocol):
@@ -130,7 +131,8 @@ class StepPlan:
         groups = [tokens[~long], *(tokens[long & (row == each)] for each in np.unique(row[long]))]
         if common < _SHORTEST_COMMON or not step.slot.any():
             common = 0
-        self._shared: list[Part] = [_PromptPart(step, group, common) for group in groups]
+        alike = _alike(step, groups[0], common) if pages.device.type == "cpu" else groups[:1]
+        self._shared: list[Part] = [_PromptPart(step, own, common) for own in (*alike, *groups[1:])]
         if common:
             position, last = step.before + step.at, np.minimum(step.before, common) - 1
             self._shared.append(Part(tokens, np.zeros_like(tokens), position, last))
@@ -164,6 +166,24 @@ class _PromptPart(Part):
     def attend(self, query: Packed, keys: Cached, values: Cached, rules: Rules) -> Partial:
         keys, values = (each[self._first :, :, self._start :] for each in (keys, values))
         return super().attend(query, keys, values, rules)
+
+
+def _alike(step: Step, tokens: Index, start: int) -> list[Index]:
+    """Split tokens by runs of slots, wherever a part of its own costs less than the padding."""
+    slot = step.slot[tokens]
+    widths = np.bincount(slot)
+    spans = np.ones_like(widths)
+    np.maximum.at(spans, slot, step.before[tokens] - start)
+
+    def pairs(first: int, stop: int) -> int:
+        return int((stop - first) * widths[first:stop].max() * spans[first:stop].max())
+
+    firsts = [0]
+    for new in range(1, len(widths)):
+        if pairs(firsts[-1], new + 1) > pairs(firsts[-1], new) + pairs(new, new + 1) + _PART_COST:
+            firsts.append(new)
+    run = np.searchsorted(firsts, slot, side="right") - 1
+    return [tokens[run == number] for number in range(len(firsts))]
 
 
 def _paged_part(tables: np.ndarray, at: Index, size: int) -> Part:

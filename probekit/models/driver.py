@@ -21,6 +21,7 @@ from probekit.models.transfers import Download, Indices, upload
 
 T = TypeVar("T")
 _LEAD_STRIDE = 256  # tokens of one rollout in a pass, which bounds the pass's memory
+_CPU_LOGIT_ROWS = 16  # sampled at a time, so that their probabilities stay in the cache
 
 
 @dataclass(frozen=True)
@@ -159,7 +160,9 @@ def _answer(
         selected = logits if len(chosen) == len(logits) else logits[upload(chosen, logits.device)]
         if sampler.repetition_penalty:
             selected = sampler.penalised(selected, [context(name, queries[name]) for name in names])
-        tokens = Download(sampler.sample(selected, uniforms))
+        size = _CPU_LOGIT_ROWS if logits.is_cpu else len(chosen)
+        blocks = (slice(start, start + size) for start in range(0, len(chosen), size))
+        tokens = Download(torch.cat([sampler.sample(selected[b], uniforms[b]) for b in blocks]))
     if reads and logits is not None:
         _, chosen, wanted = zip(*reads, strict=True)
         indices = *np.unique(chosen, return_inverse=True), np.array(wanted)

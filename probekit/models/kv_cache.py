@@ -72,7 +72,7 @@ class PagedCache:
         """Start with room for ``rows`` of ``capacity`` tokens. On a CPU, untouched room is free."""
         self.size = _CPU_PAGE if device.type == "cpu" else _GPU_PAGE
         """Tokens in a page. A rollout is read with less than one page of padding."""
-        self._room, self.dtype = rows * -(-capacity // self.size), dtype
+        self._room, self.dtype, self.device = rows * -(-capacity // self.size), dtype, device
         self._layers: dict[int, tuple[Cached, Cached]] = {}
         self.tables: dict[int, list[int]] = {}
         """Each rollout's pages, in order."""

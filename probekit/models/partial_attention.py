@@ -1,5 +1,6 @@
 """Attention over a part of the keys, and the exact merge of such parts."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -18,7 +19,8 @@ _CUDA_ALIGNMENT = 16  # of a mask's rows and of a head's width, in elements
 _CUDA_MOST_SEQUENCES = 2**16 - 1  # the limit of a kernel's grid
 _BLOCK_SCORES = 2**18  # computed at a time on a CPU, so that they stay in its cache
 _MOST_SCORES = 2**22  # of one sequence; beyond this the fused kernel's tiles are large enough
-_LARGEST_ROUNDED = 16  # a larger score would lose more than 1/32 to bfloat16
+_LOG2_E = math.log2(math.e)
+_LARGEST_ROUNDED = 16 * _LOG2_E  # a larger score could lose more than 1/16 to bfloat16
 
 Index = Int[np.ndarray, " token"]
 Partial = tuple[Float[Tensor, "sequence head row width"], Float[Tensor, "sequence head row"]]
@@ -125,18 +127,19 @@ def _products(rows: Cached, keys: Cached, values: Cached, mask: Tensor, rules: R
     if rows.is_cpu and rows.dtype == torch.bfloat16 and _too_coarse(largest):
         lost = torch.baddbmm(rounded, rows, keys, beta=-1)  # it subtracts before it rounds
         scores, largest = _scores(rounded.float().add_(lost).view(*shape, -1), mask, rules)
-    weights = scores.softmax(-1)
-    output = torch.bmm(weights.to(values.dtype).flatten(0, 1), values)
-    return output.view(*shape, -1), largest - weights.amax(-1).log_()
+    weights = scores.sub_(largest).exp2_()
+    total = weights.sum(-1, keepdim=True)
+    output = torch.bmm(weights.to(values.dtype).flatten(0, 1), values).view(*shape, -1)
+    return output.float().div_(total), total.log2_().add_(largest).div_(_LOG2_E)[..., 0]
 
 
 def _scores(products: Tensor, mask: Tensor, rules: Rules) -> tuple[Tensor, Tensor]:
-    """The softmax's inputs, written over ``products``, and each row's largest."""
+    """Scores in bits, since exp2 is the quickest, written over ``products``; and their maxima."""
     scale = rules.scale
     if rules.softcap:
         products, scale = products.mul_(scale / rules.softcap).tanh_(), rules.softcap
-    scores = torch.add(mask.float(), products, alpha=scale, out=products)
-    return scores, scores.amax(-1)
+    scores = torch.add(mask.float(), products, alpha=scale * _LOG2_E, out=products)
+    return scores, scores.amax(-1, keepdim=True)
 
 
 def _too_coarse(largest: Tensor) -> bool:

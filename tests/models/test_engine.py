@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import probekit as pk
-from probekit.models import hardware
+from probekit.models import attention, hardware
 from probekit.models.backends.hf import HooksBackend
 from probekit.models.batches import Job, run_jobs
 from probekit.models.driver import Query, drive
@@ -55,8 +55,12 @@ def test_an_ended_rollout_gives_its_row_to_the_next_and_no_value_changes(kind, m
         assert tiny.relative(hidden, expected[:, -2]) > 0.01
 
 
+@pytest.mark.parametrize("part_cost", [0, 10**6])
 @pytest.mark.parametrize("kind", ["llama", "gpt_oss", "gemma2"])
-def test_a_start_that_all_prompts_share_is_read_once_and_no_value_changes(kind):
+def test_a_start_that_all_prompts_share_is_read_once_and_no_value_changes(
+    kind, part_cost, monkeypatch
+):
+    monkeypatch.setattr(attention, "_PART_COST", part_cost)
     model, start = tiny.random_model(kind, vocab_size=512), list(range(100, 240))
     prompts = [start + [60 + n] * (1 + 20 * n) for n in range(3)]
     loaded = load_model(ModelSettings(), model)
