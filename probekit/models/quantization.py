@@ -23,7 +23,7 @@ _STRIPE = 2**18  # weights converted at a time, so that they stay in the cache
 
 @cache
 def _rotation(size: int) -> Tensor:
-    return torch.from_numpy(hadamard(size) / math.sqrt(size)).float()
+    return torch.from_numpy(hadamard(size) / math.sqrt(size)).float().contiguous()
 
 
 def _rotate(values: Tensor) -> Tensor:
@@ -32,7 +32,10 @@ def _rotate(values: Tensor) -> Tensor:
     The rotation is orthogonal and is applied to inputs and weights alike, so products are kept.
     """
     size = math.gcd(values.shape[-1], _ROTATED)
-    return (values.reshape(-1, size) @ _rotation(size)).view(-1, values.shape[-1])
+    rotated: Tensor = torch.ops.mkldnn._linear_pointwise(
+        values.reshape(-1, size), _rotation(size), None, "none", [], ""
+    )
+    return rotated.view(-1, values.shape[-1])
 
 
 def _scales(values: Tensor, levels: int) -> Tensor:
