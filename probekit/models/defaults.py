@@ -16,7 +16,6 @@ REASONING_TOKENS = 256
 """For a reasoning block, or for an answer that no marker sets apart from the reasoning."""
 ACTION_TOKENS = 512
 _NO_EFFECT = {"top_p": 1.0, "repetition_penalty": 1.0, "typical_p": 1.0}
-THINKING_MODEL_TOKENS = REASONING_TOKENS
 
 
 def asks_for_thinking(settings: Any) -> bool:

@@ -230,15 +230,15 @@ class Agent:
         syntax = self.renderer.syntax
         written.extend(self._encode(syntax.call_prefix(written.text)))
         options = [self._encode(syntax.name_option(name)) for name in names]
-        opened, scores = written.own, np.zeros(len(names))
-        for number, option in enumerate(options):
-            read = [(len(opened) + i, token) for i, token in enumerate(option[1:])]
-            # Every name's first token is read with the first name, and so only once.
-            firsts = [] if number else [(len(opened) - 1, other[0]) for other in options]
-            if read or firsts:
-                answer = yield Query([*opened, *option[:-1]], read=[*firsts, *read])
-                scores[: len(firsts)] += answer.log_probabilities[: len(firsts)]
-                scores[number] += sum(answer.log_probabilities[len(firsts) :])
+        opened = written.own
+        firsts = [(len(opened) - 1, option[0]) for option in options]
+        scores = np.array((yield Query(opened, read=firsts)).log_probabilities)
+        # The likeliest name comes last, so that it is still in the cache if it is chosen.
+        for number in np.argsort(scores, kind="stable"):
+            option = options[number]
+            if read := list(enumerate(option[1:], len(opened))):
+                answer = yield Query([*opened, *option[:-1]], read=read)
+                scores[number] += sum(answer.log_probabilities)
         return scores
 
     def _act(self, syntax: Syntax, written: _Text, random: np.random.Generator) -> Program[Action]:

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from probekit.errors import InputError
+from probekit.prompts.bare_text import encode_bare
 from probekit.prompts.encoding import Encoder
 from probekit.prompts.marks import Marker, split_thinking
 from probekit.prompts.template import Template, Unfit
@@ -26,7 +27,6 @@ _CHOSEN = "chosen"
 
 class Chosen(NamedTuple):
     ids: list[int]
-    """The tokens up to the last chosen one. In a causal model, later ones change nothing."""
     places: Int[np.ndarray, " chosen"]
 
 
@@ -57,22 +57,15 @@ class TokenChooser:
         places = np.flatnonzero(kept)[-(self.last or 0) :]
         if not len(places):
             raise InputError(f"none of its tokens is in the span {span!r:.80}. Give another.")
-        return Chosen(ids[: places[-1] + 1], places)
+        return Chosen(ids, places)
 
     def _text(self, text: str, offsets: bool) -> tuple[list[int], Ranges, np.ndarray]:
         """What the tokenizer adds to every text, such as a first token, is read but not chosen."""
         if self.role:
             raise InputError("it is a text, and only a chat has roles. Leave role out.")
         _check_unicode(text)
-        found = self.tokenizer(
-            text,
-            split_special_tokens=self.split_special_tokens,
-            return_special_tokens_mask=True,
-            return_offsets_mapping=offsets,
-            verbose=False,
-        )
-        own = ~np.array(found["special_tokens_mask"], dtype=bool)
-        return found["input_ids"], found.get("offset_mapping", []), own
+        split = self.split_special_tokens
+        return encode_bare(self.tokenizer, text, split_special_tokens=split, offsets=offsets)
 
     def _chat(
         self, messages: list[Json], tools: list[Json]

@@ -83,7 +83,8 @@ class Syntax(ABC):
             calls = self._chosen(action) or self._calls(action)
             if calls or not self._tried_a_call(action):
                 return self._action(action, calls)
-        return self._leniently(action, action if block else text)
+        bare_json = action.lstrip().startswith(("{", '"', "'"))
+        return self._leniently(action, text if bare_json and not block else action)
 
     def _without_action(self, reasoning: str, *, closed: bool) -> Action:
         """Read a turn that is all reasoning block. A call at its end is all that the turn does."""
@@ -94,7 +95,7 @@ class Syntax(ABC):
         return Action("", (), "complete" if closed and not drafted else "unparsable")
 
     def _leniently(self, action: str, spoken: str) -> Action:
-        """``spoken`` includes the words before the action, which may be quoting it."""
+        """``spoken`` includes any words before the action that may be quoting it."""
         reading = read_leniently(spoken, self.tools)
         if not reading.whole:
             return Action(spoken.strip(), (), "unparsable")
