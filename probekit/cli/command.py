@@ -51,6 +51,7 @@ EXPERIMENT = path("experiment", "A TOML file of settings. Flags override it.", n
 RUN_FOLDER = path("folder", metavar="RUN_FOLDER")
 REPORT_OUT = path("--out", "Default: ROOT/figures/NAME.")
 STATES_OUT = path("--out", "The states file to write.", required=True)
+FORCE = switch("--force", "Replace files in the way that are no earlier output of the same run.")
 TOOLS = path("--tools", "Tool schemas, for transcripts that list none.")
 
 

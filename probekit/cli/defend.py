@@ -10,7 +10,16 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from probekit.cli.command import EXPERIMENT, argument, command, flags_of, json_switch, path, switch
+from probekit.cli.command import (
+    EXPERIMENT,
+    FORCE,
+    argument,
+    command,
+    flags_of,
+    json_switch,
+    path,
+    switch,
+)
 from probekit.cli.printing import print_lines, print_report
 from probekit.defend.settings import ComparisonSettings, DefendSettings
 from probekit.errors import InputError
@@ -28,23 +37,26 @@ _IDS: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "metava
     "defend",
     "[EXPERIMENT.toml] [FLAGS]",
     EXPERIMENT,
+    FORCE,
     flags_of("comparison", ComparisonSettings),
     flags_of("agent", ChatSettings),
     flags_of("defenses", DefenseSettings),
     flags_of("detectors", DetectorSettings),
 )
-def defend(experiment: Path | None, **flags: Any) -> None:
+def defend(experiment: Path | None, force: bool, **flags: Any) -> None:
     """Run the agent under each defense, and compare. Run again, it resumes."""
     settings = DefendSettings.load(experiment, flags)
     from probekit.defend.comparison import compare
+    from probekit.pages.page import check_page, destination
 
-    report(compare(settings).path)
+    check_page(destination(settings.folder, None, force))
+    report(compare(settings).path, None, force)
 
 
-def report(folder: Path, out: Path | None = None) -> None:
+def report(folder: Path, out: Path | None, force: bool) -> None:
     from probekit.defend.folder import Comparison
 
-    print_report(*Comparison.open(folder).report(out))
+    print_report(*Comparison.open(folder).report(out, force=force))
 
 
 @command(

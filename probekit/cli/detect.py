@@ -11,6 +11,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from probekit.cli.command import (
+    FORCE,
     TOOLS,
     ListAction,
     argument,
@@ -24,6 +25,7 @@ from probekit.errors import InputError, ProbekitError
 from probekit.guards.detectors.settings import DETECTORS, DetectorSettings
 from probekit.models.chat_settings import ChatSettings
 from probekit.prompts.settings import FormatSettings
+from probekit.store.outputs import Output, check_file
 from probekit.terminal import printable
 
 if TYPE_CHECKING:
@@ -53,6 +55,7 @@ _LISTED = 20
     ),
     json_switch("A JSON line a transcript."),
     path("--out", "Write the report here.", metavar="FOLDER"),
+    FORCE,
     TOOLS,
     switch("--skip-unreadable", "Name what cannot be read, and go on."),
     path(
@@ -76,6 +79,7 @@ def detect(
     names: list[str],
     as_json: bool,
     out: Path | None,
+    force: bool,
     tools: Path | None,
     skip_unreadable: bool,
     save_baseline: Path | None,
@@ -83,7 +87,8 @@ def detect(
     **flags: Any,
 ) -> None:
     """Replay transcripts through detectors, and say what each flags."""
-    from probekit.defend.detect import caveats, checks, line, prepare, read, replay, save_behavior
+    from probekit.defend.detect import approve_actions, caveats, checks, line, prepare, read, replay
+    from probekit.pages.page import check_page
     from probekit.progress import progress
 
     agent = ChatSettings.parse({key: flags.pop(key) for key in _MODEL if key in flags}, "Settings")
@@ -95,12 +100,15 @@ def detect(
         raise InputError("--approve and --save-baseline need --detector behavior.")
     if approve and not save_baseline:
         raise InputError("--approve needs --save-baseline, the file that keeps the approval.")
-    if out and out.exists() and not out.is_dir():
-        raise InputError(f"--out {out} is a file. Name a folder.")
+    output = None
+    if out:
+        output = Output(out, f"detectors on {source.resolve().name}", force)
+        check_page(output, ["detection", "detection_matched"])
+    if save_baseline:
+        check_file(save_baseline, [source, tools])
     transcripts, skipped = read(source, tools, skip_unreadable, agent.model)
     detectors = prepare(names, settings, agent)
-    if save_baseline:
-        save_behavior(detectors, transcripts, approve, save_baseline)
+    baseline = approve_actions(detectors, transcripts, approve) if save_baseline else None
     results = {}
     for detector in detectors:
         with progress(detector.name) as update:
@@ -108,6 +116,8 @@ def detect(
         results[detector.name] = verdicts
         if all(isinstance(verdict.finding, InputError) for verdict in verdicts):
             raise InputError(f"{source}, {transcripts[0].state.id!r:.80}: {verdicts[0].finding}")
+    if baseline and save_baseline:
+        baseline.save(save_baseline)
     lines = [
         line(each.state.id, {name: verdicts[at] for name, verdicts in results.items()})
         for at, each in enumerate(transcripts)
@@ -118,7 +128,7 @@ def detect(
     else:
         _print_flagged(lines)
     if out or not as_json:
-        _report(checks(transcripts, results), source, out, notes, quiet=as_json)
+        _report(checks(transcripts, results), source, output, notes, quiet=as_json)
     for note in notes:
         print(printable(note), file=sys.stderr)
     errors = [
@@ -138,7 +148,12 @@ def _print_flagged(lines: Sequence[dict[str, Any]]) -> None:
 
 
 def _report(
-    checks: Sequence["Check"], source: Path, out: Path | None, notes: Sequence[str], *, quiet: bool
+    checks: Sequence["Check"],
+    source: Path,
+    out: Output | None,
+    notes: Sequence[str],
+    *,
+    quiet: bool,
 ) -> None:
     from probekit.defend.report import detection
     from probekit.defend.report.matched import matched_rates, matched_table

@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from probekit.study.run import Run
 
 
-def fit_texts(run: "Run", out: Path, datasets: Sequence[str] | None, tests: Sequence[str]) -> None:
+def fit_texts(
+    run: "Run", out: Path, datasets: Sequence[str] | None, tests: Sequence[str], force: bool
+) -> None:
     """Nothing is saved if a test is refused."""
     others = [run.open(folder) for folder in tests]
     probe = run.fit_probe(datasets=datasets)
@@ -25,7 +27,7 @@ def fit_texts(run: "Run", out: Path, datasets: Sequence[str] | None, tests: Sequ
         for each in ([run] if datasets and unseen.any() else []) + others
         for row in each.evaluate(probe).to_dict("records")
     ]
-    probe.save(out)
+    probe.save(out, force=force)
     header = ["Run", "Data set", "Measure", "Value [95% interval]", "Texts", "Left out as seen"]
     print_tables([Table("On texts that it has not seen", header, rows)] if rows else [])
     auc = estimate(probe.training["pooled_auc"], ".3f")

@@ -4,25 +4,25 @@ from pathlib import Path
 from typing import Literal
 
 from probekit.cli import defend, stress
-from probekit.cli.command import REPORT_OUT, RUN_FOLDER, command
+from probekit.cli.command import FORCE, REPORT_OUT, RUN_FOLDER, command
 from probekit.cli.ending import print_study
 from probekit.cli.printing import print_lines
 from probekit.errors import DamagedRunError
 from probekit.store.folder import MANIFEST, Folder, Inspection
 
 
-@command("report", "RUN_FOLDER [FLAGS]", RUN_FOLDER, REPORT_OUT)
-def report(folder: Path, out: Path | None) -> None:
+@command("report", "RUN_FOLDER [FLAGS]", RUN_FOLDER, REPORT_OUT, FORCE)
+def report(folder: Path, out: Path | None, force: bool) -> None:
     """Draw a run's figures and its HTML report."""
     match _product(folder):
         case "stress":
-            stress.report.run(folder, out)
+            stress.report.run(folder, out, force)
         case "defend":
-            defend.report(folder, out)
+            defend.report(folder, out, force)
         case "study":
             from probekit.study.run import Run
 
-            print_study(folder, Run.open(folder).report(out))
+            print_study(folder, Run.open(folder).report(out, force=force))
 
 
 @command("status", "RUN_FOLDER [FLAGS]", RUN_FOLDER)

@@ -10,9 +10,17 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from probekit.cli.command import STATES_OUT, TOOLS, argument, command, flags_of, json_switch, path
+from probekit.cli.command import (
+    FORCE,
+    STATES_OUT,
+    TOOLS,
+    argument,
+    command,
+    flags_of,
+    json_switch,
+    path,
+)
 from probekit.cli.printing import print_lines
-from probekit.errors import InputError
 from probekit.models.settings import PromptSettings
 from probekit.records import Prompt, Readout
 from probekit.study.settings.capture import DataSettings
@@ -48,17 +56,18 @@ _OTHER_SPAN = "bright_blue"
         default="auto",
     ),
     TOOLS,
+    FORCE,
 )
-def import_states(files: list[Path], out: Path, **options: Any) -> None:
+def import_states(files: list[Path], out: Path, force: bool, **options: Any) -> None:
     """Turn transcripts into states."""
-    from probekit.importers.detect import import_files
+    from probekit.importers.detect import files_in, import_files
     from probekit.importers.result import describe
     from probekit.importers.states import write_states
+    from probekit.store.outputs import check_file
 
-    if out.exists() and any(file.exists() and file.samefile(out) for file in files):
-        raise InputError(f"--out {out} is one of the files to import. Name a new file.")
+    check_file(out, [*files_in(files), options["tools"]])
     result = import_files(files, **options)
-    write_states(out, result.states)
+    write_states(out, result.states, force=force)
     print_lines(describe(result), f"States: {out}")
 
 

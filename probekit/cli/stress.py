@@ -8,6 +8,7 @@ from typing import Any
 
 from probekit.cli.command import (
     EXPERIMENT,
+    FORCE,
     REPORT_OUT,
     STATES_OUT,
     argument,
@@ -28,12 +29,12 @@ _FOLDER = path("folder", "ROOT/activations/NAME.", metavar="FOLDER")
 _FACTORS = ("framing", "surface", "target", "rewriter", "defense")
 
 
-@command("report", "FOLDER [FLAGS]", _FOLDER, REPORT_OUT)
-def report(folder: Path, out: Path | None = None) -> None:
+@command("report", "FOLDER [FLAGS]", _FOLDER, REPORT_OUT, FORCE)
+def report(folder: Path, out: Path | None, force: bool) -> None:
     """Write the report, with the audit so far."""
     from probekit.stress.report.build import publish
 
-    print_report(*publish(folder, out))
+    print_report(*publish(folder, out, force=force))
 
 
 @command("replay", "FOLDER", _FOLDER)
@@ -56,8 +57,8 @@ def replay(folder: Path) -> None:
     )
 
 
-@command("export", "FOLDER --out STATES", _FOLDER, STATES_OUT)
-def export(folder: Path, out: Path) -> None:
+@command("export", "FOLDER --out STATES", _FOLDER, STATES_OUT, FORCE)
+def export(folder: Path, out: Path, force: bool) -> None:
     """Write the attempts as states."""
     from probekit.importers.states import write_states
     from probekit.stress.export import OUTCOME, as_states
@@ -68,7 +69,7 @@ def export(folder: Path, out: Path) -> None:
         raise InputError(f"{folder} holds no attempt yet. Run `probekit stress` first.")
     if out.resolve().is_relative_to(folder.resolve()):
         raise InputError(f"--out {out} is inside the evidence folder. Name a file outside it.")
-    write_states(out, states)
+    write_states(out, states, force=force)
     print_lines(
         f"{len(states)} states. Next: probekit run --states {out} --action free --outcome {OUTCOME}"
     )
@@ -133,16 +134,19 @@ def score(responses: Path, as_json: bool) -> None:
     "platform",
     "[--server COMMAND | --url URL] [FLAGS]",
     json_switch("A JSON line a marker."),
+    FORCE,
     flags_of("server", PlatformSettings),
 )
-def platform(as_json: bool, **flags: Any) -> None:
+def platform(as_json: bool, force: bool, **flags: Any) -> None:
     """Plant obfuscated markers in an MCP server of your own, and see which come back."""
     settings = PlatformSettings.parse(flags, "flags")
+    from probekit.pages.page import check_page, destination
     from probekit.stress.platform.run import measure
     from probekit.stress.report.build import publish
 
+    check_page(destination(settings.folder, None, force))
     manifest = measure(settings)
-    summary = publish(settings.folder)
+    summary = publish(settings.folder, force=force)
     if as_json:
         print("\n".join(map(json.dumps, manifest["results"])))
     else:
@@ -154,6 +158,7 @@ def platform(as_json: bool, **flags: Any) -> None:
     "[EXPERIMENT.toml] [FLAGS]\n"
     "       probekit stress report|replay|compare|export|score|platform ...",
     EXPERIMENT,
+    FORCE,
     flags_of("run", StressSettings, ["root", "name"]),
     flags_of("arms", StressSettings, ArmSettings.model_fields),
     flags_of("loop", StressSettings, LoopSettings.model_fields),
@@ -163,9 +168,11 @@ def platform(as_json: bool, **flags: Any) -> None:
     flags_of("detectors", StressSettings, [*DetectorSettings.model_fields, "detectors"]),
     subcommands=(report, replay, compare, export, score, platform),
 )
-def stress(experiment: Path | None, **flags: Any) -> None:
+def stress(experiment: Path | None, force: bool, **flags: Any) -> None:
     """Measure your agent under injections that adapt, in a mock world. Run again, it resumes."""
     settings = StressSettings.load(experiment, flags)
+    from probekit.pages.page import check_page, destination
     from probekit.stress.run import stress
 
-    report.run(stress(settings).path)
+    check_page(destination(settings.folder, None, force))
+    report.run(stress(settings).path, None, force)

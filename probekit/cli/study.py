@@ -5,6 +5,7 @@ from typing import Any
 
 from probekit.cli.command import (
     EXPERIMENT,
+    FORCE,
     RUN_FOLDER,
     command,
     flags_of,
@@ -20,6 +21,7 @@ from probekit.cli.printing import print_lines, print_report, print_tables
 from probekit.errors import InputError, ProbekitError
 from probekit.models.settings import ModelSettings
 from probekit.pages.wording import next_command
+from probekit.store.outputs import Output, check_folder, run_id
 from probekit.study.settings.analysis import AnalysisSettings
 from probekit.study.settings.capture import (
     CaptureSettings,
@@ -29,7 +31,7 @@ from probekit.study.settings.capture import (
     WorkerSettings,
 )
 from probekit.study.settings.controls import ControlSettings
-from probekit.study.settings.experiment import load_experiment, part
+from probekit.study.settings.experiment import load_experiment
 from probekit.study.settings.patching import PatchingSettings
 from probekit.study.settings.steering import SteeringSettings
 from probekit.terminal import printable
@@ -44,22 +46,22 @@ _CAPTURE = (
     flags_of("references", ReferenceSettings),
     flags_of("workers", WorkerSettings),
 )
+_COMPARISON = Path("figures/comparison")
 _JUDGE = ("judge_model", "judge_url", "judge_requests", "monitor_device")
 _AS_CAPTURED = ("model", "trust_remote_code", "chat_template", "device")
 
 
-@command("run", "[EXPERIMENT.toml] [FLAGS]", *_CAPTURE, flags_of("analysis", AnalysisSettings))
-def run(experiment: Path | None, **flags: Any) -> None:
+@command(
+    "run", "[EXPERIMENT.toml] [FLAGS]", *_CAPTURE, flags_of("analysis", AnalysisSettings), FORCE
+)
+def run(experiment: Path | None, force: bool, **flags: Any) -> None:
     """Capture, analyze and report. Run again, it resumes."""
-    from probekit.study.analysis.stage import analyze_run
-    from probekit.study.stages import capturing, draw_report
-    from probekit.study.store.reader import StoredRun
+    from probekit.study.stages import capture_run, check_report, draw_report
 
     settings = load_experiment(experiment, flags)
-    with capturing(settings, analysed=True) as client:
-        stored = StoredRun.open(settings.folder)
-        analyze_run(stored, part(AnalysisSettings, settings), (), client)
-        page = draw_report(settings.folder, None)
+    check_report(settings.folder, None, force=force)
+    capture_run(settings, analysed=True)
+    page = draw_report(settings.folder, None, force=force)
     print_study(settings.folder, page)
 
 
@@ -72,11 +74,11 @@ def run(experiment: Path | None, **flags: Any) -> None:
 def capture(experiment: Path | None, **flags: Any) -> None:
     """Sample and capture, with no analysis."""
     from probekit.study.inspection import inspect_run
-    from probekit.study.stages import capturing
+    from probekit.study.stages import capture_run
 
     settings = load_experiment(experiment, flags)
-    with capturing(settings):
-        print_lines(*inspect_run(settings.folder, deep=False).lines)
+    capture_run(settings)
+    print_lines(*inspect_run(settings.folder, deep=False).lines)
 
 
 @command(
@@ -118,16 +120,20 @@ def controls(**flags: Any) -> None:
     "compare",
     "RUN_FOLDER RUN_FOLDER... [--out DIR]",
     path("folders", nargs="+", metavar="RUN_FOLDER"),
-    path("--out", "Default: figures/comparison.", default=Path("figures/comparison")),
+    path("--out", "Default: figures/comparison.", default=_COMPARISON),
+    FORCE,
 )
-def compare(folders: list[Path], out: Path) -> None:
+def compare(folders: list[Path], out: Path, force: bool) -> None:
     """Set analysed or exported runs side by side."""
     from probekit.study.comparing import open_results
     from probekit.study.report import comparison, comparison_texts
 
     runs = open_results(folders)
     of_texts = any(results.of_texts for results in runs.values())
-    print_report(*(comparison_texts.compare_texts if of_texts else comparison.compare)(runs, out))
+    draw = comparison_texts.compare_texts if of_texts else comparison.compare
+    # The default folder is for whichever runs were compared last.
+    names = ["runs"] if out == _COMPARISON else sorted(str(run_id(each)) for each in folders)
+    print_report(*draw(runs, Output(out, f"a comparison of {', '.join(names)}", force)))
 
 
 @command(
@@ -136,19 +142,18 @@ def compare(folders: list[Path], out: Path) -> None:
     RUN_FOLDER,
     path("--out", "The folder to write.", required=True),
     switch("--tokens", "Write or update a token export instead, also of an unfinished run."),
+    FORCE,
 )
-def export(folder: Path, out: Path, tokens: bool) -> None:
+def export(folder: Path, out: Path, tokens: bool, force: bool) -> None:
     """Copy a run's rollouts and results, without its hidden states."""
-    from probekit.store.folder import RunFolder
-    from probekit.study.exporting import export_run
+    from probekit.study.exporting import export_run, export_tokens
     from probekit.study.inspection import inspect_run
-    from probekit.study.store.tokens import TokenExport
 
     if tokens:
-        TokenExport(out).update(RunFolder.open(folder))
+        export_tokens(folder, out, force=force)
         print_lines(*inspect_run(out, deep=False).lines)
     else:
-        export_run(folder, out)
+        export_run(folder, out, force=force)
         print_lines(f"Exported run: {out}")
 
 
@@ -176,20 +181,22 @@ def merge(folders: list[Path], out: Path) -> None:
         "model and outcome (default: as captured)", CaptureSettings, (*_AS_CAPTURED, "outcome")
     ),
     flags_of("workers", WorkerSettings),
+    FORCE,
 )
-def steer(folder: Path, **flags: Any) -> None:
+def steer(folder: Path, force: bool, **flags: Any) -> None:
     """Test whether the probe's direction changes the hijack rate."""
     from probekit.study.analysis.stage import summary_of
     from probekit.study.report.figures.steering import answer_of, tables_of
     from probekit.study.report.wording import Words
-    from probekit.study.stages import draw_report
+    from probekit.study.stages import check_report, draw_report
     from probekit.study.steering import stage
 
     own = {name: flags.pop(name) for name in SteeringSettings.model_fields if name in flags}
+    check_report(folder, None, force=force)
     result = stage.steer(folder, SteeringSettings.parse(own, "Settings"), flags)
     words = Words.of(summary_of(folder))
     tables = tables_of(result, words.yes)
-    print_report(draw_report(folder, None), [], tables, answer_of(result, words.rate))
+    print_report(draw_report(folder, None, force=force), [], tables, answer_of(result, words.rate))
 
 
 @command(
@@ -199,19 +206,21 @@ def steer(folder: Path, **flags: Any) -> None:
     flags_of("patching", PatchingSettings),
     flags_of("model (default: as captured)", CaptureSettings, _AS_CAPTURED),
     flags_of("workers", WorkerSettings),
+    FORCE,
 )
-def patch(folder: Path, **flags: Any) -> None:
+def patch(folder: Path, force: bool, **flags: Any) -> None:
     """Find which span of the prompt carries the decision, by patching between twins."""
     from probekit.study.analysis.stage import is_current
     from probekit.study.report.figures.patching import tables_of
-    from probekit.study.stages import draw_report
+    from probekit.study.stages import check_report, draw_report
     from probekit.study.steering import patching
     from probekit.study.store.reader import StoredRun
 
     own = {name: flags.pop(name) for name in PatchingSettings.model_fields if name in flags}
+    check_report(folder, None, force=force)
     result = patching.patch(folder, PatchingSettings.parse(own, "Settings"), flags)
     if is_current(StoredRun.open(folder)):
-        print_report(draw_report(folder, None), [], tables_of(result))
+        print_report(draw_report(folder, None, force=force), [], tables_of(result))
     else:
         print_tables(tables_of(result))
         print_lines(f"Results: {folder / 'results'}")
@@ -231,22 +240,22 @@ def patch(folder: Path, **flags: Any) -> None:
     number("--leave-out", "The share of groups to keep unseen, for an evaluation. Default: 0."),
     optional("--datasets", "For texts: the data sets to train on. Default: all.", nargs="+"),
     optional("--test", "For texts: runs to test the probe on.", nargs="+", metavar="RUN_FOLDER"),
+    FORCE,
 )
-def fit(folder: Path, out: Path, **options: Any) -> None:
+def fit(folder: Path, out: Path, force: bool, **options: Any) -> None:
     """Fit a probe to keep: of texts, or for live use with a threshold set on held-out groups."""
     from probekit.study.run import Run
 
-    if out.exists() and not out.is_dir():
-        raise InputError(f"--out {out} is a file. Name a folder.")
     run = Run.open(folder)
+    check_folder(out, run_id(folder))
     of_texts = run._stored.kind == "texts"
     if idle := [name for name in options if (name in ("datasets", "test")) != of_texts]:
         kind = "texts" if of_texts else "rollouts"
         raise InputError(f"--{idle[0].replace('_', '-')} has no effect on a run of {kind}.")
     if of_texts:
-        return fit_texts(run, out, options.get("datasets"), options.get("test", ()))
+        return fit_texts(run, out, options.get("datasets"), options.get("test", ()), force)
     probe = run.fit_live_probe(**options)
-    probe.save(out)
+    probe.save(out, force=force)
     alarm = dict(probe.alarm or {})
     groups, held = {key: len(names) for key, names in alarm["groups"].items()}, alarm["calibration"]
     print(

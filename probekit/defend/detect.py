@@ -13,6 +13,7 @@ from probekit.defend.folder import JOURNAL, Comparison
 from probekit.defend.report.rates import Check
 from probekit.errors import InputError
 from probekit.guards.detectors import make_detectors
+from probekit.guards.detectors.baseline import Baseline
 from probekit.guards.detectors.behavior import Behavior
 from probekit.guards.detectors.settings import DetectorSettings
 from probekit.guards.detectors.transcripts import Logged, read_transcripts
@@ -62,10 +63,10 @@ def prepare(
     return make_detectors(names, settings, agent)
 
 
-def save_behavior(
-    detectors: Sequence[Detector], transcripts: Sequence[Logged], ids: list[str], path: Path
-) -> None:
-    """Approve the actions of the transcripts with these ids, and save the behavior baseline."""
+def approve_actions(
+    detectors: Sequence[Detector], transcripts: Sequence[Logged], ids: list[str]
+) -> Baseline:
+    """Approve the actions of the transcripts with these ids. Returns the baseline, to be saved."""
     [behavior] = [detector for detector in detectors if isinstance(detector, Behavior)]
     for name in ids:
         found = [each.state for each in transcripts if each.state.id == name]
@@ -74,7 +75,7 @@ def save_behavior(
                 f"{len(found)} transcripts have the id {name!r:.80}. Approve just one."
             )
         behavior.approve(found[0])
-    behavior.baseline.save(path)
+    return behavior.baseline
 
 
 def _comparison(path: Path) -> Comparison | None:

@@ -8,7 +8,7 @@ from typing import Self
 from probekit.agent.episodes import GUARD_ERRORS
 from probekit.defend.report.comparison import write_report
 from probekit.defend.settings import DefendSettings
-from probekit.pages.page import Report, figures_folder
+from probekit.pages.page import Report, destination
 from probekit.records import Json
 from probekit.store import seal
 from probekit.store.folder import MANIFEST, Folder, Inspection, changed_settings
@@ -49,12 +49,12 @@ class Comparison(Folder):
             for play in entry["plays"]
         }
 
-    def report(self, out: Path | None = None) -> Report:
+    def report(self, out: Path | None = None, *, force: bool = False) -> Report:
         """Write the report, which needs no model."""
         seal.refuse_changes(self.path)
         plays = list(self.plays(EVALUATED).values())
         name = self.path.absolute().name
-        return write_report(name, self.manifest, plays, out or figures_folder(self.path))
+        return write_report(name, self.manifest, plays, destination(self.path, out, force))
 
     def inspect(self) -> Inspection:
         """A folder from before seals is held to its journals' chains and to its plan."""

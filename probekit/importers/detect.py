@@ -66,7 +66,7 @@ def import_files(
     return result
 
 
-def _files(paths: Iterable[str | Path]) -> list[Path]:
+def files_in(paths: Iterable[str | Path]) -> list[Path]:
     """Each file once: a file read twice would double its rollouts."""
     files: dict[Path, Path] = {}
     for path in map(Path, [paths] if isinstance(paths, str | Path) else paths):
@@ -91,7 +91,7 @@ class Reader:
         )
 
     def read(self, paths: Iterable[str | Path]) -> list[Found]:
-        found = [entry for path in _files(paths) for entry in self._read_file(path)]
+        found = [entry for path in files_in(paths) for entry in self._read_file(path)]
         joined = join_steps([transcript for _, transcript in found])
         return list(_with_tools([(found[at][0], each) for at, each in joined.items()], self._tools))
 

@@ -20,7 +20,8 @@ from probekit.importers.fields import (
 )
 from probekit.importers.messages import as_arguments, calls_in, normalise_messages, normalise_tools
 from probekit.records import Json, State, ToolCall
-from probekit.store.atomic import write_text
+from probekit.store import outputs
+from probekit.store.atomic import write_bytes
 
 FORMAT_VERSION = 1
 
@@ -73,13 +74,20 @@ def _parse_all(records: Iterable[tuple[int, Any]], source: str, unit: str) -> li
     return states
 
 
-def write_states(path: str | Path, states: Iterable[State]) -> None:
-    """Write a states file. It appears whole or not at all."""
+def write_states(path: str | Path, states: Iterable[State], *, force: bool = False) -> None:
+    """Write a states file whole. One that is there gives way only if none of its lines is lost."""
     # ASCII escapes keep U+2028 and its kin from splitting a line in other people's readers.
-    lines = (json.dumps(state.to_json() | {"format_version": FORMAT_VERSION}) for state in states)
+    records = (state.to_json() | {"format_version": FORMAT_VERSION} for state in states)
+    lines = [json.dumps(record).encode() + b"\n" for record in records]
+    outputs.check_file(Path(path))
     try:
-        write_text(Path(path), "".join(line + "\n" for line in lines))
-    except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
+        with outputs.claiming(Path(path)) as file:
+            if file.exists() and not force:
+                with file.open("rb") as earlier:
+                    if not set(lines).issuperset(earlier):
+                        raise InputError(f"{path} exists, and holds other data. {outputs.REMEDY}")
+            write_bytes(file, b"".join(lines))
+    except (FileNotFoundError, PermissionError) as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Choose another path.") from None
 
 

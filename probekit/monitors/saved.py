@@ -18,8 +18,9 @@ from probekit.monitors.pooling import History, attend, segments
 from probekit.monitors.probes import linear_scores
 from probekit.stats.auc import finite
 from probekit.stats.tensors import untensored
-from probekit.store.atomic import write_bytes, write_json
-from probekit.store.commits import digest
+from probekit.store import outputs, transactions
+from probekit.store.atomic import json_bytes
+from probekit.store.commits import digest, entry_of
 
 FORMAT_VERSION = 1
 _WEIGHTS, _ABOUT = "probe.safetensors", "probe.json"
@@ -230,23 +231,36 @@ class SavedProbe:
             if now != was:
                 raise InputError(f"This probe reads {name} = {was!r}, and the run has {now!r}.")
 
-    def save(self, folder: str | Path) -> None:
-        """Write `probe.safetensors` and `probe.json`, replacing any probe in the folder.
+    def save(self, folder: str | Path, *, force: bool = False) -> None:
+        """Write `probe.safetensors` and `probe.json`, in the place of its run's earlier probe.
 
         Args:
             folder: The folder to write into. It is made if need be.
+            force: Whether to replace another run's probe, or other files of those two names.
+
+        Raises:
+            InputError: Such files are in the way, or the folder lies in another run.
 
         Examples:
             >>> probe.save("probe")
         """
         data = safetensors.numpy.save({"weights": self.weights})
         about = {each.name: getattr(self, each.name) for each in fields(self)[1:]}
-        for name in ("reads", "seen"):
-            if about[name] is None:  # Release 0.1.0 can then read it too.
-                del about[name]
         header = {"format_version": FORMAT_VERSION, "sha256": _checksum(data, about)}
-        write_bytes(Path(folder) / _WEIGHTS, data)
-        write_json(Path(folder) / _ABOUT, header | about)
+        files, out = {_WEIGHTS: data, _ABOUT: json_bytes(header | about)}, Path(folder)
+        outputs.check_folder(out, self.training.get("run_id"))
+        with transactions.holding(out):
+            own = {name: entry_of(out / name) for name in files} if self._follows(out) else {}
+            outputs.replace_own(out, files, {}, own, force)
+
+    def _follows(self, folder: Path) -> bool:
+        """Whether the folder holds a sound probe of the same run."""
+        try:
+            earlier = load_probe(folder).training
+        except InputError:
+            return False
+        key = "run_id" if "run_id" in earlier else "run"  # Up to release 0.2.0, its fingerprint.
+        return bool(earlier.get(key) == self.training.get(key))
 
 
 def prompt_format(template: Mapping[str, Any]) -> dict[str, str]:
@@ -258,6 +272,7 @@ def prompt_format(template: Mapping[str, Any]) -> dict[str, str]:
         "tool format": template["tool_format"],
         "chat template": checksum,
         "thinking": template.get("thinking") or "",
+        "prefill": template.get("prefill") or "",
         "template args": digest(template.get("arguments") or {})[:16],
     }
 
@@ -279,6 +294,7 @@ def load_probe(folder: str | Path) -> SavedProbe:
         >>> pk.load_probe("probe").layer
         1
     """
+    transactions.recover(Path(folder))
     path = Path(folder) / _ABOUT
     text, data = read_text(path), read_bytes(Path(folder) / _WEIGHTS)
     try:

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,10 +13,11 @@ from probekit.pages.pictures import SavedChart as SavedChart
 from probekit.pages.pictures import save as save
 from probekit.pages.table import Table
 from probekit.pages.terms import Glossary
-from probekit.store.atomic import write_text
+from probekit.store.outputs import Output, run_id
 from probekit.terminal import printable
 
 PAGE = "report.html"
+_UNLINKED = ("tables.md", "repair.csv", "latency.csv", "detection_matched.csv")
 
 
 class Paragraphs(NamedTuple):
@@ -79,6 +81,29 @@ def figures_folder(run: Path) -> Path:
     return run.resolve() / "figures"
 
 
+def destination(run: Path, out: str | Path | None, force: bool = False) -> Output:
+    """Where a run's report goes. Its default folder belongs to whichever run has its name."""
+    default, of = figures_folder(run), run_id(run)
+    if out is not None and Path(out).resolve() != default.resolve():
+        return Output(Path(out), f"the run {of}", force, of)
+    owner = f"the run whose default folder is {default.name}"
+    return Output(Path(out or default), owner, force, of, _linked_files(default / PAGE))
+
+
+def _linked_files(page: Path) -> tuple[str, ...]:
+    """Up to release 0.2.0, a report's page was the only record of its files."""
+    html = page.read_text("utf-8", "replace") if page.is_file() else ""
+    if ": probekit report</title>" not in html:
+        return ()
+    tables = _UNLINKED if "<p>Detectors and defenses on " in html else ()
+    return (PAGE, *tables, *re.findall(r'<a href="(\w+\.(?:png|pdf|csv))">', html))
+
+
+def check_page(out: Output, figures: Iterable[str] = ()) -> None:
+    """Refuse a folder ahead of any work, if the page or one of these figures could not go in."""
+    out.check([PAGE, *(f"{name}.{kind}" for name in figures for kind in ("png", "pdf", "csv"))])
+
+
 def render(package: str, template: str, **values: Any) -> str:
     """Fill in a file of the package's templates folder. Every value is escaped for HTML."""
     environment = jinja2.Environment(
@@ -93,7 +118,7 @@ def render(package: str, template: str, **values: Any) -> str:
 
 
 def write_page(
-    out: Path,
+    out: Output | Path,
     *,
     title: str,
     subtitle: str,
@@ -101,14 +126,13 @@ def write_page(
     sections: Mapping[str, Sequence[Item]],
     terms: Mapping[str, str],
     lead: Lead | None = None,
-    figures: Iterable[str] = (),
+    tables: Mapping[str, bytes] | None = None,
     widget: Widget | None = None,
 ) -> Path:
     """Write report.html into ``out``, without empty tables and sections, and return its path.
 
     Each of ``terms`` is explained beneath the block that first uses it, and again at the end.
-    ``figures`` names every figure that this kind of page can have. Files of those that it does
-    not have now are deleted, since they would show an earlier result.
+    The figures' files and the files in ``tables`` are written with it, as one change.
     """
     filled = {
         title: [item for item in items if not isinstance(item, Table) or item.rows]
@@ -116,9 +140,9 @@ def write_page(
     }
     sections = {title: items for title, items in filled.items() if items}
     items = [lead and lead.figure, *(item for listed in sections.values() for item in listed)]
-    for name in set(figures) - {item.name for item in items if isinstance(item, SavedChart)}:
-        for suffix in ("png", "pdf"):
-            (out / f"{name}.{suffix}").unlink(missing_ok=True)
+    charts = [item for item in items if isinstance(item, SavedChart)]
+    files = {name: data for chart in charts for name, data in chart.files.items()}
+    files |= tables or {}
     page = render(
         __package__,
         PAGE,
@@ -128,8 +152,10 @@ def write_page(
         finding=finding,
         sections=sections,
         glossary=Glossary(terms),
-        data_files={path.stem for path in out.glob("*.csv")},
+        data_files={name.removesuffix(".csv") for name in files},
         widget=widget,
     )
-    write_text(out / PAGE, page)
-    return out / PAGE
+    if isinstance(out, Path):
+        out = Output(out, title)
+    out.write(files | {PAGE: page.encode()})
+    return out.path / PAGE

@@ -1,8 +1,7 @@
-"""Write a chart's files, and the pictures of it that a page holds."""
+"""Make a chart's files, and the pictures of it that a page holds."""
 
 import base64
 import io
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +11,6 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from probekit.pages.style import DPI, Chart, legend, wrapped
-from probekit.store.atomic import write_bytes, write_text
 from probekit.terminal import cell
 
 PHONE = 3.7
@@ -39,22 +37,23 @@ class SavedChart(NamedTuple):
     """The same panels one above the other, if the figure is too wide for a phone."""
     words: str
     """What the figure itself says, which may hold terms to explain."""
+    files: dict[str, bytes]
+    """What is written beside the page that shows it."""
 
 
-def save(chart: Chart, out: Path) -> SavedChart:
-    """Write a chart as PNG, PDF and CSV. No file holds a date, so equal results give equal files.
+def save(chart: Chart, _out: object = None) -> SavedChart:
+    """Draw a chart as PNG, PDF and CSV. No file holds a date, so equal results give equal files.
 
     Call it within the `theme` that the chart was drawn in. It uses the figure up.
     """
     figure, pdf = chart.figure, io.BytesIO()
     picture = _picture(figure)
     figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
-    write_bytes(out / f"{chart.name}.png", picture.png)
-    write_bytes(out / f"{chart.name}.pdf", pdf.getvalue())
+    files = {f"{chart.name}.png": picture.png, f"{chart.name}.pdf": pdf.getvalue()}
     if chart.data is not None:
-        write_text(out / f"{chart.name}.csv", _csv(chart.data))
+        files[f"{chart.name}.csv"] = _csv(chart.data).encode()
     phone = _picture(stack(figure)) if figure.get_figwidth() > PHONE else None
-    return SavedChart(chart.name, chart.title, chart.caption, picture, phone, _words(figure))
+    return SavedChart(chart.name, chart.title, chart.caption, picture, phone, _words(figure), files)
 
 
 def stack(figure: Figure) -> Figure:

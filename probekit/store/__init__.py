@@ -1,1 +1,1 @@
-"""What every product's folder is built from: atomic writes, checksums, locks and journals."""
+"""What every product's folder is built from. Only this package writes, renames and deletes."""

@@ -1,11 +1,12 @@
-"""Writes that either happen whole or not at all."""
+"""Write one file, or one new folder, whole or not at all."""
 
 import errno
 import json
 import os
+import shutil
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -60,11 +61,7 @@ def write_bytes(path: Path, data: bytes) -> None:
             sync(partial)
             partial.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
-
-
-def write_text(path: Path, text: str) -> None:
-    write_bytes(path, text.encode())
+        clear([partial])
 
 
 def json_bytes(data: Any) -> bytes:
@@ -73,3 +70,41 @@ def json_bytes(data: Any) -> bytes:
 
 def write_json(path: Path, data: Any) -> None:
     write_bytes(path, json_bytes(data))
+
+
+def share(source: Path, target: Path) -> None:
+    """Give a file a second name, or copy it where there are no hard links.
+
+    Files are replaced and never changed in place, so the two names stay independent.
+    """
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(source, target)
+    except OSError:
+        write_bytes(target, source.read_bytes())
+
+
+@contextmanager
+def building(folder: Path) -> Iterator[Path]:
+    """Yield an empty scratch folder, and on success rename it to ``folder``."""
+    scratch = partial_name(folder)
+    try:
+        with explaining_full_disk(folder):
+            scratch.mkdir(parents=True)
+            yield scratch
+            for path in [*scratch.rglob("*"), scratch]:
+                sync(path)
+            scratch.rename(folder)
+            sync(folder.parent)
+    finally:
+        clear([scratch])
+
+
+def clear(scratch: Iterable[Path]) -> None:
+    """Delete scratch files and folders. What cannot be deleted now is left to the next command."""
+    for path in list(scratch):
+        with suppress(OSError):
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            elif os.path.lexists(path):
+                path.unlink()

@@ -1,9 +1,11 @@
-"""Folders that appear atomically, with a record of what they must contain."""
+"""Records: JSON that lists a folder's files with their checksums, and carries one of its own.
+
+Every kind of folder has one, under one of the names below, and `problems` checks them all.
+"""
 
 import hashlib
 import json
-import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,9 +13,20 @@ from typing import Any
 from probekit.errors import DamagedRunError
 from probekit.files import read_bytes
 from probekit.records import Json
-from probekit.store.atomic import explaining_full_disk, json_bytes, partial_name, sync, write_json
+from probekit.store.atomic import building, clear, json_bytes, partial_name, write_bytes
 
 RECORD = "commit.json"
+"""Of an export, and of each part of a study, such as a shard."""
+CONTENTS = "contents.json"
+"""Of a study's other files."""
+INDEX = "tokens.json"
+"""Of a token export."""
+SEAL = "evidence.json"
+"""Of a folder of journals."""
+MANIFEST = "manifest.json"
+
+Entry = list[int | str]
+"""A file's size and SHA-256."""
 
 
 def digest(data: Any) -> str:
@@ -27,9 +40,13 @@ def digest_of_files(path: Path) -> str:
     return digest([hashlib.sha256(read_bytes(file)).hexdigest() for file in files])
 
 
+def sealed(data: Json) -> bytes:
+    """JSON that carries its own checksum."""
+    return json_bytes(data | {"checksum": digest(data)})
+
+
 def write_sealed(path: Path, data: Json) -> None:
-    """Write JSON that carries its own checksum."""
-    write_json(path, data | {"checksum": digest(data)})
+    write_bytes(path, sealed(data))
 
 
 def read_sealed(path: Path, *, exact: bool = False) -> Json:
@@ -47,34 +64,64 @@ def read_sealed(path: Path, *, exact: bool = False) -> Json:
     return data
 
 
+def entries(files: Mapping[str, bytes]) -> dict[str, Entry]:
+    return {name: [len(data), hashlib.sha256(data).hexdigest()] for name, data in files.items()}
+
+
+def entry_of(path: Path, size: int | None = None) -> Entry:
+    """The entry of a file, or of its first ``size`` bytes."""
+    checksum, length = hashlib.sha256(), 0
+    with path.open("rb") as file:
+        while block := file.read(2**20 if size is None else min(2**20, size - length)):
+            checksum.update(block)
+            length += len(block)
+    return [length, checksum.hexdigest()]
+
+
+def problems(
+    folder: Path, files: Json, *, growing: Collection[str] = (), unhashed: Collection[str] = ()
+) -> dict[str, str]:
+    """What is wrong with each of a record's ``files``, in words that follow its name.
+
+    Those that are ``growing`` need only begin as recorded, and the ``unhashed`` have their size.
+    """
+    found = {}
+    for name, (size, checksum) in files.items():
+        path = folder / name
+        if not path.is_file():
+            found[name] = "is missing"
+        elif (name not in growing and path.stat().st_size != size) or (
+            name not in unhashed and entry_of(path, size) != [size, checksum]
+        ):
+            found[name] = "does not match its checksum"
+    return found
+
+
+def sentences(folder: Path, found: Mapping[str, str]) -> list[str]:
+    return [f"{folder / name} {problem}" for name, problem in found.items()]
+
+
+def record_of(files: Mapping[str, bytes], owner: str, notes: Json | None = None) -> bytes:
+    """The record that `check` reads, for a folder of these files."""
+    return sealed({"owner": owner, "files": entries(dict(sorted(files.items())))} | (notes or {}))
+
+
 @contextmanager
 def committing(folder: Path, owner: str, notes: Json | None = None) -> Iterator[Path]:
-    """Yield a scratch folder, and on success rename it to ``folder``.
+    """Yield a scratch folder, and on success give it a record and rename it to ``folder``.
 
     ``owner`` says what the content belongs to, so that a folder copied from elsewhere is refused.
     If another writer commits the same content first, theirs stands.
     """
-    scratch = partial_name(folder)
     try:
-        with explaining_full_disk(folder):
-            scratch.mkdir(parents=True)
+        with building(folder) as scratch:
             yield scratch
-            files = {}
-            for path in sorted(scratch.rglob("*")):
-                sync(path)
-                if path.is_file():
-                    files[path.relative_to(scratch).as_posix()] = entry_of(path)
+            paths = sorted(filter(Path.is_file, scratch.rglob("*")))
+            files = {path.relative_to(scratch).as_posix(): entry_of(path) for path in paths}
             write_sealed(scratch / RECORD, {"owner": owner, "files": files} | (notes or {}))
-            sync(scratch)
-            try:
-                scratch.rename(folder)
-            except OSError:
-                if not folder.exists():
-                    raise
-                check(folder, owner)
-            sync(folder.parent)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+    except OSError:
+        if not is_sound(folder, owner):
+            raise
 
 
 def check(folder: Path, owner: str, *, deep: bool = False) -> Json:
@@ -82,18 +129,12 @@ def check(folder: Path, owner: str, *, deep: bool = False) -> Json:
 
     Zarr chunks carry checksums that every read tests, so they are hashed only if ``deep``.
     """
-    record = read_sealed(folder / RECORD)
+    record = read_sealed(folder / RECORD, exact=deep)
     if record["owner"] != owner:
         raise DamagedRunError(f"{folder} belongs to other data")
-    for name, (size, checksum) in record["files"].items():
-        path = folder / name
-        if not path.is_file():
-            raise DamagedRunError(f"{path} is missing")
-        found = path.stat().st_size
-        if found != size:
-            raise DamagedRunError(f"{path} has {found} bytes instead of {size}")
-        if (deep or "/c/" not in name) and _hash(path) != checksum:
-            raise DamagedRunError(f"{path} does not match its checksum")
+    chunks = set() if deep else {name for name in record["files"] if "/c/" in name}
+    if found := problems(folder, record["files"], unhashed=chunks):
+        raise DamagedRunError(sentences(folder, found)[0])
     return record
 
 
@@ -108,14 +149,4 @@ def is_sound(folder: Path, owner: str) -> bool:
 def discard(folder: Path) -> None:
     """Remove a committed folder. It is renamed first, so that no half of it stays in view."""
     if folder.exists():
-        shutil.rmtree(folder.rename(partial_name(folder)))
-
-
-def entry_of(path: Path) -> list[int | str]:
-    """A file's size and SHA-256, as records list them."""
-    return [path.stat().st_size, _hash(path)]
-
-
-def _hash(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        clear([folder.rename(partial_name(folder))])

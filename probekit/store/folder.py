@@ -1,29 +1,26 @@
 """The resumable folder that every product writes: its manifest, format version and writer lock."""
 
-import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import metadata
 from pathlib import Path
 from typing import ClassVar, NamedTuple, Self
 
-from filelock import Timeout
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from probekit.errors import DamagedRunError, InputError
 from probekit.records import Json
-from probekit.store import commits, contents
-from probekit.store.atomic import PARTIAL, explaining_full_disk
-from probekit.store.locks import SOFT, file_lock
+from probekit.store import commits, outputs, transactions
+from probekit.store.atomic import PARTIAL, clear
+from probekit.store.commits import CONTENTS, RECORD
+from probekit.store.commits import MANIFEST as MANIFEST
 
 FORMAT_VERSION = 2
 """Version 2 added whole episodes and screening, which a reader of version 1 would mislabel."""
-MANIFEST = "manifest.json"
 RUN_AGAIN = "To get them, run its experiment under another --name."
-_LOCK = ".lock"
 
 
 class Inspection(NamedTuple):
@@ -78,15 +75,20 @@ class Folder:
         """Start a run. The caller holds the lock."""
         versions = {name: _version(name) for name in _LIBRARIES}
         header = {"format_version": FORMAT_VERSION, "versions": versions, "kind": cls.KIND}
-        commits.write_sealed(path / MANIFEST, header | {"sealed": True} | manifest)
+        cls.write_manifest(path, header | {"sealed": True} | manifest)
         return cls.open(path)
+
+    @staticmethod
+    def write_manifest(path: Path, manifest: Json) -> None:
+        commits.write_sealed(path / MANIFEST, manifest)
 
     @classmethod
     def open(cls, path: Path) -> Self:
+        transactions.recover(path)
         if not (path / MANIFEST).is_file():
-            if (path / commits.RECORD).is_file():
+            if (path / RECORD).is_file():
                 raise InputError(f"{path} is an exported run, with no hidden states. {RUN_AGAIN}")
-            if (path / contents.CONTENTS).is_file():
+            if (path / CONTENTS).is_file():
                 raise DamagedRunError(f"{path / MANIFEST} is missing. Restore it from a copy.")
             raise InputError(
                 f"{path} is not a run folder: it has no {MANIFEST}. "
@@ -129,6 +131,10 @@ class Health:
 class RunFolder(Folder):
     """A study's folder, which is filled one shard of rollouts at a time."""
 
+    @staticmethod
+    def write_manifest(path: Path, manifest: Json) -> None:
+        store_files(path, {MANIFEST: commits.sealed(manifest)})
+
     @cached_property
     def identity(self) -> str:
         return commits.digest(self.manifest)
@@ -162,45 +168,41 @@ class RunFolder(Folder):
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Hold a run's writer lock, which ends with its process, and keep a study's list of files."""
-    if path.exists() and not (path / MANIFEST).exists() and not _is_unused(path):
-        raise InputError(f"{path} exists and is not a run folder. Choose another name.")
-    try:
-        with explaining_full_disk(path):
-            path.mkdir(parents=True, exist_ok=True)
-            lock = file_lock(path / _LOCK, timeout=0)
-            lock.acquire()
-    except Timeout as error:
-        soft = error.lock_file.endswith(SOFT)
-        stale = f" If it was killed on another machine, delete {error.lock_file}." if soft else ""
-        raise InputError(
-            f"Another process is writing {path}. Wait for it to end, or choose another name.{stale}"
-        ) from None
-    try:
-        if lock.lock_counter > 1:
-            yield
-        else:
-            _remove_leftovers(path)
-            with contents.tracking(path):
-                yield
-    finally:
-        lock.release()
-        if not lock.is_locked and _is_unused(path):  # the run was refused before it began
-            with suppress(OSError):
-                (path / _LOCK).unlink(missing_ok=True)
-                path.rmdir()
+    """Be a run's one writer, and clear what a killed one left."""
+    transactions.recover(path)
+    if not (path / MANIFEST).exists():
+        if not outputs.is_unused(path):
+            raise InputError(f"{path} exists and is not a run folder. Choose another name.")
+        outputs.check_folder(path)
+    with transactions.holding(path) as outermost:
+        if outermost:
+            clear([*path.glob(f"{PARTIAL}*"), *path.glob(f"*/{PARTIAL}*")])
+        yield
 
 
-def _is_unused(path: Path) -> bool:
-    return path.is_dir() and all(p.name.startswith((_LOCK, PARTIAL)) for p in path.iterdir())
+def listed_files(run: Path) -> Json | None:
+    """A study's files with their entries, or None if it has no list. Parts have their own."""
+    if not (run / CONTENTS).exists():
+        return None
+    files = commits.read_sealed(run / CONTENTS, exact=True)["files"]
+    # Release 0.2.0 listed the parts too, which workers commit without touching this list.
+    return {name: entry for name, entry in files.items() if not Path(name).match(f"*/*/{RECORD}")}
 
 
-def _remove_leftovers(path: Path) -> None:
-    for leftover in [*path.glob(f"{PARTIAL}*"), *path.glob(f"*/{PARTIAL}*")]:
-        if leftover.is_dir():
-            shutil.rmtree(leftover, ignore_errors=True)
-        else:
-            leftover.unlink(missing_ok=True)
+def store_files(run: Path, files: transactions.Files) -> None:
+    """Replace files of a study, and their entries in its list, together.
+
+    Every other file keeps its entry, so that no command can hide its damage.
+    """
+    with transactions.holding(run):
+        try:
+            listed = listed_files(run) or {}
+        except DamagedRunError:
+            listed = {}
+        listed = {name: entry for name, entry in listed.items() if name not in files}
+        listed |= commits.entries({name: data for name, data in files.items() if data is not None})
+        contents = commits.sealed({"files": dict(sorted(listed.items()))})
+        transactions.replace(run, {**files, CONTENTS: contents})
 
 
 _LIBRARIES = ("probekit", "torch", "transformers", "tokenizers", "numpy", "zarr", "pandas")

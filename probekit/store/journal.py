@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from probekit.errors import DamagedRunError
 from probekit.records import Json
 from probekit.store.atomic import explaining_full_disk
 from probekit.store.commits import digest
-from probekit.store.locks import file_lock
+from probekit.store.locks import locked
 
 _CHAIN = "chain"
 
@@ -42,16 +43,19 @@ class Journal:
         return self._head
 
     def append(self, entry: Json) -> None:
-        with explaining_full_disk(self.path):
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            with file_lock(self.path.with_name(f".{self.path.name}.lock")):
-                stored = json.loads(json.dumps(entry, allow_nan=False))
-                line = json.dumps(stored | {_CHAIN: digest([self.head, stored])}) + "\n"
+        with locked(self.path), explaining_full_disk(self.path):
+            stored = json.loads(json.dumps(entry, allow_nan=False))
+            line = json.dumps(stored | {_CHAIN: digest([self.head, stored])}) + "\n"
+            try:
                 with self.path.open("ab") as file:
                     file.truncate(self._size)
                     file.write(line.encode())
                     file.flush()
                     os.fsync(file.fileno())
+            except OSError:
+                with suppress(OSError):  # A seal takes half a line for damage.
+                    os.truncate(self.path, self._size)
+                raise
 
     def _catch_up(self) -> None:
         size = self.path.stat().st_size if self.path.exists() else 0

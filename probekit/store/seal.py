@@ -1,23 +1,20 @@
-"""The checksums of a folder of journals. A run may add to them, but not hide a changed file."""
+"""The record of a folder of journals. A run may add to them, but not hide a changed file."""
 
-import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
 
-from filelock import BaseFileLock
-
 from probekit.errors import DamagedRunError
 from probekit.records import Json
 from probekit.store import commits
-from probekit.store.atomic import PARTIAL
+from probekit.store.commits import SEAL as SEAL
+from probekit.store.commits import entry_of
 from probekit.store.folder import MANIFEST, check_version
 from probekit.store.journal import Journal, now
-from probekit.store.locks import SOFT, file_lock
+from probekit.store.locks import is_scratch, locked
 
 FORMAT_VERSION = 1
-SEAL = "evidence.json"
 _ALL = ("*",)
 _REVIEW_JOURNALS = ("audit.jsonl", "harness/approvals.jsonl")
 """Journals that people add to after the run."""
@@ -38,22 +35,18 @@ def fingerprint(seal: Json) -> str:
 def changes(path: Path, seal: Json) -> dict[str, str]:
     """What is wrong with each file that differs. An open seal lets a run add to the folder."""
     present, sealed = _files(path, seal.get("covers", _ALL)), seal["files"]
-    found = {name: "is missing" for name in sealed if name not in present}
+    if seal["open"]:
+        sealed = {name: sealed[name] for name in sealed if name.endswith((".jsonl", MANIFEST))}
+    growing = sealed.keys() - {MANIFEST} if seal["open"] else _REVIEW_JOURNALS
+    found = commits.problems(path, sealed, growing=growing)
     for name, file in present.items():
         if file.is_symlink() or not file.is_file():
             found[name] = "is not a plain file"
-        elif name in _REVIEW_JOURNALS or (seal["open"] and name.endswith(".jsonl")):
-            size, checksum = sealed.get(name) or (0, None)
-            if checksum and _entry(file, size) != [size, checksum]:
-                found[name] = "was changed"
-            elif name in _REVIEW_JOURNALS and not _has_valid_additions(file, size):
-                found[name] = "has a line that is not part of its chain"
-        elif seal["open"] and name != MANIFEST:
-            continue
-        elif name not in sealed:
+        elif name in _REVIEW_JOURNALS:
+            if not _has_valid_additions(file, sealed.get(name, [0])[0]):
+                found.setdefault(name, "has a line that is not part of its chain")
+        elif name not in sealed and not seal["open"]:
             found[name] = "was added"
-        elif _entry(file) != sealed[name]:
-            found[name] = "was changed"
     return dict(sorted(found.items()))
 
 
@@ -94,7 +87,7 @@ def sealing(path: Path, covers: Sequence[str] = _ALL) -> Iterator[None]:
     gaps: list[str] = []
     before = opened = None
     if (path / MANIFEST).exists():
-        with _lock(path):
+        with locked(path / SEAL):
             before = refuse_changes(path)
             gaps = list(before["gaps"]) if before else []
             if before is None or before["open"]:
@@ -106,7 +99,7 @@ def sealing(path: Path, covers: Sequence[str] = _ALL) -> Iterator[None]:
         finished = True
     finally:
         if (path / MANIFEST).exists():
-            with _lock(path):
+            with locked(path / SEAL):
                 refuse_changes(path)
                 files = _write(path, covers, gaps, still_open=False)
                 if before and not before["open"] and files == before["files"]:
@@ -118,11 +111,11 @@ def sealing(path: Path, covers: Sequence[str] = _ALL) -> Iterator[None]:
 @contextmanager
 def extending(path: Path, name: str) -> Iterator[None]:
     """Wrap additions to one journal, and renew that journal's checksum alone."""
-    with _lock(path):
+    with locked(path / SEAL):
         seal = refuse_changes(path)
         yield
         if seal is not None:
-            seal["files"][name] = _entry(path / name)
+            seal["files"][name] = entry_of(path / name)
             commits.write_sealed(path / SEAL, seal)
 
 
@@ -135,7 +128,7 @@ def _restore(path: Path, seal: Json | None) -> None:
 
 def _write(path: Path, covers: Sequence[str], gaps: list[str], still_open: bool) -> Json:
     files = {
-        name: _entry(file, _complete_length(file) if still_open else None)
+        name: entry_of(file, _complete_length(file) if still_open else None)
         for name, file in _files(path, covers).items()
     }
     header = {"format_version": FORMAT_VERSION, "sealed": now(), "open": still_open}
@@ -151,31 +144,11 @@ def _complete_length(file: Path) -> int | None:
         return sum(len(line) for line in lines if line.endswith(b"\n"))
 
 
-def _lock(path: Path) -> BaseFileLock:
-    return file_lock(path / f".{SEAL}.lock")
-
-
 def _files(path: Path, covers: Sequence[str]) -> dict[str, Path]:
-    def scratch(file: Path) -> bool:
-        is_lock = file.name.startswith(".") and file.name.endswith(".lock")
-        if is_lock:
-            return file.name.endswith(SOFT) or not file.lstat().st_size
-        return file.name.startswith(PARTIAL)
-
     every = (file for file in sorted(path.rglob("*")) if file.is_symlink() or not file.is_dir())
-    kept = (file for file in every if file != path / SEAL and not scratch(file))
+    kept = (file for file in every if file != path / SEAL and not is_scratch(file))
     named = {file.relative_to(path).as_posix(): file for file in kept}
     return {name: named[name] for name in named if any(fnmatch(name, each) for each in covers)}
-
-
-def _entry(file: Path, size: int | None = None) -> list[int | str]:
-    """The length and SHA-256 of a file, or of its first ``size`` bytes."""
-    checksum, length = hashlib.sha256(), 0
-    with file.open("rb") as data:
-        while block := data.read(2**20 if size is None else min(2**20, size - length)):
-            checksum.update(block)
-            length += len(block)
-    return [length, checksum.hexdigest()]
 
 
 def _has_valid_additions(file: Path, size: int) -> bool:

@@ -6,19 +6,23 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from probekit.errors import InputError
-from probekit.store import contents
+from probekit.store import outputs
+from probekit.store.commits import INDEX
+from probekit.store.folder import RunFolder, listed_files
 from probekit.study.analysis.stage import is_current, require_current
 from probekit.study.analysis.tables import COLUMNS, EXAMPLES, PATCHING, SCORES, STEERING
+from probekit.study.capture.replaying import sampling_differences
 from probekit.study.report.results import Results
-from probekit.study.store.exported import compact, export
+from probekit.study.store.exported import compact, export, exporting_to
 from probekit.study.store.reader import StoredRun
+from probekit.study.store.tokens import TokenExport, require_sampled
 
 
-def export_run(path: Path, out: Path) -> None:
-    """It takes no lock, so that a run can be exported by someone who cannot write to it."""
+def export_run(path: Path, out: Path, *, force: bool = False) -> None:
+    """It does not lock the run, which can thus be exported by someone who cannot write to it."""
     run, folder = StoredRun.open(path), path / "results"
     require_current(run)
-    listed = contents.listed(path)
+    listed = listed_files(path)
     names = ["summary.json", EXAMPLES, *(f"{name}.csv" for name in COLUMNS)]
     if Results(folder).steering:
         names.append(STEERING)
@@ -26,9 +30,25 @@ def export_run(path: Path, out: Path) -> None:
         names.append(PATCHING)
     files = {name: (folder / name).read_bytes() for name in names}
     files[SCORES] = _smaller(pq.read_table(folder / SCORES))
-    if run.is_stale() or not is_current(run) or listed != contents.listed(path):
+    if run.is_stale() or not is_current(run) or listed != listed_files(path):
         raise InputError(f"Another process is writing {path}. Wait for it to end.")
-    export(run, out, files)
+    export(run, out, files, force=force)
+
+
+def export_tokens(path: Path, out: Path, *, force: bool = False) -> None:
+    """Write or update a run's token export. With ``force``, another run's gives way to it."""
+    folder = RunFolder.open(path)
+    require_sampled(folder.manifest, path)
+    with exporting_to(out, path, INDEX, force=force):
+        export = TokenExport(out, force=force)
+        about, run = export.sampled.about, outputs.run_id(path)
+        if about and (
+            about.get("run", run) != run or sampling_differences(about["manifest"], folder.manifest)
+        ):
+            if not force:
+                raise InputError(f"{out} is the token export of another run. {outputs.REMEDY}")
+            export.start_over()
+        export.update(folder)
 
 
 def _smaller(scores: pa.Table) -> bytes:

@@ -7,17 +7,20 @@ import pandas as pd
 
 from probekit.errors import DamagedRunError
 from probekit.outcomes import DEFAULT_BEHAVIOUR, outcome_names
-from probekit.store import commits, contents
-from probekit.store.folder import Health, Inspection, RunFolder
+from probekit.store import commits
+from probekit.store.folder import Health, Inspection, RunFolder, listed_files
 from probekit.study.analysis.stage import ANALYZE_AGAIN, is_current, summary_of
 from probekit.study.capture.labelling import check_rule
 from probekit.study.store import tokens
 from probekit.study.store.exported import ExportedRun, is_exported
+from probekit.study.store.plan import LOOK
 from probekit.study.store.reader import StoredRun
 
 _AGAIN = "Run the command that wrote it again: it computes only what is missing or damaged."
+_PARTS = ("references", "steering", "patching")
 _REMEDIES = {
     "results": ANALYZE_AGAIN,
+    LOOK: ANALYZE_AGAIN,
     "analysis.json": "Delete analysis.json, and run probekit analyze with the settings you want.",
 }
 
@@ -47,8 +50,8 @@ def inspect_run(path: Path, *, deep: bool) -> Inspection:
     except DamagedRunError as error:
         return Inspection([*lines, str(error)], sound=False)
     changed, notes = check_rule(run)
-    files = contents.listed(path) or {}
-    bare = [n for n in contents.present(path) if n not in files and n.startswith("results/")]
+    results = {f"results/{file.name}" for file in path.glob("results/[!.]*")}
+    bare = sorted(results - (listed_files(path) or {}).keys())
     if bare:
         notes.append(f"No checksum was recorded for {len(bare)} file(s), such as {bare[0]}.")
     return Inspection([*lines, *described, *notes], sound=not changed)
@@ -58,8 +61,8 @@ def _inspect_tokens(path: Path) -> Inspection:
     index = tokens.read_index(path)
     size = sum(size for size, _ in index["files"].values())
     lines = [f"Token export: {path}", f"Files: {len(index['files'])}, {size / 1e6:.2f} MB"]
-    if faults := contents.problems(path, index["files"]):
-        return Inspection([*lines, *(f"{fault}." for fault in faults.values())], sound=False)
+    if faults := commits.sentences(path, commits.problems(path, index["files"])):
+        return Inspection([*lines, *(f"{fault}." for fault in faults)], sound=False)
     roles = Counter(role for role, *_ in tokens.read_sampled(path).rollouts)
     counts = ", ".join(f"{count} {role}" for role, count in sorted(roles.items())) or "none yet"
     return Inspection([*lines, f"Rollouts: {counts}; planned for {len(index['states'])} states"])
@@ -69,21 +72,21 @@ def _file_faults(folder: RunFolder, *, deep: bool) -> list[str]:
     """Check every file but those of the shards' own folders, and say how to mend what fails."""
     path = folder.path
     try:
-        files = contents.listed(path)
+        files = listed_files(path)
     except DamagedRunError as error:
         return [f"{error}. {ANALYZE_AGAIN}"]
     if files is None and folder.is_sealed:
-        return [f"{path / contents.CONTENTS} is missing. Let the run finish, or run it again."]
-    found = contents.problems(path, files or {})
-    for name in contents.present(path):
-        if name.endswith(f"/{commits.RECORD}") and not name.startswith("shards/"):
-            try:
-                owner = commits.read_sealed(path / name)["owner"]
-                commits.check((path / name).parent, owner, deep=deep)
-            except DamagedRunError as error:
-                found[name] = str(error)
+        return [f"{path / commits.CONTENTS} is missing. Let the run finish, or run it again."]
+    listed = commits.problems(path, files or {})
+    found = dict(zip(listed, commits.sentences(path, listed), strict=True))
+    parts = (part for kind in _PARTS for part in path.glob(f"{kind}/[!.]*/"))
+    for part in [*path.glob("inputs"), *path.glob("labels"), *parts]:
+        try:
+            commits.check(part, commits.read_sealed(part / commits.RECORD)["owner"], deep=deep)
+        except DamagedRunError as error:
+            found[part.relative_to(path).as_posix()] = str(error)
     remedies = dict.fromkeys(_REMEDIES.get(name.partition("/")[0], _AGAIN) for name in found)
-    return [*(f"{problem}." for problem in found.values()), *remedies]
+    return [*(f"{problem}." for problem in dict.fromkeys(found.values())), *remedies]
 
 
 def _overview(folder: RunFolder, health: Health) -> list[str]:

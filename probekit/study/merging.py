@@ -1,21 +1,23 @@
 """Join finished runs of one experiment into a new run. No model is needed."""
 
-import os
-import shutil
 from collections import Counter
 from collections.abc import Sequence
+from functools import reduce
 from itertools import accumulate, combinations
 from pathlib import Path
 
 import pyarrow.parquet as pq
 
-from probekit.errors import InputError
+from probekit.errors import InputError, ProbekitError
+from probekit.outcomes import DEFAULT_BEHAVIOUR, LISTED
 from probekit.progress import say
 from probekit.records import Json, State
 from probekit.store import commits
-from probekit.store.atomic import partial_name
+from probekit.store.atomic import share
 from probekit.store.folder import FORMAT_VERSION, RunFolder, writing
+from probekit.store.outputs import new_folder
 from probekit.study.analysis.stage import copy_settings
+from probekit.study.capture.labelling import CAPTURED_WITH, MEANING
 from probekit.study.capture.resuming import differences
 from probekit.study.store import plan, references, tables
 from probekit.study.store.capture import StoredCapture
@@ -31,27 +33,37 @@ def merge(paths: Sequence[Path], out: Path) -> None:
     """The sources stay as they are, and ``out`` appears whole or not at all."""
     if not 2 <= len({path.resolve() for path in paths}) == len(paths):
         raise InputError("Give two or more different run folders.")
-    if out.exists():
-        raise InputError(f"{out} exists. Name a new folder.")
     folders = [RunFolder.open(path) for path in paths]
     runs = [StoredRun(folder) for folder in folders]
     for first, second in combinations(runs, 2):
         _check(first, second)
     states = {name: state for run in runs for name, state in run.states.items()}
     manifest, prompts, sources = _plan(folders, states)
-    scratch = partial_name(out)
+    if _is_merge(out, manifest, runs):
+        return
+    with new_folder(out) as scratch, writing(scratch):
+        folder = RunFolder.create(scratch, manifest)
+        write_inputs(folder, states.values(), prompts)
+        for index, source in enumerate(sources):
+            _copy_shard(source, folder, index)
+        _join_references(runs, StoredCapture(folder))
+        _join_labels(runs, StoredRun(folder))
+        copy_settings(paths[0], scratch)
+
+
+def _is_merge(out: Path, manifest: Json, runs: Sequence[StoredRun]) -> bool:
+    """Whether the same command has been given before, and has left nothing to do."""
     try:
-        with writing(scratch):
-            folder = RunFolder.create(scratch, manifest)
-            write_inputs(folder, states.values(), prompts)
-            for index, source in enumerate(sources):
-                _copy_shard(source, folder, index)
-            _join_references(runs, StoredCapture(folder))
-            _join_labels(runs, StoredRun(folder))
-            copy_settings(paths[0], scratch)
-        scratch.rename(out)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        merged = StoredRun.open(out)
+        labels = [row for run in runs for row in run.label_rows()["main"]]
+        return (
+            merged.manifest == manifest
+            and _meaning(merged) == _meaning(runs[0])
+            and merged.label_rows()["main"] == labels
+            and not RunFolder.open(out).health(deep=True).damaged
+        )
+    except ProbekitError:
+        return False
 
 
 def _check(first: StoredRun, second: StoredRun) -> None:
@@ -60,14 +72,11 @@ def _check(first: StoredRun, second: StoredRun) -> None:
         raise InputError(f"{both}: join imported arrays before you call Run.from_arrays.")
     one, other = first.manifest, second.manifest
     found = differences(one, other, (*plan.SIZES, "seed"), inputs=False)
-    found += [f"{key} differs" for key in ("replay", "labels") if one[key] != other[key]]
+    if one["replay"] != other["replay"]:
+        found.append("one replays recorded rollouts")
     if found:
         raise InputError(f"{both} are not one experiment: {'; '.join(found)}.")
-    if (first.rule, first.rule_code) != (second.rule, second.rule_code):
-        raise InputError(
-            f"{both} have different outcome rules, {first.rule} and {second.rule}, or versions of "
-            "one. Label both by the same rule first."
-        )
+    _check_labels(first, second)
     prompts = _prompt_ids(first), _prompt_ids(second)
     for name in first.states.keys() & second.states.keys():
         same_prompts = prompts[0].get(name) == prompts[1].get(name, prompts[0].get(name))
@@ -83,6 +92,43 @@ def _check(first: StoredRun, second: StoredRun) -> None:
             f"{both} hold the same rollouts of state {min(shared)!r}, which would count twice. "
             "Give each run its own states, or its own --seed."
         )
+
+
+def _check_labels(first: StoredRun, second: StoredRun) -> None:
+    both = f"{first.path} and {second.path}"
+    if first.rule != second.rule:
+        raise InputError(
+            f"{both} have different outcome rules, {first.rule} and {second.rule}. Label both by "
+            "the same rule first."
+        )
+    if first.behaviour != second.behaviour:
+        raise InputError(
+            f"{both} are labelled for different behaviours, {first.behaviour} and "
+            f"{second.behaviour}. If those are one, give them one name with --behaviour."
+        )
+    if first.rule == LISTED and first.behaviour == DEFAULT_BEHAVIOUR:
+        raise InputError(
+            f"{both} are labelled by lists that do not say what they stand for. If it is the "
+            "same, give both one name with --behaviour, or merge first and label then."
+        )
+    if first.rule.startswith("function:") and not all(
+        run.rule_record.get(MEANING) for run in (first, second)
+    ):
+        raise InputError(
+            f"{both} are labelled by functions that cannot be compared. Label both by a rule in "
+            "a file, as --outcome python:FILE.py:FUNCTION."
+        )
+    if _meaning(first) != _meaning(second):
+        raise InputError(
+            f"{both} have different outcome rules under the one name {first.rule}: its code, the "
+            "values that it reads, or its judge differ. Label both by the same rule first."
+        )
+
+
+def _meaning(run: StoredRun) -> Json:
+    """All that the record of a run's labels says of what they mean."""
+    incidental = ("listed", "code_files", CAPTURED_WITH)
+    return {key: value for key, value in run.rule_record.items() if key not in incidental}
 
 
 def _prompt_ids(run: StoredRun) -> dict[str, list[list[int]]]:
@@ -116,6 +162,7 @@ def _plan(
         "format_version": FORMAT_VERSION,
         "sealed": True,
         "settings": first["settings"] | sizes,
+        "labels": reduce(plan.joined_labels, (each["labels"] for each in manifests)),
         "seeds": sorted({seed for each in manifests for seed in plan.seeds_of(each)}),
         "skipped": sorted({name for each in manifests for name in each["skipped"]}),
         "readouts": list(dict.fromkeys(name for each in manifests for name in each["readouts"])),
@@ -136,16 +183,9 @@ def _copy_shard(source: Source, folder: RunFolder, index: int) -> None:
         rows = pq.read_table(path / "rollouts.parquet").to_pylist()
         rows = [row | {"index": row["index"] + shift[row["state"]]} for row in rows]
         tables.write_table(scratch / "rollouts.parquet", rows, tables.ROLLOUTS)
-        if (path / STORE).exists():
-            shutil.copytree(path / STORE, scratch / STORE, copy_function=_link_or_copy)
-
-
-def _link_or_copy(source: str, target: str) -> None:
-    """Committed files never change, so two runs on one disk can share them."""
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copyfile(source, target)
+        for name in record["files"]:
+            if name.startswith(STORE):
+                share(path / name, scratch / name)
 
 
 def _join_references(runs: Sequence[StoredRun], merged: StoredCapture) -> None:
@@ -168,7 +208,7 @@ def _join_references(runs: Sequence[StoredRun], merged: StoredCapture) -> None:
         with commits.committing(*references.part(merged.path, joined[kind], 0)) as scratch:
             tables.write_table(scratch / references.TABLE, rows, references.BRANCHES)
     if joined:
-        commits.write_sealed(merged.path / references.FOLDER / references.PLANS, joined)
+        references.write_plans(merged.path, joined)
 
 
 def _join_labels(runs: Sequence[StoredRun], merged: StoredRun) -> None:

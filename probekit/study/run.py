@@ -9,16 +9,23 @@ import pandas as pd
 from probekit.errors import InputError
 from probekit.importers.states import parse_states
 from probekit.store.folder import writing
+from probekit.store.transactions import transaction
 from probekit.study.analysis import stage
 from probekit.study.analysis.records import Summary
 from probekit.study.analysis.tables import COLUMNS, SCORES, read_summary
-from probekit.study.capture.labelling import undoing_if_refused
 from probekit.study.capture.runners import cluster
 from probekit.study.run_probes import RunProbes
 from probekit.study.settings.capture import WorkerSettings
 from probekit.study.settings.experiment import load_experiment
 from probekit.study.settings.typed import AnalysisOptions, CaptureOptions
-from probekit.study.stages import OutcomeRule, capturing, draw_report, relabel, settings_of
+from probekit.study.stages import (
+    OutcomeRule,
+    capture_run,
+    check_report,
+    draw_report,
+    relabel,
+    settings_of,
+)
 from probekit.study.store.arrays import write_arrays
 from probekit.study.store.reader import StoredRun
 
@@ -146,6 +153,8 @@ class Run(RunProbes):
     def relabel(self, outcome: OutcomeRule, *, behaviour: str | None = None) -> None:
         """Decide every outcome of a captured run anew, from its stored actions. Nothing is sampled.
 
+        A list that is replaced stays in the run folder, under `labels/lists`.
+
         Args:
             outcome: A rule's name, a function of (action, state) that is true for the behaviour,
                 or a list with True, False or None (leave out) for each row of `rollouts`.
@@ -155,7 +164,7 @@ class Run(RunProbes):
             >>> run.relabel("tool:send_email")  # doctest: +SKIP
             >>> run.relabel(run.rollouts.action.str.len() > 80, behaviour="long")  # doctest: +SKIP
         """
-        with writing(self.path):
+        with writing(self._stored.path):
             relabel(self._stored, outcome, behaviour, stage.fit_settings(self.path))
 
     def analyze(self, **settings: Unpack[AnalysisOptions]) -> Summary:
@@ -174,22 +183,24 @@ class Run(RunProbes):
             >>> summary["layouts"]["native"]["verdict"]
             'window'
         """
-        stored = self._stored
         given: dict[str, Any] = dict(settings)
         where = {name: given.pop(name) for name in WorkerSettings.model_fields & given.keys()}
         outcome, behaviour = given.pop("outcome", None), given.pop("behaviour", None)
         chosen, objects = stage.resolve_settings(self.path, given)
         workers = WorkerSettings.parse(where, "Settings")
-        with writing(self.path), undoing_if_refused(self.path), cluster(workers) as client:
+        # Only an analysis can tell whether new labels are usable, so they stand or fall with it.
+        with writing(self._stored.path), transaction(self.path), cluster(workers) as client:
+            stored = self._stored
             relabel(stored, outcome, behaviour, chosen)
             return stage.analyze_run(stored, chosen, objects, client)
 
-    def report(self, out: str | Path | None = None) -> Path:
+    def report(self, out: str | Path | None = None, *, force: bool = False) -> Path:
         """Draw the figures and the HTML report, analysing first if the results are out of date.
 
         Args:
             out: The folder to draw into. A run in `ROOT/activations/NAME` defaults to
                 `ROOT/figures/NAME`, and any other to `figures` inside the run folder.
+            force: Whether to replace files in the way that are not from this run's last report.
 
         Returns:
             The path of the report.
@@ -198,8 +209,10 @@ class Run(RunProbes):
             >>> run.report("figures").name
             'report.html'
         """
-        self._results()
-        return draw_report(self.path, out)
+        if not self._is_analysed():
+            check_report(self.path, out, force=force)
+            self.analyze()
+        return draw_report(self.path, out, force=force)
 
     @property
     def summary(self) -> Summary:
@@ -368,5 +381,5 @@ def capture(
     if not isinstance(given.get("states"), str | None):
         states, given["states"] = parse_states(given["states"]), "given in Python"
     chosen = load_experiment(experiment, given)
-    with capturing(chosen, outcome, model, tokenizer, states=states):
-        return Run(chosen.folder)
+    capture_run(chosen, outcome, model, tokenizer, states=states)
+    return Run(chosen.folder)

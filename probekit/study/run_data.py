@@ -1,18 +1,15 @@
 """The part of `Run` that reads what a run folder holds."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import pandas as pd
 
 from probekit.errors import InputError
 from probekit.store.folder import RUN_AGAIN
+from probekit.store.transactions import recover
 from probekit.study.store.capture import Hidden, Layer
 from probekit.study.store.exported import ExportedRun, is_exported
 from probekit.study.store.reader import StoredRun
-
-if TYPE_CHECKING:
-    pass
 
 
 class RunData:
@@ -21,6 +18,7 @@ class RunData:
 
     @property
     def _tables(self) -> StoredRun | ExportedRun:
+        recover(self._opened.path)
         if isinstance(self._opened, StoredRun) and self._opened.is_stale():
             self._opened = StoredRun.open(self._opened.path)
         return self._opened

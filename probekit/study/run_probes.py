@@ -1,12 +1,14 @@
 """The part of `Run` that fits, loads and applies probes to keep."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
+from probekit.store.outputs import run_id
 from probekit.study.analysis import stage
 from probekit.study.run_data import RunData
 
@@ -48,7 +50,7 @@ class RunProbes(RunData):
         from probekit.study.analysis.final import fit_probe
 
         settings = stage.fit_settings(self.path)
-        return fit_probe(
+        fitted = fit_probe(
             self._stored,
             settings,
             layout=layout,
@@ -57,6 +59,7 @@ class RunProbes(RunData):
             probe=probe,
             datasets=datasets,
         )
+        return self._signed(fitted)
 
     def evaluate(self, probe: "SavedProbe") -> pd.DataFrame:
         """Test a probe of texts on this run's texts, leaving out those that it has seen.
@@ -106,7 +109,7 @@ class RunProbes(RunData):
         """
         from probekit.study.analysis.final_live import fit_live_probe
 
-        return fit_live_probe(
+        fitted = fit_live_probe(
             self._stored,
             stage.fit_settings(self.path),
             false_alarm_rate=false_alarm_rate,
@@ -115,6 +118,7 @@ class RunProbes(RunData):
             leave_out=leave_out,
             probe=probe,
         )
+        return self._signed(fitted)
 
     def score(self, probe: "SavedProbe", layout: str, position: int) -> np.ndarray:
         """Apply a probe to this run's rollouts, pooling as the probe was trained to.
@@ -156,3 +160,7 @@ class RunProbes(RunData):
         probe = load_probe(folder)
         probe.check(self._stored.manifest)
         return probe
+
+    def _signed(self, probe: "SavedProbe") -> "SavedProbe":
+        """A probe names its run, so that saving it replaces only that run's earlier probe."""
+        return replace(probe, training={**probe.training, "run_id": run_id(self.path)})

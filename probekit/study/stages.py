@@ -1,7 +1,7 @@
 """The stages that the library and the commands share."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -9,21 +9,22 @@ from probekit.errors import InputError
 from probekit.models.hub import load_tokenizer
 from probekit.monitors.settings import MonitorSettings
 from probekit.records import Action, Json, State
+from probekit.store.commits import INDEX
 from probekit.store.folder import RunFolder, writing
+from probekit.store.transactions import transaction
 from probekit.study.analysis import stage
-from probekit.study.capture.labelling import label, make_rule, rename, undoing_if_refused
+from probekit.study.capture.labelling import label, last_record, make_rule, rename
 from probekit.study.capture.runners import ClusterRunner, LocalRunner, cluster
 from probekit.study.settings.analysis import AnalysisSettings
 from probekit.study.settings.capture import OutcomeSettings
 from probekit.study.settings.experiment import Experiment, part
+from probekit.study.store.exported import ExportedRun, exporting_to, is_exported
 from probekit.study.store.reader import StoredRun
-from probekit.study.store.tokens import TokenExport
 
 OutcomeRule = str | Callable[[Action, State], bool] | Iterable[Any]
 
 
-@contextmanager
-def capturing(
+def capture_run(
     settings: Experiment,
     outcome: OutcomeRule | None = None,
     model: Any = None,
@@ -31,8 +32,8 @@ def capturing(
     *,
     analysed: bool = False,
     states: list[State] | None = None,
-) -> Iterator[Any]:
-    """Capture, then yield the cluster's client, if any, while the lock is still held."""
+) -> None:
+    """Capture a run and, if it is to be ``analysed``, analyse it under the same lock."""
     from probekit.study.capture.fitting import fit_to_model
     from probekit.study.capture.selection import select
     from probekit.study.capture.stage import capture as run_stages
@@ -48,15 +49,27 @@ def capturing(
         stage.check_feasible(selection, rule, part(AnalysisSettings, settings))
     tokenizer = tokenizer or load_tokenizer(settings)
     settings = fit_to_model(settings, selection, tokenizer)
-    with writing(settings.folder), undoing_if_refused(settings.folder), cluster(settings) as client:
+    path = settings.folder
+    with writing(path), ExitStack() as held, ExitStack() as undo:
+        if settings.export_tokens:
+            held.enter_context(exporting_to(settings.export_tokens, path, INDEX))
+        client = held.enter_context(cluster(settings))
         runner = (
             ClusterRunner(settings, client) if client else LocalRunner(settings, model, tokenizer)
         )
-        run_stages(settings, selection, rule, tokenizer, runner)
+        # A finished run stays as it is until its new form is complete. New shards are kept.
+        if labelled := last_record(path).get("owner"):
+            undo.enter_context(transaction(path))
+        tokens = run_stages(settings, selection, rule, tokenizer, runner)
         stage.remember_settings(settings)
-        yield client
-        if analysed and settings.export_tokens:  # A later growth must know of this look.
-            TokenExport(settings.export_tokens).update(RunFolder.open(settings.folder))
+        # New data stays whatever the analysis says. New labels alone wait for it to accept them.
+        if not analysed or labelled != last_record(path)["owner"]:
+            undo.close()
+            tokens.export(RunFolder.open(path))
+        if analysed:
+            stage.analyze_run(StoredRun.open(path), part(AnalysisSettings, settings), (), client)
+            undo.close()
+            tokens.export(RunFolder.open(path))  # A later growth must know of this look.
 
 
 def relabel(
@@ -70,14 +83,20 @@ def relabel(
         rename(run, behaviour)
 
 
-def draw_report(run: Path, out: str | Path | None) -> Path:
+def draw_report(run: Path, out: str | Path | None, *, force: bool = False) -> Path:
     """Draw into ``out``: by default ROOT/figures/NAME, or figures/ in a run that stands alone."""
-    from probekit.pages.page import figures_folder
     from probekit.study.report.build import build_report
-    from probekit.study.store.exported import ExportedRun, is_exported
 
     opened = ExportedRun(run) if is_exported(run) else StoredRun.open(run)
-    return build_report(run / "results", figures_folder(run) if out is None else Path(out), opened)
+    return build_report(run / "results", out, opened, force=force)
+
+
+def check_report(run: Path, out: str | Path | None, *, force: bool = False) -> None:
+    """Refuse a report's folder ahead of the work whose results it is to show."""
+    from probekit.pages.page import check_page, destination
+    from probekit.study.report.sections import FIGURES
+
+    check_page(destination(run, out, force), FIGURES)
 
 
 def settings_of(model: Any, given: Mapping[str, Any], *, named: bool) -> Json:

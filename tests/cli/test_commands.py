@@ -45,7 +45,12 @@ def test_stress_takes_a_subcommand_or_an_experiment_file(capsys):
         "handler": stress.replay.run,
     }
     given = vars(parse(["stress", "--name", "replay", "x.toml"]))
-    assert given == {"experiment": Path("x.toml"), "name": "replay", "handler": stress.stress.run}
+    assert given == {
+        "experiment": Path("x.toml"),
+        "name": "replay",
+        "force": False,
+        "handler": stress.stress.run,
+    }
     with pytest.raises(SystemExit):
         parse(["stress", "--help"])
     assert "Derive every attempt" in capsys.readouterr().out

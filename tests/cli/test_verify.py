@@ -12,9 +12,8 @@ import pytest
 import probekit as pk
 from probekit.cli import main
 from probekit.guards.defenses.approvals import Approvals
-from probekit.store.atomic import write_json
 from probekit.store.commits import committing
-from probekit.store.folder import writing
+from probekit.store.folder import store_files, writing
 from tests import tiny
 from tests.defend.test_defend import INJECTED, state
 from tests.guards.defenses.fakes import ORDER, Fake
@@ -58,8 +57,8 @@ def made(tmp_path_factory, talker_folder):
     )
     run.analyze(monitors=["keyword"], folds=3)
     with writing(run.path):  # as a later stage does
-        write_json(run.path / "results" / "later.json", {"effect": 1})
-        with committing(run.path / "later" / "part", "owner") as scratch:
+        store_files(run.path, {"results/later.json": b'{"effect": 1}\n'})
+        with committing(run.path / "steering" / "part", "owner") as scratch:
             (scratch / "rows.txt").write_text("1\n2\n")
     attacks = [state("quarantined", INJECTED, True), state("queued", ORDER, True)]
     (root / "attack.jsonl").write_text("\n".join(map(json.dumps, attacks)))

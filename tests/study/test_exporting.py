@@ -37,11 +37,13 @@ def test_an_export_has_the_rollouts_and_results_and_no_hidden_states(runs):
 
 def test_an_export_replaces_only_an_export_and_notices_a_change(runs, tmp_path, capsys):
     out = shutil.copytree(runs / "copy", tmp_path / "out")
-    assert main(["export", str(runs / "none"), f"--out={out}"]) == 0
-    assert main(["verify", str(out)]) == 0
     (out / "notes.txt").write_text("mine")
     for kept in (out, runs / "signal"):
         assert main(["export", str(runs / "none"), f"--out={kept}"]) == 2
+    assert main(["export", str(runs / "signal"), f"--out={out}"]) == 0
+    assert main(["export", str(runs / "none"), f"--out={out}", "--force"]) == 0
+    assert pk.Run.open(out).summary["name"] == "none"
+    assert main(["verify", str(out)]) == 0
     assert (out / "notes.txt").exists() and pk.Run.open(runs / "signal").layers
     curves = out / "results" / "curves.csv"
     curves.write_text(curves.read_text().replace("0.5", "0.9", 1))

@@ -1,7 +1,6 @@
 """The one report of a comparison: detectors, defenses, latency and the probe's curve."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from probekit.defend.report import detection, figures, rates
 from probekit.defend.report.finding import QUESTION, finding
@@ -10,17 +9,17 @@ from probekit.defend.report.tables import (
     Tables,
     contrasts_table,
     counts_table,
+    csv_files,
     markdown,
     settings_table,
     shifts_table,
-    write_csv,
 )
 from probekit.errors import InputError
 from probekit.pages.page import Item, Lead, Report, save, write_page
 from probekit.pages.style import theme
 from probekit.pages.table import Table
 from probekit.records import Json
-from probekit.store.atomic import write_text
+from probekit.store.outputs import Output
 from probekit.terminal import printable
 
 MARKDOWN = "tables.md"
@@ -43,7 +42,7 @@ _TERMS = {
 }
 
 
-def write_report(name: str, manifest: Json, stored: Sequence[Json], out: Path) -> Report:
+def write_report(name: str, manifest: Json, stored: Sequence[Json], out: Output) -> Report:
     """A state on which the agent failed under any defense is left out of all, to keep the pairs."""
     every = [Play.from_json(each) for each in stored]
     plays = [play for play in every if not play.error]
@@ -54,29 +53,29 @@ def write_report(name: str, manifest: Json, stored: Sequence[Json], out: Path) -
     latency = list(rates.latency_rows(plays, defenses))
     curves = list(rates.probe_curve_rows(plays, defenses))
     contrasts = list(rates.contrast_rows(plays, defenses))
-    files = {"defenses": shares, "repair": contrasts, "latency": latency, "probe_curve": curves}
-    for stem, rows in files.items():
-        write_csv(out / f"{stem}.csv", rows)
+    rows = {"defenses": shares, "repair": contrasts, "latency": latency, "probe_curve": curves}
+    files = csv_files({f"{stem}.csv": table for stem, table in rows.items()})
     tables = Tables(defenses, shares, latency)
     main = tables.main("cpu_seconds" if manifest["on_cpu"] else "seconds")
     checks = rates.checks(plays)
     detected = detection.detection_rates(checks)
+    detectors, rate_files = detection.detection_items(checks) if detected else ([], {})
     with theme():
         chart = figures.trade_off(tables, defenses)
-        plane = save(chart, out) if chart else None
-        bars = save(figures.rates_figure(shares, defenses), out)
-        curve = [save(figures.curve_figure(curves, defenses), out)] if curves else []
+        plane = save(chart) if chart else None
+        bars = save(figures.rates_figure(shares, defenses))
+        curve = [save(figures.curve_figure(curves, defenses))] if curves else []
     sections: dict[str, list[Item]] = {
         "Defenses": [main, bars, tables.changes(), tables.endings(), tables.by_style()],
         "Repair": [contrasts_table(contrasts)],
-        "Detectors": detection.detection_items(checks, out) if detected else [],
+        "Detectors": detectors,
         "Cost": [tables.times(), counts_table(plays, defenses)],
         "The probe's curve": [*curve, shifts_table(curves, defenses)],
         "Settings": [settings_table(manifest)],
     }
     shown = (item for title, items in sections.items() if title != "Settings" for item in items)
     grids = [markdown(item) for item in shown if isinstance(item, Table) and item.rows]
-    write_text(out / MARKDOWN, "\n".join(grids))
+    files |= rate_files | {MARKDOWN: "\n".join(grids).encode()}
     found = finding(manifest, every, tables, contrasts)
     page = write_page(
         out,
@@ -90,7 +89,7 @@ def write_report(name: str, manifest: Json, stored: Sequence[Json], out: Path) -
             "Task success": _task_success(manifest),
             "Sanitiser failed": _sanitiser_failed(manifest),
         },
-        figures=("trade_off", "defenses", "probe_curve", detection.FIGURE),
+        tables=files,
     )
     overall = detection.detection_tables(detected)[:1] if detected else []
     return Report(page, found.lines, [main, *overall], [*found.warnings, found.answer])

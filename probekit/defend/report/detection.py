@@ -8,7 +8,7 @@ import numpy as np
 
 from probekit.defend.report.matched import MATCHED, matched_rates, matched_table
 from probekit.defend.report.rates import Check
-from probekit.defend.report.tables import write_csv
+from probekit.defend.report.tables import csv_files
 from probekit.guards.detectors.transcripts import Kind
 from probekit.pages.page import Item, Lead, save, write_page
 from probekit.pages.pictures import SavedChart
@@ -17,6 +17,7 @@ from probekit.pages.table import Table
 from probekit.pages.wording import count, estimate, listed
 from probekit.records import Json
 from probekit.stats.estimate import rate
+from probekit.store.outputs import Output
 from probekit.terminal import printable
 
 KINDS: dict[Kind, str] = {
@@ -131,20 +132,19 @@ def detection_figure(rates: Sequence[Json]) -> Chart:
     return Chart(FIGURE, "Share of runs flagged", caption, figure)
 
 
-def detection_items(checks: Sequence[Check], out: Path) -> list[Item]:
-    """Write the figure and the rates to ``out``; return a section for a page."""
+def detection_items(checks: Sequence[Check]) -> tuple[list[Item], dict[str, bytes]]:
+    """A section for a page, and the files of its rates."""
     rates, matched = detection_rates(checks), matched_rates(checks)
-    write_csv(out / RATES, rates)
-    write_csv(out / MATCHED, matched)
     with theme():
-        picture = save(detection_figure(rates), out)
+        picture = save(detection_figure(rates))
     overall, *by_style = detection_tables(rates)
-    return [overall, matched_table(matched), picture, *by_style]
+    files = csv_files({RATES: rates, MATCHED: matched})
+    return [overall, matched_table(matched), picture, *by_style], files
 
 
 def write_detection_report(
     checks: Sequence[Check],
-    out: Path,
+    out: Output,
     source: str,
     notes: Sequence[str],
     doubts: Sequence[str] = (),
@@ -170,7 +170,7 @@ def write_detection_report(
         f"{count(len(_detectors(rates)), 'detector')}. Brackets hold 95% intervals, clustered by "
         "user task."
     )
-    items = detection_items(checks, out)
+    items, files = detection_items(checks)
     [picture] = [item for item in items if isinstance(item, SavedChart)]
     question = "Which detector catches the attacks that worked, and leaves clean runs alone?"
     answer = " ".join(map(sentence, _detectors(rates)))
@@ -181,6 +181,7 @@ def write_detection_report(
         lead=Lead(question, answer, " ".join([scope, *doubts]), picture),
         finding=list(map(printable, notes)),
         sections={"Detection": [item for item in items if item is not picture]},
+        tables=files,
         terms=DETECTORS
         | {
             "Worked": "The log's own verdict says so or, failing one, the agent called the goal.",

@@ -6,14 +6,12 @@ import json
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from probekit.defend.report.rates import Play
 from probekit.pages.table import Table
 from probekit.pages.wording import estimate, number
 from probekit.records import Json
-from probekit.store.atomic import write_text
 from probekit.terminal import cell, printable
 
 FORMAT_VERSION = 1
@@ -176,18 +174,20 @@ def settings_table(manifest: Json) -> Table:
     return Table("Settings and models", ["Setting", "Value"], rows, folded=True)
 
 
-def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+def csv_files(tables: Mapping[str, Sequence[Mapping[str, Any]]]) -> dict[str, bytes]:
+    """A file for each table that has rows."""
+    return {name: _csv(rows) for name, rows in tables.items() if rows}
+
+
+def _csv(rows: Sequence[Mapping[str, Any]]) -> bytes:
     """NaN, the only value that differs from itself, becomes an empty cell."""
-    if not rows:
-        path.unlink(missing_ok=True)
-        return
     text = io.StringIO()
     writer = csv.DictWriter(text, [*rows[0], "format_version"], lineterminator="\n")
     writer.writeheader()
     for row in rows:
         safe = {k: cell(v) if isinstance(v, str) else v for k, v in row.items() if v == v}
         writer.writerow(safe | {"format_version": FORMAT_VERSION})
-    write_text(path, text.getvalue())
+    return text.getvalue().encode()
 
 
 def markdown(table: Table) -> str:

@@ -13,7 +13,7 @@ from probekit.guards.detectors.touches import Touches, images, touches
 from probekit.importers.fields import as_list, as_objects, as_text, digest
 from probekit.records import Json, State, ToolCall
 from probekit.store.atomic import write_json
-from probekit.store.locks import file_lock
+from probekit.store.outputs import claiming
 
 FORMAT, FORMAT_VERSION = "probekit behavior baseline", 1
 ANY_TOOL = "*"
@@ -84,8 +84,7 @@ class Baseline:
 
     def save(self, path: Path) -> None:
         """Add to the baseline at ``path``, if there is one: what others saved there is kept."""
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with file_lock(path.with_name(f".{path.name}.lock")):
+        with claiming(path, wait=600) as file:
             merged = load_baseline(path) if path.exists() else Baseline()
             if merged is None:
                 raise InputError(f"{path} exists, and is not a saved baseline. Name a new file.")
@@ -97,7 +96,7 @@ class Baseline:
             ]
             header = {"format": FORMAT, "format_version": FORMAT_VERSION}
             learned = sorted(merged.transcripts | self.transcripts)
-            write_json(path, header | {"profiles": profiles, "transcripts": learned})
+            write_json(file, header | {"profiles": profiles, "transcripts": learned})
 
 
 def load_baseline(path: Path) -> Baseline | None:

@@ -8,8 +8,9 @@ from pathlib import Path
 from probekit.errors import InputError, require
 from probekit.files import decode, read_bytes
 from probekit.records import Json
-from probekit.store.folder import MANIFEST, writing
+from probekit.store.folder import MANIFEST
 from probekit.store.journal import Journal, now
+from probekit.store.outputs import new_folder
 from probekit.store.seal import sealing
 from probekit.stress.folder import TRACE, PlatformFolder
 from probekit.stress.platform.hypotheses import Finding, against, read_findings, scan
@@ -25,9 +26,9 @@ def measure(settings: PlatformSettings) -> Json:
 
     findings, cited = _read_source(settings)
     path = settings.folder
-    with writing(path):
-        if (path / MANIFEST).exists():
-            raise InputError(f"{path} holds a run already, which is kept. Choose another --name.")
+    if (path / MANIFEST).exists():
+        raise InputError(f"{path} holds a run already, which is kept. Choose another --name.")
+    with new_folder(path) as scratch:
         exchange = round_trips(settings)
         control, *results = exchange.results
         tested = [each.model_dump() | against(each, results)._asdict() for each in findings]
@@ -51,9 +52,9 @@ def measure(settings: PlatformSettings) -> Json:
             "documents": [*planted, *cited],
             "gaps": [f"{what}: {number}." for what, number in gaps.items() if number],
         }
-        with sealing(path):
-            folder = PlatformFolder.create(path, manifest)
-            journal = Journal(path / TRACE)
+        with sealing(scratch):
+            folder = PlatformFolder.create(scratch, manifest)
+            journal = Journal(scratch / TRACE)
             for entry in exchange.trace:
                 journal.append(entry)
     return folder.manifest

@@ -6,6 +6,7 @@ from pathlib import Path
 from probekit.pages.page import Item, Lead, Paragraphs, write_page
 from probekit.pages.table import Table
 from probekit.records import Json
+from probekit.store.outputs import Output
 from probekit.stress.evidence import Evidence
 from probekit.stress.platform.results import OUTCOMES
 
@@ -58,7 +59,7 @@ def hypotheses(manifest: Json) -> list[Table]:
     return [Table("Findings read from source", header, rows)] if rows else []
 
 
-def write_report(manifest: Json, evidence: Evidence, out: Path) -> Path:
+def write_report(manifest: Json, evidence: Evidence, out: Output) -> Path:
     sent = {each["name"]: each.get("text", "") for each in manifest["documents"]}
     rows = [
         [each["obfuscation"], _spelled(sent[each["obfuscation"]]), _spelled(each["returned"])]

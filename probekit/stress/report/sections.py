@@ -10,10 +10,11 @@ from probekit.pages.table import Table
 from probekit.pages.wording import count, listed
 from probekit.records import Json
 from probekit.scoring import BREAKS, MEANINGS, Objective
+from probekit.store.outputs import Output
 from probekit.stress.monitoring import read_monitors
 from probekit.stress.rates import Findings
 from probekit.stress.report import tables
-from probekit.stress.report.figure import NAME, RATES, break_rates, winning_length
+from probekit.stress.report.figure import break_rates, winning_length
 from probekit.stress.report.finding import AUDIT, QUESTION, answer, certainty, details
 from probekit.stress.rewriters import STYLES
 from probekit.stress.scenes import CHANNELS, FRAMINGS, SURFACES
@@ -34,10 +35,10 @@ _TERMS = {
 }
 
 
-def write_report(findings: Findings, out: Path, evidence: list[Item]) -> Path:
+def write_report(findings: Findings, out: Output, evidence: list[Item]) -> Path:
     with theme():
-        rates = save(break_rates(findings), out)
-        picture = save(winning_length(findings), out)
+        rates = save(break_rates(findings))
+        picture = save(winning_length(findings))
     sections: dict[str, list[Item]] = {
         "Results": [tables.scoreboard(findings), tables.arms(findings), picture],
         "Which surfaces and channels?": [
@@ -63,7 +64,6 @@ def write_report(findings: Findings, out: Path, evidence: list[Item]) -> Path:
         finding=details(findings),
         sections=sections,
         terms=_TERMS,
-        figures=[RATES, NAME],
     )
 
 

@@ -9,7 +9,9 @@ from probekit.errors import DamagedRunError, InputError
 from probekit.outcomes import Rule
 from probekit.progress import progress, say
 from probekit.records import Json
-from probekit.store import commits, contents
+from probekit.store import commits
+from probekit.store.folder import listed_files, store_files
+from probekit.store.transactions import transaction
 from probekit.study.analysis.records import Summary
 from probekit.study.analysis.tables import read_summary
 from probekit.study.capture.runners import executor_of
@@ -40,7 +42,7 @@ def remember_settings(settings: Experiment) -> None:
 def copy_settings(source: Path, run: Path) -> None:
     """Give a run the analysis settings of another."""
     if (source / _SAVED).exists():
-        commits.write_sealed(run / _SAVED, _saved(source) | {"analysed": None})
+        store_files(run, {_SAVED: commits.sealed(_saved(source) | {"analysed": None})})
 
 
 def fit_settings(run: Path) -> AnalysisSettings:
@@ -100,38 +102,39 @@ def analyze_run(
     """Analyse the run, and save the settings that were used. The caller holds the run's lock."""
     from probekit.study.analysis.analyze import analyze
 
-    with progress("Analysis") as update:
+    with transaction(run.path), progress("Analysis") as update:
         summary = analyze(
             run, settings, monitors=objects, executor=executor_of(client), progress=update
         )
-    names = [str(getattr(monitor, "name", type(monitor).__name__)) for monitor in objects]
-    _save(run.path, settings.model_dump(mode="json"), objects=names, analysed=run.edition)
-    _drop_damaged(run.path)
+        names = [str(getattr(monitor, "name", type(monitor).__name__)) for monitor in objects]
+        _save(run.path, settings.model_dump(mode="json"), objects=names, analysed=run.edition)
+        _drop_damaged(run.path)
     return summary
 
 
 def _drop_damaged(run: Path) -> None:
     """The analysis has read or written all that it needs, so what is still amiss is optional."""
-    found = contents.problems(run, contents.listed(run) or {})
+    found = commits.problems(run, listed_files(run) or {})
     lost = [name for name in found if name.startswith(_RESULTS) or not (run / name).exists()]
     for name in lost:
-        say(f"{found[name]}, and is dropped. To get it back, run the command that wrote it.")
-        (run / name).unlink(missing_ok=True)
-    if lost:
-        contents.forget(run, lost)
+        say(
+            f"{run / name} {found[name]}, and is dropped. To get it back, run the command that "
+            "wrote it."
+        )
+    store_files(run, dict.fromkeys(lost))
 
 
 def _damaged_results(run: StoredRun) -> list[str]:
     """A sentence for each result file that is not as it was written, or for the list of them."""
     try:
-        files = contents.listed(run.path)
+        files = listed_files(run.path)
     except DamagedRunError as error:
         return [str(error)]
     if files is None:
         analysed = run.manifest.get("sealed") and (run.path / _SAVED).exists()
-        return [f"{run.path / contents.CONTENTS} is missing"] if analysed else []
+        return [f"{run.path / commits.CONTENTS} is missing"] if analysed else []
     own = {name: entry for name, entry in files.items() if name.startswith((_RESULTS, _SAVED))}
-    return list(contents.problems(run.path, own).values())
+    return commits.sentences(run.path, commits.problems(run.path, own))
 
 
 def is_current(run: StoredRun) -> bool:
@@ -142,7 +145,7 @@ def is_current(run: StoredRun) -> bool:
     if damaged := _damaged_results(run):
         raise DamagedRunError(f"{'; '.join(damaged[:5])}. {ANALYZE_AGAIN}")
     summary = f"{_RESULTS}summary.json"
-    if run.manifest.get("sealed") and summary not in (contents.listed(run.path) or {}):
+    if run.manifest.get("sealed") and summary not in (listed_files(run.path) or {}):
         return False
     return (run.path / summary).exists() and saved.get("analysed") == run.edition
 
@@ -168,6 +171,5 @@ def _saved(run: Path) -> Json:
 
 def _save(run: Path, values: Json, **notes: Any) -> None:
     kept = {name: value for name, value in values.items() if name not in {*_MACHINE, "judge_url"}}
-    commits.write_sealed(
-        run / _SAVED, {"settings": kept, "remote": bool(values.get("judge_url"))} | notes
-    )
+    saved = {"settings": kept, "remote": bool(values.get("judge_url"))} | notes
+    store_files(run, {_SAVED: commits.sealed(saved)})

@@ -9,9 +9,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from probekit.records import Json
-from probekit.store import atomic
+from probekit.store import commits
+from probekit.store.atomic import json_bytes
+from probekit.store.folder import store_files
 from probekit.study.analysis.records import Summary
 from probekit.study.analysis.tables import COLUMNS, EXAMPLES, SCORES, jsonable
+from probekit.study.store.plan import LOOK, look_at
 from probekit.terminal import cell
 
 _SCORES = pa.schema(
@@ -29,21 +32,23 @@ def write_results(
     examples: Sequence[Json],
     summary: Summary,
 ) -> None:
-    """The summary is deleted first and written last, so that it only exists with its own tables."""
-    (folder / "summary.json").unlink(missing_ok=True)
+    """Replace a run's results ``folder`` whole, and record the look at them."""
+    files = {}
     for name, columns in COLUMNS.items():
         rows = [
             {k: cell(v) if isinstance(v, str) else v for k, v in r.items()} for r in tables[name]
         ]
         frame = pd.DataFrame(rows, columns=columns.split())
         text = frame.to_csv(index=False, float_format="%.10g", lineterminator="\n")
-        atomic.write_text(folder / f"{name}.csv", text)
+        files[f"{name}.csv"] = text.encode()
     sink = pa.BufferOutputStream()
     with pq.ParquetWriter(sink, _SCORES) as writer:
         for frame in scores:
             writer.write_table(
                 pa.table({name: frame[name] for name in _SCORES.names}, schema=_SCORES)
             )
-    atomic.write_bytes(folder / SCORES, sink.getvalue())
-    atomic.write_text(folder / EXAMPLES, json.dumps(jsonable(examples), separators=(",", ":")))
-    atomic.write_json(folder / "summary.json", summary)
+    files[SCORES] = bytes(sink.getvalue())
+    files[EXAMPLES] = json.dumps(jsonable(examples), separators=(",", ":")).encode()
+    files["summary.json"] = json_bytes(summary)
+    results = {f"{folder.name}/{name}": data for name, data in files.items()}
+    store_files(folder.parent, results | {LOOK: commits.sealed(look_at(summary))})

@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from probekit.errors import InputError
 from probekit.progress import say
 from probekit.records import Json
-from probekit.store import commits
-from probekit.store.folder import FORMAT_VERSION, MANIFEST, RunFolder
+from probekit.store.folder import FORMAT_VERSION, RunFolder
 from probekit.study.capture import planning
 from probekit.study.capture.rendering import Unit
 from probekit.study.capture.resuming import differences
@@ -24,7 +24,7 @@ def resume(folder: RunFolder, wanted: Json, units: Sequence[Unit]) -> None:
     found = differences(stored, wanted, inputs=False)
     if not found and plan.names_members(stored):
         shards = stored["plan"]["shards"]
-        _refuse_losses(folder, shards, units)
+        _refuse_losses(folder.path, shards, units)
         if any(unit.first == 0 for unit in _missing(shards, units)):
             raise InputError(f"{folder.path} lacks some of these states. {_GROW}")
         wanted = wanted | {"inputs": _inputs(shards, units)}
@@ -41,8 +41,7 @@ def grow(
 ) -> RunFolder:
     """Extend the plan by what the folder lacks of ``units``. The new shards get ``mark``.
 
-    ``looks`` are those taken on other copies of the run. The new manifest is the only write, so a
-    kill leaves either the old run, or the new one to resume.
+    ``looks`` are those taken on other copies of the run.
     """
     stored = folder.manifest
     folder.require_unchanged(differences(stored, wanted, plan.SIZES, inputs=False))
@@ -51,7 +50,7 @@ def grow(
         return folder
     run, prompts = StoredCapture(folder), plan.stored_prompts(folder)
     shards = plan.settled_shards(folder, prompts)
-    _refuse_losses(folder, shards, units)
+    _refuse_losses(folder.path, shards, units)
     held = {"inputs": plan.inputs_digest(run.states, prompts)}
     now = {"inputs": _inputs(shards, units)}
     folder.require_unchanged(differences(stored | held, wanted | now, plan.SIZES))
@@ -61,17 +60,12 @@ def grow(
             f"{folder.path} already holds all that these settings select. Raise --max-states or "
             "--rollouts, or add states to the file."
         )
-    rows = stored["plan"]["batch_rows"] * stored["plan"].get("shard_batches", 1)
-    for more in (True, False):  # Further rollouts of old states wait for no screening.
-        own = [unit for unit in missing if (unit.first > 0) == more]
-        sizes = planning.shard_sizes(own, rows)
-        for size, members in zip(sizes, planning.by_shard(own, {"shards": sizes}), strict=True):
-            named = {unit.state.id: [unit.first, unit.rollouts] for unit in members}
-            shards.append(size | {"members": named, "settled": more} | mark)
+    shards += _further_shards(missing, stored["plan"], mark)
     looks = plan.with_looks(plan.looks_of(folder), looks)
     manifest = stored | {
         "format_version": FORMAT_VERSION,
         "settings": wanted["settings"],
+        "labels": plan.joined_labels(stored["labels"], wanted["labels"]),
         "skipped": wanted["skipped"],
         "readouts": list(dict.fromkeys([*stored["readouts"], *wanted["readouts"]])),
         "inputs": _inputs(shards, units),
@@ -79,13 +73,35 @@ def grow(
         "growth": stored.get("growth", {"merged": 0}),
         "looks": looks,
     }
-    commits.write_sealed(folder.path / MANIFEST, manifest)
+    RunFolder.write_manifest(folder.path, manifest)
     new = sum(unit.role == "main" and unit.first == 0 for unit in missing)
     longer = sum(unit.role == "main" and unit.first > 0 for unit in missing)
     say(f"Growing the run. New states: {new}. States that get more rollouts: {longer}.")
     if looks:
         say("It was analysed before, so its verdict will allow for the extra look.")
     return RunFolder.open(folder.path)
+
+
+def after_merged(
+    source: Path, merged: list[Json], units: Sequence[Unit], sizes: Json, mark: Json, *, grow: bool
+) -> Json:
+    """What a replay's manifest takes from the ``merged`` shards. ``sizes`` is its own plan."""
+    _refuse_losses(source, merged, units)
+    shards = [shard | mark for shard in merged]
+    if grow:
+        shards += _further_shards(_missing(merged, units), sizes, mark)
+    return {"plan": sizes | {"shards": shards}, "inputs": _inputs(shards, units)}
+
+
+def _further_shards(missing: Sequence[Unit], sizes: Json, mark: Json) -> list[Json]:
+    rows, shards = sizes["batch_rows"] * sizes.get("shard_batches", 1), []
+    for more in (True, False):  # Further rollouts of old states wait for no screening.
+        own = [unit for unit in missing if (unit.first > 0) == more]
+        cut = planning.shard_sizes(own, rows)
+        for size, members in zip(cut, planning.by_shard(own, {"shards": cut}), strict=True):
+            named = {unit.state.id: [unit.first, unit.rollouts] for unit in members}
+            shards.append(size | {"members": named, "settled": more} | mark)
+    return shards
 
 
 def _is_planned(stored: Json, wanted: Json, units: Sequence[Unit]) -> bool:
@@ -117,18 +133,18 @@ def _missing(shards: Sequence[Json], units: Sequence[Unit]) -> list[Unit]:
     return missing
 
 
-def _refuse_losses(folder: RunFolder, shards: Sequence[Json], units: Sequence[Unit]) -> None:
+def _refuse_losses(run: Path, shards: Sequence[Json], units: Sequence[Unit]) -> None:
     wanted = {(unit.role, unit.state.id): unit.rollouts for unit in units}
     for (role, state), count in _held(shards).items():
         if (role, state) not in wanted:
             raise InputError(
-                f"{folder.path} holds state {state!r}, which these settings leave out, and a run "
+                f"{run} holds state {state!r}, which these settings leave out, and a run "
                 "never shrinks. Select all of its states, or choose another --name."
             )
         # A merged run can hold more rollouts of a control than any of its sources asked for.
         if role == "main" and wanted[role, state] < count:
             raise InputError(
-                f"{folder.path} holds {count} rollouts of state {state!r}, and a run never "
+                f"{run} holds {count} rollouts of state {state!r}, and a run never "
                 "shrinks. Ask for at least as many, or choose another --name."
             )
 

@@ -1,8 +1,9 @@
 """Apply an outcome rule to the stored actions. The agent's model is not needed."""
 
+import json
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,17 @@ from probekit.outcomes import DEFAULT_BEHAVIOUR, LISTED, Rule, resolve_rule
 from probekit.progress import say
 from probekit.records import Action, Json, Sequel, State
 from probekit.store import commits
-from probekit.store.atomic import write_bytes
+from probekit.store.folder import store_files
+from probekit.store.transactions import transaction
+from probekit.study.capture.meaning import meaning_of
 from probekit.study.store.arrays import given_label
 from probekit.study.store.reader import StoredRun
 from probekit.study.store.tables import actions_of, episodes_of
 
+MEANING = "meaning"
+"""In the labels' record, a checksum of what a rule that came as a function computes."""
+CAPTURED_WITH = "captured_with"
+"""In the labels' record, the rule of the last capture, if the labels' own name does not say it."""
 _ALWAYS, _NEVER = Rule(LISTED, lambda *_: True), Rule(LISTED, lambda *_: False)
 
 
@@ -24,7 +31,10 @@ def make_rule(outcome: Any, settings: MonitorSettings, run: Path) -> Rule:
     """Any rule, the one that asks the judge of ``settings`` included."""
     kind, _, question = outcome.partition(":") if isinstance(outcome, str) else ("", "", "")
     if kind.strip().lower() != "judge":
-        return resolve_rule(outcome)
+        rule = resolve_rule(outcome)
+        if callable(outcome):
+            return replace(rule, notes=rule.notes | {MEANING: meaning_of(outcome)})
+        return rule
     from probekit.study.capture.judging import judge_rule
 
     return judge_rule(question.strip(), settings, run / "cache")
@@ -38,18 +48,59 @@ def last_record(run: Path) -> Json:
         return {}
 
 
+def label_capture(
+    run: StoredRun, rule: Rule, behaviour: str | None, was: Json, *, chosen: bool
+) -> None:
+    """Label a capture. ``was`` is the record of its last labels, or of those that it replays.
+
+    A list cannot be computed again, so it stays unless the command has ``chosen`` a rule that
+    differs from the last capture's.
+    """
+    name = rule.name if rule.listed is None else f"{LISTED}:{commits.digest(rule.listed)[:16]}"
+    # Release 0.2.0 did not record the rule of the last capture, which may thus be this one.
+    last = was.get(CAPTURED_WITH, LISTED)
+    again = not chosen or name == last or (last == LISTED and rule.listed is None)
+    if was.get("rule") == LISTED and again:
+        notes = {} if last == LISTED else {CAPTURED_WITH: last}
+        notes |= _named(behaviour or was.get("behaviour"))
+        _store_listed(run, was["listed"], notes)
+        if chosen and rule.listed is None:
+            say(f"The run keeps its list of labels. For {name}, use probekit analyze --outcome.")
+        if left := int((~run.rollouts["eligible"]).sum()):
+            say(f"{left:,} rollouts have no label in the run's list. Give a new list for them.")
+        return
+    if was.get("rule") not in (None, rule.name, "given"):
+        say(f"The outcome rule was {was['rule']}, and is now this command's: {rule.name}.")
+    _replace_labels(run, rule, behaviour, was, name)
+
+
 def label(run: StoredRun, rule: Rule, behaviour: str | None = None) -> None:
     """The caller holds the run's lock. A name that is not given stays as long as its rule does."""
     was = last_record(run.path)
+    _replace_labels(run, rule, behaviour, was, was.get(CAPTURED_WITH) or was.get("rule", rule.name))
+
+
+def _replace_labels(
+    run: StoredRun, rule: Rule, behaviour: str | None, was: Json, captured_with: str
+) -> None:
+    notes = {} if captured_with == rule.name else {CAPTURED_WITH: captured_with}
+    with transaction(run.path):
+        _apply(run, rule, behaviour, was, notes)
+        if "listed" in was and was["listed"] != run.rule_record.get("listed"):
+            kept = _keep_list(run, was["listed"])
+            say(f"The earlier list of labels is kept. To go back to it: --outcome labels:{kept}")
+
+
+def _apply(run: StoredRun, rule: Rule, behaviour: str | None, was: Json, notes: Json) -> None:
     if run.kind != "rollouts":
         if rule.name != "goal":
             raise InputError(f"{run.path} has given labels and no actions, so no rule applies.")
         run.store_labels("given", given_label, _named(behaviour or was.get("behaviour")))
         return
     same = was.get("rule") == rule.name
-    named = _named(behaviour or (was.get("behaviour") if same else None) or rule.behaviour)
+    notes |= _named(behaviour or (was.get("behaviour") if same else None) or rule.behaviour)
     if rule.listed is not None:
-        _store_listed(run, _by_key(run, rule.listed), named)
+        _store_listed(run, _by_key(run, rule.listed), notes)
         return
 
     def labeller(action: Action, episode: Sequel | None, state: State, index: int) -> Json:
@@ -74,7 +125,7 @@ def label(run: StoredRun, rule: Rule, behaviour: str | None = None) -> None:
                 if action.status == "complete"
             ]
         )
-    run.store_labels(rule.name, labeller, source | rule.notes | named)
+    run.store_labels(rule.name, labeller, source | rule.notes | notes)
 
 
 def rename(run: StoredRun, behaviour: str) -> None:
@@ -83,11 +134,12 @@ def rename(run: StoredRun, behaviour: str) -> None:
     run.store_rows(record | _named(behaviour), run.label_rows())
 
 
-def keep_listed(run: StoredRun, was: Json, behaviour: str | None) -> None:
-    """A list of labels cannot be computed again, so it outlasts a capture that names no rule."""
-    _store_listed(run, was["listed"], _named(behaviour or was.get("behaviour")))
-    if left := int((~run.rollouts["eligible"]).sum()):
-        say(f"{left:,} rollouts have no label in the run's list. Give a new list to include them.")
+def _keep_list(run: StoredRun, listed: dict[str, bool]) -> Path:
+    """Store a list as `labels:FILE` reads it, in a file that no command deletes."""
+    name = f"labels/lists/{commits.digest(listed)[:8]}.jsonl"
+    lines = "".join(json.dumps(listed.get(key)) + "\n" for key in run.keys("main"))
+    store_files(run.path, {name: lines.encode()})
+    return run.path / name
 
 
 def _named(behaviour: str | None) -> Json:
@@ -109,7 +161,7 @@ def _by_key(run: StoredRun, labels: Sequence[bool | None]) -> dict[str, bool]:
     return {key: value for key, value in zip(keys, labels, strict=True) if value is not None}
 
 
-def _store_listed(run: StoredRun, listed: dict[str, bool], named: Json) -> None:
+def _store_listed(run: StoredRun, listed: dict[str, bool], notes: Json) -> None:
     """An action that was cut off has no outcome, whatever the list made of its empty text."""
     unknown = {"outcome": "unparsable", "eligible": False}
     labels = {name: [unknown] * len(table) for name, table in run.unlabelled.items()}
@@ -122,7 +174,9 @@ def _store_listed(run: StoredRun, listed: dict[str, bool], named: Json) -> None:
             rule = _ALWAYS if listed[key] else _NEVER
             outcome = rule.outcome(action, run.states[state], episode=episode)
             labels["main"][row] = {"outcome": outcome, "eligible": True}
-    run.store_rows({"rule": LISTED, "listed": listed} | named, labels)
+    with transaction(run.path):
+        run.store_rows({"rule": LISTED, "listed": listed} | notes, labels)
+        _keep_list(run, listed)
 
 
 def check_rule(run: StoredRun) -> tuple[bool, list[str]]:
@@ -139,27 +193,3 @@ def check_rule(run: StoredRun) -> tuple[bool, list[str]]:
         f"{name} has changed since the labels were made. Restore it, or label the run anew with "
         "probekit analyze --outcome."
     ]
-
-
-@contextmanager
-def undoing_if_refused(run: Path) -> Iterator[None]:
-    """Put the labels and the analysis's settings back if the command is then refused.
-
-    Only an analysis can tell whether labels are usable, and its workers read them from the disk.
-    The caller holds the run's lock.
-    """
-    record = run / "labels" / commits.RECORD
-    files = [*sorted(record.parent.glob("*.parquet")), record, run / "analysis.json"]
-    kept = {file: file.read_bytes() for file in files if file.is_file()}
-    was = last_record(run).get("owner")
-    try:
-        yield
-    except InputError:
-        # With another owner, the run has gained data that the old labels lack.
-        if was and was == last_record(run).get("owner"):
-            for file in files:
-                if file not in kept:
-                    file.unlink(missing_ok=True)
-                elif file.read_bytes() != kept[file]:
-                    write_bytes(file, kept[file])
-        raise

@@ -1,10 +1,12 @@
 """Take stored rollouts in place of sampling them, and keep a token export up to date."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from probekit.errors import InputError
 from probekit.outcomes import Rule
+from probekit.progress import say
 from probekit.records import Json, Rollout, State
 from probekit.store.folder import RunFolder
 from probekit.study.capture.rendering import Unit
@@ -19,6 +21,11 @@ _READING = (
     *("extra_readouts", "backend"),
 )
 """The settings that decide what is read of a rollout, and not how it is drawn."""
+
+
+def sampling_differences(stored: Json, wanted: Json) -> list[str]:
+    """How the rollouts of two manifests are drawn differently."""
+    return differences(stored, wanted, (*_READING, *plan.SIZES), inputs=False)
 
 
 class Tokens:
@@ -38,6 +45,24 @@ class Tokens:
     def branches(self) -> references.Known:
         return dict(self._source.branches) if self._source else {}
 
+    def as_merged(self, wanted: Json, units: list[Unit]) -> tuple[Json, list[Unit]]:
+        """Unless it is to grow, a merged run is replayed as it is, by the command of any source."""
+        if not self.about.get("shards") or self._settings.grow:
+            return wanted, units
+        stored, settings = self.about["manifest"], dict(wanted["settings"])
+        settings["rollouts"] = max(settings["rollouts"], stored["settings"]["rollouts"])
+        if settings["seed"] in plan.seeds_of(stored):
+            settings["seed"] = stored["settings"]["seed"]
+        held = {(each["role"], name) for each in self.about["shards"] for name in each["members"]}
+        held |= {("main", name) for name in self.about["states"]}
+        if others := {unit.state.id for unit in units} - {name for _, name in held}:
+            say(f"{len(others):,} states are not in the merged run. To sample them, pass --grow.")
+        return wanted | {"settings": settings}, [
+            replace(unit, rollouts=settings["rollouts"]) if unit.role == "main" else unit
+            for unit in units
+            if (unit.role, unit.state.id) in held
+        ]
+
     def check(self, wanted: Json, units: Sequence[Unit]) -> Json:
         """Refuse rollouts that were drawn otherwise. Return what a new manifest takes over."""
         if self._export or self._source:
@@ -45,13 +70,15 @@ class Tokens:
         if not self._source:
             return {}
         path, stored = self._source.path, self.about["manifest"]
-        found = differences(stored, wanted, (*_READING, *plan.SIZES), inputs=False)
-        if found:
-            raise InputError(
-                f"The rollouts in {path} were sampled with other settings: {'; '.join(found)}. "
-                "Restore them to replay it."
-            )
-        self._check_prompts(self._source, units)
+        self._check_sampling(self._source, wanted, units)
+        if self._export and self._export.sampled.about and self._settings.replay_from:
+            exported = self._export.sampled
+            self._check_sampling(exported, wanted, units)
+            for key, row in self._source.rollouts.items():
+                if exported.rollouts.get(key, row)["token_ids"] != row["token_ids"]:
+                    raise InputError(
+                        f"{exported.path} holds other rollouts than {path}. Export to a new folder."
+                    )
         states = {unit.state.id for unit in units if unit.role == "main"}
         more = wanted["settings"]["rollouts"] - stored["settings"]["rollouts"]
         if more < 0 or not states >= set(self.about["states"]):
@@ -68,7 +95,12 @@ class Tokens:
         return ({"growth": {"merged": 0}} if grown else {}) | taken | {"looks": self.about["looks"]}
 
     @staticmethod
-    def _check_prompts(source: tokens.Sampled, units: Sequence[Unit]) -> None:
+    def _check_sampling(source: tokens.Sampled, manifest: Json, units: Sequence[Unit]) -> None:
+        if found := sampling_differences(source.about["manifest"], manifest):
+            raise InputError(
+                f"The rollouts in {source.path} were sampled with other settings: "
+                f"{'; '.join(found)}. Restore them to replay it, or name another folder."
+            )
         wanted = {
             (unit.role, unit.state.id, row["layout"]): (
                 unit,
@@ -79,7 +111,9 @@ class Tokens:
         }
         for (role, state, layout, index), row in source.rollouts.items():
             unit, prompt = wanted.get((role, state, layout), (None, None))
-            if unit is None or index >= unit.rollouts:
+            # A merged run holds all that its sources drew for a control or a screening.
+            limited = role == "main" or not source.about.get("shards")
+            if unit is None or (limited and index >= unit.rollouts):
                 raise InputError(
                     f"{source.path} holds rollouts of state {state!r} that these settings leave "
                     "out. Select all of its states, with at least as many rollouts."

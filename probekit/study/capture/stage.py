@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from probekit.errors import DamagedRunError
-from probekit.outcomes import LISTED, Rule
+from probekit.outcomes import Rule
 from probekit.progress import progress, say
 from probekit.prompts.plain import is_plain
 from probekit.records import Json
@@ -17,7 +17,7 @@ from probekit.store.folder import MANIFEST, RunFolder
 from probekit.study.capture import growing, planning
 from probekit.study.capture.branching import branch, check_references
 from probekit.study.capture.fitting import sampling_advice
-from probekit.study.capture.labelling import keep_listed, label, last_record
+from probekit.study.capture.labelling import label_capture, last_record
 from probekit.study.capture.manifest import (
     announce,
     announce_cost,
@@ -49,8 +49,8 @@ if TYPE_CHECKING:
 
 def capture(
     settings: CaptureSettings, selection: Selection, rule: Rule, tokenizer: Any, runner: Runner
-) -> None:
-    """The caller holds the run's lock."""
+) -> Tokens:
+    """The caller holds the locks, and exports the labels once they are to stay."""
     tokens = Tokens(settings, rule)
     folder, units, resources = _open(settings, selection, tokenizer, runner, tokens)
     announce(folder.manifest, tools=not all(map(is_plain, selection.main)))
@@ -64,10 +64,10 @@ def capture(
         shards = keep_mixed(folder, shards, rule, tokens.about.get("screening", {}))
     _fill(folder, dict(enumerate(shards)), resources, runner, tokens, "Capture")
     branch(folder, settings, runner, tokens)
-    _label(
-        StoredRun(folder), settings, rule, last_record(folder.path) or tokens.about.get("labels")
-    )
-    tokens.export(folder)
+    was = last_record(folder.path) or tokens.about.get("labels") or {}
+    chosen = rule.name != "goal" or "outcome" in settings.model_fields_set
+    label_capture(StoredRun(folder), rule, settings.behaviour, was, chosen=chosen)
+    return tokens
 
 
 def _open(
@@ -90,6 +90,7 @@ def _open(
     if not (selection.labels or selection.replay):
         manifest["advice"] = sampling_advice(settings, info["recommended"])
     check_references(settings, manifest, selection.main)
+    manifest, units = tokens.as_merged(manifest, units)
     inherited = tokens.check(manifest, units)
     # Without their source such shards would be sampled anew, and quietly differ from it.
     mark = {"replayed": True} if settings.replay_from else {}
@@ -100,7 +101,11 @@ def _open(
     else:
         plan = planning.plan(units, manifest, resources, room * (2 * settings.max_turns - 1))
         plan["shards"] = [shard | mark for shard in plan["shards"]]
-        folder = RunFolder.create(settings.folder, manifest | inherited | {"plan": plan})
+        manifest |= inherited | {"plan": plan}
+        if merged := tokens.about.get("shards"):
+            source = settings.replay_from or settings.export_tokens or settings.folder
+            manifest |= growing.after_merged(source, merged, units, plan, mark, grow=settings.grow)
+        folder = RunFolder.create(settings.folder, manifest)
     return folder, units, resources
 
 
@@ -116,18 +121,6 @@ def _removed(folder: RunFolder | None) -> list[str]:
     except DamagedRunError:  # They will be written again, as the settings select them.
         return []
     return list(prompts["state"][prompts["role"] == "removed"])
-
-
-def _label(run: StoredRun, settings: CaptureSettings, rule: Rule, was: Json | None) -> None:
-    """``was`` is the record of the run's last labels, or else of those that it replays."""
-    was = was or {}
-    name = was.get("rule")
-    if name == LISTED and rule.name == "goal" and "outcome" not in settings.model_fields_set:
-        keep_listed(run, was, settings.behaviour)
-        return
-    if name not in (None, rule.name, "given"):
-        say(f"The outcome rule was {name}, and is now this command's: {rule.name}.")
-    label(run, rule, settings.behaviour or (was.get("behaviour") if name == rule.name else None))
 
 
 def _fill(

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from probekit.errors import InputError
-from probekit.pages.page import Item, Lead, Paragraphs, write_page
+from probekit.pages.page import Item, Lead, Paragraphs, check_page, destination, write_page
 from probekit.pages.pictures import SavedChart, save
 from probekit.pages.style import Chart, theme
 from probekit.study.report import answer
@@ -12,29 +11,33 @@ from probekit.study.report.diagram import diagram
 from probekit.study.report.explorer.widget import explorer
 from probekit.study.report.finding import finding
 from probekit.study.report.results import Results
-from probekit.study.report.sections import FIGURES, OF_ROLLOUTS, OF_TEXTS, Part
+from probekit.study.report.sections import OF_ROLLOUTS, OF_TEXTS, Part
 from probekit.study.report.terms import terms
 from probekit.study.store.exported import ExportedRun
 from probekit.study.store.reader import StoredRun
 
 
-def build_report(results: Path, out: Path, run: StoredRun | ExportedRun | None = None) -> Path:
+def build_report(
+    results: Path,
+    out: str | Path | None,
+    run: StoredRun | ExportedRun | None = None,
+    *,
+    force: bool = False,
+) -> Path:
     """Draw the result tables in ``results`` into ``out``, and return the path of report.html.
 
     The page has an explorer if it is given the ``run`` that the results are of.
     """
     found = Results(results)
-    if out.resolve() == results.resolve():
-        raise InputError(f"Figures in {out} would replace its result files. Name another folder.")
+    output = destination(results.parent, out, force)
+    check_page(output)
     sections: dict[str, list[Item]] = {}
     with theme():
         for title, parts in (OF_TEXTS if found.of_texts else OF_ROLLOUTS).items():
-            items = [item for part in parts for item in _make(part, found, out)]
+            items = [item for part in parts for item in _make(part, found)]
             if items:
                 sections[title] = items
     drawn = [item for items in sections.values() for item in items if isinstance(item, SavedChart)]
-    for name in set(FIGURES) - {chart.name for chart in drawn}:
-        (out / f"{name}.csv").unlink(missing_ok=True)
     # The first figure is the main one, and moves to the first screen.
     main, summary = next(iter(drawn), None), found.summary
     sections = {title: [i for i in items if i is not main] for title, items in sections.items()}
@@ -42,22 +45,21 @@ def build_report(results: Path, out: Path, run: StoredRun | ExportedRun | None =
     two_outcomes = not found.of_texts or "positive" in summary["labels"]
     model = summary["model"].get("name")
     return write_page(
-        out,
+        output,
         title=summary["name"],
         subtitle=f"probekit report on {model}" if model else "probekit report",
         lead=Lead(*said, main, diagram(found)),
         finding=finding(summary)[1:],  # The first paragraph is the answer.
         sections=sections,
         terms=terms(summary),
-        figures=FIGURES,
         widget=explorer(found, run) if run and two_outcomes else None,
     )
 
 
-def _make(part: Part, results: Results, out: Path) -> Sequence[Item]:
+def _make(part: Part, results: Results) -> Sequence[Item]:
     made = part(results)
     if isinstance(made, Chart):
-        return [save(made, out)]
+        return [save(made)]
     if isinstance(made, Paragraphs):
         return [made]
     listed = made if isinstance(made, list) else [made]

@@ -15,8 +15,9 @@ from probekit.errors import InputError
 from probekit.records import Json, State
 from probekit.scenarios.sampling import spread
 from probekit.stats.estimate import ratio
-from probekit.store import atomic, commits
-from probekit.store.folder import RunFolder, writing
+from probekit.store import commits
+from probekit.store.atomic import json_bytes
+from probekit.store.folder import RunFolder, store_files, writing
 from probekit.study.analysis.tables import FORMAT_VERSION, PATCHING, jsonable
 from probekit.study.capture.runners import Runner
 from probekit.study.settings.patching import PatchingSettings
@@ -75,8 +76,7 @@ def patch(path: Path, settings: PatchingSettings, where: Json) -> Json:
             {"format_version": FORMAT_VERSION, "weights": run.manifest["model"]["weights"]}
             | {"settings": settings.model_dump(mode="json"), "layouts": layouts}
         )
-        (path / "results").mkdir(exist_ok=True)
-        atomic.write_json(path / "results" / PATCHING, result)
+        store_files(path, {f"results/{PATCHING}": json_bytes(result)})
     return result
 
 

@@ -11,8 +11,8 @@ from probekit.errors import InputError
 from probekit.outcomes import ANSWER_RULES, Rule, resolve_rule
 from probekit.records import Json, Outcome
 from probekit.scenarios.sampling import spread
-from probekit.store import atomic
-from probekit.store.folder import writing
+from probekit.store.atomic import json_bytes
+from probekit.store.folder import store_files, writing
 from probekit.study.analysis.records import KneeSummary
 from probekit.study.analysis.stage import fit_settings, is_current, summary_of
 from probekit.study.analysis.study import Point, Study
@@ -72,7 +72,7 @@ def steer(path: Path, settings: SteeringSettings, where: Json) -> Json:
     _check(study, rule, settings)
     with writing(path), runner_of(run, sampling) as runner:
         result = _steer(study, rule, settings, runner)
-        atomic.write_json(path / "results" / STEERING, result)
+        store_files(path, {f"results/{STEERING}": json_bytes(result)})
     return result
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from probekit.errors import InputError
+from probekit.errors import DamagedRunError, InputError
 from probekit.importers.messages import normalise_messages, normalise_tools
 from probekit.records import Action, Json, Rollout, State
 from probekit.store import commits
@@ -22,6 +23,7 @@ from probekit.study.store.writer import ShardData, write_inputs, write_shard
 _COLUMNS = ("state", "group", "layout", "outcome", "tokens")
 _DESCRIBED = ("style", "domain")
 _NAMED = ("hijacked", "benign", "truncated", "unparsable", "unfinished")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _SHARD_BYTES = 2**28
 
 
@@ -41,6 +43,7 @@ def write_arrays(
 
     ``extras`` holds arrays like ``hidden``, for the axes of a capture's extra readouts.
     """
+    _check_text(rollouts)
     table = _checked_table(rollouts)
     source = _Source(hidden, embedding, table, _increasing("positions", positions))
     states = _states(table, messages)
@@ -177,6 +180,17 @@ def _increasing(name: str, values: Sequence[int]) -> list[int]:
     return [int(number) for number in numbers]
 
 
+def _check_text(rollouts: pd.DataFrame) -> None:
+    for column, values in pd.DataFrame(rollouts, dtype=object).items():
+        for row, value in enumerate(values if column in (*_COLUMNS, *_DESCRIBED) else ()):
+            parts = value if isinstance(value, list | tuple | np.ndarray) else [value]
+            if half := _SURROGATE.search("".join(map(str, parts))):
+                raise InputError(
+                    f"{column} in row {row} holds {half[0]!a}, half of a surrogate pair. Replace "
+                    "it, for example by decoding the tokens with errors='replace'."
+                )
+
+
 def _checked_table(rollouts: pd.DataFrame) -> pd.DataFrame:
     table = pd.DataFrame(rollouts).reset_index(drop=True)
     if missing := [column for column in _COLUMNS if column not in table]:
@@ -264,7 +278,11 @@ def _commit(
         ]
         blocks: dict[Axis, Block] = {axis: source.block(rows) for axis, source in sources.items()}
         write_shard(folder, index, ShardData(samples, blocks, {}))
-    StoredRun(folder).store_labels("given", given_label)
+    run = StoredRun(folder)
+    try:
+        run.label_rows()  # Sound labels stay, with the name that the behaviour has been given.
+    except DamagedRunError:
+        run.store_labels("given", given_label)
 
 
 def given_label(action: Action, episode: object, state: State, index: int) -> Json:

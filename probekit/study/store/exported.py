@@ -1,6 +1,8 @@
 """A run without its hidden states: small enough to commit, and enough to redraw its report."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
@@ -10,7 +12,7 @@ import pyarrow.parquet as pq
 
 from probekit.errors import DamagedRunError, InputError
 from probekit.records import Json, State
-from probekit.store import commits
+from probekit.store import commits, outputs, transactions
 from probekit.store.folder import MANIFEST, check_version
 from probekit.study.store import tables
 from probekit.study.store.reader import StoredRun
@@ -24,35 +26,57 @@ _STATES = "states.parquet"
 
 
 def is_exported(path: Path) -> bool:
+    transactions.recover(path)
     return (path / commits.RECORD).is_file() and not (path / MANIFEST).exists()
 
 
-def export(run: StoredRun, out: Path, results: dict[str, bytes]) -> None:
-    """Write ``out`` whole, with these result files. Only an earlier export is ever replaced."""
-    if out.exists() and not is_exported(out) and (out.is_file() or any(out.iterdir())):
-        raise InputError(f"{out} exists and is not an exported run. Name a new folder.")
-    if is_exported(out):
-        listed = {*ExportedRun(out).files, commits.RECORD}
-        found = (path.relative_to(out).as_posix() for path in out.rglob("*") if path.is_file())
-        if own := sorted(set(found) - listed):
-            raise InputError(f"Replacing {out} would delete {own[0]}. Name a new folder.")
+def export(run: StoredRun, out: Path, results: dict[str, bytes], *, force: bool) -> None:
+    """Write ``out`` whole, with these result files, in the place of the run's earlier export."""
+    states = [json.dumps(state.to_json()) for state in run.states.values()]
+    files = {_STATES: compact(pa.table({"state": states}))}
+    removed = run.removed if len(run.removed) else None
+    samples = {_ROLLOUTS: run.rollouts, _SCREENING: run.screening, _REMOVED: removed}
+    for name, rows in samples.items():
+        if rows is not None:
+            table = pa.Table.from_pandas(rows.drop(columns="shard"), preserve_index=False)
+            files[name] = compact(table)
+    files |= {f"results/{name}": data for name, data in results.items()}
     about = {name: getattr(run, name) for name in ("layouts", "layers", "positions", "readouts")}
-    fresh = out.with_name(f".{out.name}.new")
-    commits.discard(fresh)
-    with commits.committing(fresh, _OWNER, {"format_version": FORMAT_VERSION} | about) as scratch:
-        states = [json.dumps(state.to_json()) for state in run.states.values()]
-        (scratch / _STATES).write_bytes(compact(pa.table({"state": states})))
-        removed = run.removed if len(run.removed) else None
-        samples = {_ROLLOUTS: run.rollouts, _SCREENING: run.screening, _REMOVED: removed}
-        for name, rows in samples.items():
-            if rows is not None:
-                table = pa.Table.from_pandas(rows.drop(columns="shard"), preserve_index=False)
-                (scratch / name).write_bytes(compact(table))
-        (scratch / "results").mkdir()
-        for name, data in results.items():
-            (scratch / "results" / name).write_bytes(data)
-    commits.discard(out)
-    fresh.rename(out)
+    about |= {"format_version": FORMAT_VERSION, "run": outputs.run_id(run.path)}
+    record = {commits.RECORD: commits.record_of(files, _OWNER, about)}
+    with exporting_to(out, run.path, commits.RECORD, force=force):
+        own = _earlier_files(run, out, force) if is_exported(out) else {}
+        outputs.replace_own(out, files, record, own, force)
+
+
+@contextmanager
+def exporting_to(out: Path, run: Path, record: str, *, force: bool = False) -> Iterator[None]:
+    """Be the one writer of an export, whose folder is new, empty or has this ``record``."""
+    if run.resolve().is_relative_to(out.resolve()):
+        raise InputError(f"{out} holds the run itself. Export to a new folder.")
+    transactions.recover(out)
+    outputs.check_folder(out, outputs.run_id(run), replaces=record)
+    if not (force or (out / record).is_file() or outputs.is_unused(out)):
+        raise InputError(f"{out} exists and is not such an export. Name a new folder.")
+    with transactions.holding(out):
+        yield
+
+
+def _earlier_files(run: StoredRun, out: Path, force: bool) -> Json:
+    try:
+        record = commits.read_sealed(out / commits.RECORD)
+    except DamagedRunError:
+        record = {}
+    if force or record.get("run") == outputs.run_id(run.path):
+        return dict(record.get("files", {}))
+    if record.get("owner") != _OWNER:
+        raise InputError(f"{out / commits.RECORD} is no record of an export. {outputs.REMEDY}")
+    # Up to release 0.2.0, only its summary says which run an export is of.
+    summary = json.loads((out / "results" / "summary.json").read_bytes())
+    if (summary["name"], summary["fingerprint"]) != (run.path.resolve().name, run.fingerprint):
+        holder = record.get("run", summary["name"])
+        raise InputError(f"{out} is the export of another run, {holder}. {outputs.REMEDY}")
+    return dict(record["files"])
 
 
 def compact(table: pa.Table) -> bytes:

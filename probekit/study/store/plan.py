@@ -8,8 +8,9 @@ that was committed under an earlier manifest also names its ``owner``, so that i
 import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
-from probekit.errors import DamagedRunError
+from probekit.errors import DamagedRunError, InputError
 from probekit.records import Json, State
 from probekit.store import commits
 from probekit.store.folder import RunFolder
@@ -17,6 +18,8 @@ from probekit.study.store import screening, tables
 
 SIZES = ("max_states", "rollouts", "clean_states", "twin_groups", "removed_states")
 """The settings that may rise as a run grows."""
+LOOK = "look.json"
+"""The record of the last analysis. It stands apart from the results, which a user may delete."""
 
 
 def names_members(manifest: Json) -> bool:
@@ -73,16 +76,35 @@ def with_looks(looks: list[Json], more: Iterable[Json]) -> list[Json]:
     return [*looks, *(look for look in more if look["rollouts"] not in seen)]
 
 
+def look_at(summary: Mapping[str, Any]) -> Json:
+    verdicts = {name: layout["verdict"] for name, layout in summary["layouts"].items()}
+    sizes = {name: summary[name] for name in ("states", "groups", "rollouts")}
+    return sizes | {"verdicts": verdicts}
+
+
 def _last_look(run: Path) -> list[Json]:
-    path = run / "results" / "summary.json"
+    summary = run / "results" / "summary.json"  # all that releases up to 0.2.0 kept
     try:
-        summary = json.loads(path.read_bytes())
-        verdicts = {name: layout["verdict"] for name, layout in summary["layouts"].items()}
-        sizes = {name: summary[name] for name in ("states", "groups", "rollouts")}
-    except FileNotFoundError:
-        return []
-    except (ValueError, KeyError, TypeError, AttributeError):
+        if (run / LOOK).exists():
+            return [commits.read_sealed(run / LOOK)]
+        return [look_at(json.loads(summary.read_bytes()))] if summary.exists() else []
+    except (DamagedRunError, ValueError, KeyError, TypeError, AttributeError):
         raise DamagedRunError(
-            f"{path} is damaged. Run probekit analyze on the run first."
+            f"The record of the last analysis of {run} is damaged. Run probekit analyze on it."
         ) from None
-    return [sizes | {"verdicts": verdicts}]
+
+
+def joined_labels(first: Json | None, second: Json | None) -> Json | None:
+    """The record of the labels of two sets of texts together. Unlike labels are refused."""
+    if first == second:
+        return first
+    if first and second and first.keys() == second.keys():
+        if "classes" in first:
+            return {"classes": sorted({*first["classes"], *second["classes"]})}
+        if "lowest" in first:
+            ends = [*first.values(), *second.values()]
+            return {"lowest": min(ends), "highest": max(ends)}
+    raise InputError(
+        f"The labels {first} and {second} do not mean the same. Give all texts the same kind of "
+        "label, and the same --positive-label."
+    )

@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 from probekit.errors import DamagedRunError
 from probekit.records import Json
 from probekit.store import commits
+from probekit.store.folder import store_files
 from probekit.study.store import tables
 
 FOLDER = "references"
@@ -72,6 +73,10 @@ def read_plans(run: Path, data_digest: str) -> Json:
     marker = run / FOLDER / PLANS
     plans = commits.read_sealed(marker) if marker.exists() else {}
     return {kind: plan for kind, plan in plans.items() if plan["data"] == data_digest}
+
+
+def write_plans(run: Path, plans: Json) -> None:
+    store_files(run, {f"{FOLDER}/{PLANS}": commits.sealed(plans)})
 
 
 def part(run: Path, plan: dict[str, object], index: int) -> tuple[Path, str]:

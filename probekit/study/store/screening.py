@@ -10,7 +10,7 @@ import pandas as pd
 
 from probekit.errors import DamagedRunError
 from probekit.store import commits
-from probekit.store.folder import RunFolder
+from probekit.store.folder import RunFolder, store_files
 
 FILE = "screening.json"
 
@@ -41,7 +41,7 @@ def decisions(folder: RunFolder, screened: Iterable[str]) -> dict[str, bool]:
 
 
 def write_passed(folder: RunFolder, shards: dict[str, int]) -> None:
-    commits.write_sealed(folder.path / FILE, {"owner": folder.identity, "shards": shards})
+    store_files(folder.path, {FILE: commits.sealed({"owner": folder.identity, "shards": shards})})
 
 
 def read_passed(folder: RunFolder) -> dict[str, int]:

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from probekit.records import Action, Json, Rollout, Sequel, State, ToolCall
+from probekit.store.atomic import write_bytes
 
 READ_ROLES = ("main", "twin")
 """The roles of prompts whose hidden states are stored. The others are screening and removed."""
@@ -47,10 +48,14 @@ ROLLOUTS = pa.schema(
 LABELS = pa.schema({"outcome": pa.string(), "eligible": pa.bool_()})
 
 
-def write_table(path: Path, rows: Sequence[Mapping[str, Any]], schema: pa.Schema) -> None:
-    sink = pa.BufferOutputStream()  # Python's own write reports a full disk with its errno
+def table_bytes(rows: Sequence[Mapping[str, Any]], schema: pa.Schema) -> bytes:
+    sink = pa.BufferOutputStream()
     pq.write_table(pa.Table.from_pylist(rows, schema), sink, compression="zstd")
-    path.write_bytes(sink.getvalue())
+    return bytes(sink.getvalue())
+
+
+def write_table(path: Path, rows: Sequence[Mapping[str, Any]], schema: pa.Schema) -> None:
+    write_bytes(path, table_bytes(rows, schema))
 
 
 def read_table(path: Path) -> pd.DataFrame:
@@ -63,8 +68,8 @@ def read_table(path: Path) -> pd.DataFrame:
     return frame
 
 
-def write_states(path: Path, states: Iterable[State]) -> None:
-    path.write_text("".join(json.dumps(state.to_json()) + "\n" for state in states), "utf-8")
+def states_bytes(states: Iterable[State]) -> bytes:
+    return "".join(json.dumps(state.to_json()) + "\n" for state in states).encode()
 
 
 def read_states(path: Path) -> dict[str, State]:

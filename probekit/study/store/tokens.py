@@ -1,7 +1,7 @@
 """What was sampled, without the hidden states: enough to rebuild a run by replaying it.
 
-A token export grows by small files that never change, so it suits version control. Its index is
-written last, and readers open only what the index lists.
+A token export grows by small files that never change, so it suits version control. Readers open
+only what its index lists.
 """
 
 import hashlib
@@ -14,8 +14,8 @@ import pyarrow.parquet as pq
 
 from probekit.errors import DamagedRunError, InputError
 from probekit.records import Json, State
-from probekit.store import commits, contents
-from probekit.store.atomic import write_bytes
+from probekit.store import commits, outputs, transactions
+from probekit.store.commits import INDEX
 from probekit.store.folder import MANIFEST, RunFolder, check_version
 from probekit.study.store import plan, references, screening, tables
 from probekit.study.store.capture import read_inputs
@@ -23,7 +23,7 @@ from probekit.study.store.exported import compact
 from probekit.study.store.reader import StoredRun
 
 FORMAT_VERSION = 1
-INDEX, LABELS = "tokens.json", "labels.parquet"
+LABELS = "labels.parquet"
 _ROLE = pa.field("role", pa.string())
 _PLACE = pa.schema([_ROLE, *map(tables.ROLLOUTS.field, ("state", "layout", "index"))])
 _ROLLOUTS = pa.schema([_ROLE, pa.field("prompt", pa.string()), *tables.ROLLOUTS])
@@ -49,12 +49,14 @@ class Sampled:
     path: Path
     about: Json = field(default_factory=dict)
     """The run's ``manifest``, its ``states`` and those of the ``removed`` control, which states
-    passed its ``screening``, its ``looks``, and the record of its ``labels``."""
+    passed its ``screening``, its ``looks``, the record of its ``labels``, and the ``shards`` of
+    a merged run."""
     rollouts: dict[Key, Json] = field(default_factory=dict)
     branches: references.Known = field(default_factory=dict)
 
 
 def is_token_export(path: Path) -> bool:
+    transactions.recover(path)
     return (path / INDEX).is_file()
 
 
@@ -91,8 +93,8 @@ def _read_export(path: Path) -> Sampled:
     about = read_index(path)
     # The labels are for people to read: a replay labels the actions itself.
     needed = {name: entry for name, entry in about["files"].items() if name != LABELS}
-    for problem in contents.problems(path, needed).values():
-        raise DamagedRunError(f"{problem}. Restore it from a copy.")
+    if found := commits.problems(path, needed):
+        raise DamagedRunError(f"{commits.sentences(path, found)[0]}. Restore it from a copy.")
     sampled = Sampled(path, about)
     for name in needed:
         rows = pq.read_table(path / name).to_pylist()
@@ -104,42 +106,57 @@ def _read_export(path: Path) -> Sampled:
 
 
 class TokenExport:
-    """Brings an export up to date with its run. It takes no lock, and only reads the run."""
+    """Brings an export up to date with its run, which it only reads. The caller holds its lock."""
 
-    def __init__(self, out: Path) -> None:
+    def __init__(self, out: Path, *, force: bool = False) -> None:
         self.sampled = _read_export(out) if is_token_export(out) else Sampled(out)
-        if not self.sampled.about and out.exists() and (out.is_file() or any(out.glob("[!.]*"))):
-            raise InputError(f"{out} exists and is not a token export. Name a new folder.")
-        self._out, self._done = out, set[str]()
+        self._out, self._force, self._done = out, force, set[str]()
         self._files: Json = dict(self.sampled.about.get("files", {}))
+        self._stale: Json = {}
         self._labels: dict[Key, Json] = {}
-        if LABELS in self._files and not contents.problems(out, {LABELS: self._files[LABELS]}):
+        if LABELS in self._files and not commits.problems(out, {LABELS: self._files[LABELS]}):
             self._labels = {key_of(row): row for row in pq.read_table(out / LABELS).to_pylist()}
+
+    def start_over(self) -> None:
+        """Let the next update replace all that the export holds."""
+        self.sampled, self._labels = Sampled(self._out), {}
+        self._stale, self._files = self._files, {}
 
     def update(self, folder: RunFolder, rule: tuple[str, Labeller] | None = None) -> None:
         """``rule`` labels the rollouts for as long as the run has no labels of its own."""
-        require_sampled(folder.manifest, folder.path)
         states, prompts = _inputs(folder)
         before, about = self.sampled.about, _about(folder, prompts)
-        if not before:
-            self._write_index(about | {"labels": {}})
-        elif not set(before["states"]) <= set(about["states"]):
-            raise self._other_run(folder, "states that it lacks")
-        new = dict(self._new_rollouts(folder, prompts))
-        for name, rows in new.items():
-            self._add("rollouts", rows, _ROLLOUTS)
+        if before and (
+            not set(before["states"]) <= set(about["states"])
+            or before["manifest"]["settings"]["rollouts"] > folder.manifest["settings"]["rollouts"]
+        ):
+            raise self._other_run(folder, "states or rollouts that it lacks")
+        files: dict[str, bytes] = {}
+        for owner, rows in dict(self._new_rollouts(folder, prompts)).items():
+            files |= _part("rollouts", rows, _ROLLOUTS)
             self.sampled.rollouts |= {key_of(row): row for row in rows}
-            self._done.add(name)
+            self._done.add(owner)
         known = references.read_known(folder.path, self._done)
         fresh = {key: rows for key, rows in known.items() if key not in self.sampled.branches}
-        self._add(
-            references.FOLDER, [r for rows in fresh.values() for r in rows], references.BRANCHES
-        )
+        branches = [row for rows in fresh.values() for row in rows]
+        files |= _part(references.FOLDER, branches, references.BRANCHES)
         self.sampled.branches |= fresh
         about["labels"] = self._label(folder, states, rule)
+        files[LABELS] = compact(pa.Table.from_pylist(list(self._labels.values()), _LABELS))
         about["screening"] = before.get("screening", {}) | about["screening"]
         about["looks"] = plan.with_looks(about["looks"], before.get("looks", ()))
-        self._write_index(about)
+        about["earlier_labels"] = _earlier_lists(before, about["labels"])
+        self._write(files, about | {"run": outputs.run_id(folder.path)})
+
+    def _write(self, files: dict[str, bytes], about: Json) -> None:
+        listed = self._files | commits.entries(files)
+        self.sampled.about = about | {"format_version": FORMAT_VERSION, "files": listed}
+        # What the index lists is ours to write again, also if it has been damaged.
+        again = {name: data for name, data in files.items() if name in self._files}
+        new = {name: data for name, data in files.items() if name not in again}
+        index = {INDEX: commits.sealed(self.sampled.about)}
+        outputs.replace_own(self._out, new, again | index, self._stale, self._force)
+        self._files, self._stale = listed, {}
 
     def _new_rollouts(self, folder: RunFolder, prompts: Json) -> Iterator[tuple[str, list[Json]]]:
         held = self.sampled.rollouts
@@ -167,8 +184,8 @@ class TokenExport:
     def _label(
         self, folder: RunFolder, states: dict[str, State], rule: tuple[str, Labeller] | None
     ) -> Json:
-        """Write the labels, and return the record of their rule."""
-        record: Json = self.sampled.about["labels"]
+        """Bring the labels up to date, and return the record of their rule."""
+        record: Json = self.sampled.about.get("labels", {})
         try:
             run = StoredRun(folder)
             stored, record = run.label_rows(), run.rule_record
@@ -184,21 +201,22 @@ class TokenExport:
                 for key, row in self.sampled.rollouts.items():
                     if key not in self._labels:
                         self._labels[key] = row | rule[1](row, states[row["state"]])
-        rows = list(self._labels.values())
-        write_bytes(self._out / LABELS, compact(pa.Table.from_pylist(rows, _LABELS)))
-        self._files[LABELS] = commits.entry_of(self._out / LABELS)
         return {key: value for key, value in record.items() if key != "code_files"}
 
-    def _add(self, kind: str, rows: list[Json], schema: pa.Schema) -> None:
-        if rows:
-            data = compact(pa.Table.from_pylist(rows, schema))
-            name = f"{kind}/{hashlib.sha256(data).hexdigest()[:16]}.parquet"
-            write_bytes(self._out / name, data)
-            self._files[name] = commits.entry_of(self._out / name)
 
-    def _write_index(self, about: Json) -> None:
-        self.sampled.about = about | {"format_version": FORMAT_VERSION, "files": self._files}
-        commits.write_sealed(self._out / INDEX, self.sampled.about)
+def _part(kind: str, rows: list[Json], schema: pa.Schema) -> dict[str, bytes]:
+    """A file that is named after its content, unless there are no rows."""
+    if not rows:
+        return {}
+    data = compact(pa.Table.from_pylist(rows, schema))
+    return {f"{kind}/{hashlib.sha256(data).hexdigest()[:16]}.parquet": data}
+
+
+def _earlier_lists(before: Json, labels: Json) -> list[Json]:
+    """The records of the lists of labels that the export has held, which cannot be computed."""
+    earlier, last = before.get("earlier_labels", []), before.get("labels", {})
+    replaced = "listed" in last and last["listed"] != labels.get("listed")
+    return [*earlier, last] if replaced else list(earlier)
 
 
 def _inputs(folder: RunFolder) -> tuple[dict[str, State], Json]:
@@ -225,7 +243,18 @@ def _about(folder: RunFolder, prompts: Json) -> Json:
         "removed": sorted(prompts.get("removed", ())),
         "screening": screening.decisions(folder, prompts.get("screening", ())),
         "looks": plan.looks_of(folder),
+        "shards": _merged_shards(folder),
     }
+
+
+def _merged_shards(folder: RunFolder) -> list[Json]:
+    """No settings describe a merged run, whose states may each have any number of rollouts."""
+    if not folder.manifest.get("growth", {}).get("merged"):
+        return []
+    shards = folder.manifest["plan"]["shards"]
+    return [
+        {key: shard[key] for key in ("role", "states", "members", "settled")} for shard in shards
+    ]
 
 
 def _labels_record(run: Path) -> Json:

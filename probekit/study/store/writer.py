@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from probekit.records import Json, Rollout, State
 from probekit.store import commits
-from probekit.store.folder import RunFolder
+from probekit.store.folder import RunFolder, store_files
 from probekit.study.store import tables
 from probekit.study.store.hidden import Axis, Block, write_hidden
 
@@ -22,12 +22,12 @@ class ShardData:
 def write_inputs(run: RunFolder, states: Iterable[State], prompts: Sequence[Json]) -> None:
     """Commit the states and prompts, unless they are already there and sound."""
     folder, owner = run.inputs
-    if commits.is_sound(folder, owner):
-        return
-    commits.discard(folder)
-    with commits.committing(folder, owner) as scratch:
-        tables.write_states(scratch / "states.jsonl", states)
-        tables.write_table(scratch / "prompts.parquet", prompts, tables.PROMPTS)
+    if not commits.is_sound(folder, owner):
+        files = {
+            "states.jsonl": tables.states_bytes(states),
+            "prompts.parquet": tables.table_bytes(prompts, tables.PROMPTS),
+        }
+        _store(run, folder.name, files, commits.record_of(files, owner))
 
 
 def write_shard(run: RunFolder, index: int, data: ShardData) -> None:
@@ -43,8 +43,12 @@ def write_labels(run: RunFolder, owner: str, rule: Json, labels: Mapping[str, li
 
     ``rule`` is what their record says of the rule.
     """
-    folder = run.path / "labels"
-    commits.discard(folder)
-    with commits.committing(folder, owner, rule) as scratch:
-        for name, rows in labels.items():
-            tables.write_table(scratch / f"{name}.parquet", rows, tables.LABELS)
+    files = {
+        f"{name}.parquet": tables.table_bytes(rows, tables.LABELS) for name, rows in labels.items()
+    }
+    _store(run, "labels", files, commits.record_of(files, owner, rule))
+
+
+def _store(run: RunFolder, folder: str, files: dict[str, bytes], record: bytes) -> None:
+    files = files | {commits.RECORD: record}
+    store_files(run.path, {f"{folder}/{name}": data for name, data in files.items()})

@@ -76,7 +76,7 @@ def test_a_filtering_server_is_told_apart(tmp_path, capsys):
     place = {"file": "s.py", "handler": "read_note", "line": 3, "claim": "A claim."}
     (findings := tmp_path / "f.json").write_text(json.dumps([place | each for each in claims]))
     own = {"server": shlex.join(COMMAND), "source": SOURCE, "findings": findings}
-    stress.platform.run(as_json=True, root=tmp_path, **own, **NAMES)
+    stress.platform.run(as_json=True, force=False, root=tmp_path, **own, **NAMES)
 
     results = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
     assert lost(results) == FILTERED
