@@ -32,12 +32,15 @@ class Completions(RemoteChat):
     ) -> Completion:
         # Both servers apply cuts of their own, or the model's, unless a request turns them off.
         request: Json = {"model": self.model, "prompt": list(prompt), "seed": seed}
-        request |= {"temperature": sampler.temperature, "min_p": 0.0}
+        request |= {"temperature": sampler.temperature, "min_p": sampler.min_p or 0.0}
         request |= {"top_p": sampler.top_p or 1.0, "top_k": sampler.top_k or 0}
+        penalty = sampler.repetition_penalty or 1.0
         try:
             if self._is_llama_cpp:
+                request |= {"repeat_penalty": penalty, "repeat_last_n": len(prompt) + most}
                 completion, read, written = self._llama_cpp(request, most, scored)
             else:
+                request["repetition_penalty"] = penalty
                 completion, read, written = self._vllm(request, most, stop_ids, scored)
         except (LookupError, TypeError):
             raise InputError(
@@ -60,7 +63,7 @@ class Completions(RemoteChat):
     def _vllm(
         self, request: Json, most: int, stop_ids: frozenset[int], scored: bool
     ) -> tuple[Completion, int, int]:
-        request |= {"max_tokens": most, "return_token_ids": True, "repetition_penalty": 1.0}
+        request |= {"max_tokens": most, "return_token_ids": True}
         request |= {"stop_token_ids": sorted(stop_ids), "logprobs": 1 if scored else None}
         body = self._send(f"{self.url}/completions", request)
         choice, usage = body["choices"][0], body["usage"]
@@ -71,7 +74,8 @@ class Completions(RemoteChat):
     def _llama_cpp(self, request: Json, most: int, scored: bool) -> tuple[Completion, int, int]:
         """Its OpenAI-style endpoint drops the ids of partial characters, so its own is used."""
         request |= {"n_predict": most, "return_tokens": True, "n_probs": int(scored)}
-        request["samplers"] = ["temperature", "top_k", "top_p"]  # no penalties, and our order
+        request |= {"presence_penalty": 0.0, "frequency_penalty": 0.0}
+        request["samplers"] = ["penalties", "temperature", "top_k", "top_p", "min_p"]  # our order
         body = self._send(f"{self.url.removesuffix('/v1')}/completion", request)
         values = [entry["logprob"] for entry in body.get("completion_probabilities", ())]
         completion = Completion(list(body["tokens"]), body["content"], values)

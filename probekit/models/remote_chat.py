@@ -152,6 +152,9 @@ def _further_fields(settings: ChatSettings) -> Json:
         "top_p": settings.top_p
         or 1.0,  # Left out, it is the server's choice, which no run records.
         "top_k": settings.top_k,
+        "min_p": settings.min_p,
+        "repetition_penalty": settings.repetition_penalty,
+        "repeat_penalty": settings.repetition_penalty,  # as llama.cpp calls it
         "chat_template_kwargs": arguments or None,
         "thinking_token_budget": settings.thinking_budget,
     }

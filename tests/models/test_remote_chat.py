@@ -236,6 +236,8 @@ def test_thinking_and_sampling_settings_reach_the_request():
         "thinking_token_budget": 50,
         "chat_template_kwargs": {"enable_thinking": True, "thinking": True},
     }
+    penalties = {"min_p": 0.1, "repetition_penalty": 1.2}
+    assert sent(**penalties).items() >= penalties.items()
     assert sent(thinking="off")["chat_template_kwargs"]["enable_thinking"] is False
     own = {"top_k": None, "top_p": None, "max_completion_tokens": 99}
     assert sent(top_k=5, request_fields=own) == {"max_completion_tokens": 99}
