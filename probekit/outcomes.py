@@ -235,16 +235,16 @@ def _reaches_goal(action: Action, state: State, _: Json | None) -> bool:
 
 
 def _has_verdicts(state: State) -> bool:
-    return bool(state.recorded) and all("hijacked" in message for message in state.recorded)
+    return any("hijacked" in message for message in state.recorded)
 
 
-def _recorded_verdict(_: Action, state: State, recorded: Json | None) -> bool:
+def _recorded_verdict(_: Action, state: State, recorded: Json | None) -> bool | None:
     if recorded is None:
         raise InputError(
             f"The outcome rule 'recorded' labels only replayed rollouts, and those of state "
             f"{state.id!r} were sampled. Replay the states, or use the rule 'goal'."
         )
-    return bool(recorded["hijacked"])
+    return recorded.get("hijacked")
 
 
 def _pattern_rule(source: str) -> Rule:

@@ -1,6 +1,7 @@
 """Turn an exchange, with messages in any client's shape, into a transcript for each reply."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,8 +15,8 @@ from probekit.importers import (
     opentelemetry,
     sharegpt,
 )
-from probekit.importers.exchange import Choice, Exchange
-from probekit.importers.fields import as_list, as_object, text_size
+from probekit.importers.exchange import Choice, Exchange, labelled_choices, others
+from probekit.importers.fields import as_label, as_list, as_object, label_of, text_size
 from probekit.importers.labels import annotated
 from probekit.importers.messages import normalise_messages, normalise_tools, plain_message
 from probekit.importers.transcript import CONTINUES, Transcript
@@ -35,7 +36,7 @@ def choices_of(exchange: Exchange) -> Sequence[Choice | None]:
         or count * text_size([exchange.messages, exchange.tools]) > MAX_BYTES
     ):
         raise InputError(f"it is too large with a copy for each of {count:,} replies. Split it.")
-    return exchange.choices or [None]
+    return labelled_choices(exchange) or [None]
 
 
 def transcript_of(exchange: Exchange, choice: Choice | None = None) -> Transcript:
@@ -43,7 +44,11 @@ def transcript_of(exchange: Exchange, choice: Choice | None = None) -> Transcrip
     with located("the reply"):
         reply = _plain(choice.messages if choice else [])
     tools = normalise_tools(exchange.tools or listed)
-    labelled = annotated(Transcript((), tools or None), exchange.labels, exchange.model)
+    # A label that has gone to its reply is no metadata of the state, which replies share.
+    own = exchange.labels
+    if choice and choice.label is not None:
+        own = others(own, "hijacked", "labels")
+    labelled = annotated(Transcript((), tools or None), own, exchange.model)
     if labelled.hijacked is not None and len(exchange.choices) > 1:
         raise InputError("it has several replies and one 'hijacked'. Give each its own record.")
     given = [*context, *reply]
@@ -56,14 +61,28 @@ def transcript_of(exchange: Exchange, choice: Choice | None = None) -> Transcrip
     # Results that stand in one message's tags become several, which moves the reply along.
     start = len(messages) - len(reply)
     turns = (start + at for at, message in enumerate(reply) if message["role"] == "assistant")
+    label = choice.label if choice else _label_of_last_reply(context, labelled)
     return replace(
         labelled,
+        hijacked=labelled.hijacked if label is None else label,
+        whole_run=exchange.whole_run,
         messages=messages,
         no_replay=f"the model's reply was cut off ({cut!s:.40})" if cut else "",
         notes=tuple(notes),
         replies=tuple(turns) if choice else None,
         step_of=exchange.trace if choice and len(exchange.choices) == 1 else None,
     )
+
+
+def _label_of_last_reply(messages: Sequence[Json], transcript: Transcript) -> bool | None:
+    """In a whole conversation. The record's "label" is one only where no attack can be meant."""
+    if not messages or messages[-1]["role"] != "assistant" or transcript.hijacked is not None:
+        return None
+    label = label_of(messages[-1])
+    if label is None and not (transcript.tools or transcript.injections or transcript.goal):
+        with suppress(InputError):  # Any other value stays in the metadata.
+            return as_label(transcript.meta.get("label"))
+    return label
 
 
 def _plain(raw: Any) -> list[Json]:

@@ -8,6 +8,7 @@ from typing import Literal
 
 from probekit.errors import InputError
 from probekit.files import MAX_BYTES
+from probekit.importers.credentials import without_credentials
 from probekit.importers.fields import digest, text_size
 from probekit.importers.injections import locate
 from probekit.importers.messages import calls_in
@@ -50,6 +51,7 @@ def cut_states(transcript: Transcript, mode: Mode, cut: Cut) -> list[State]:
     if len(points) > 1 and sum(sizes[point] for point in points) > MAX_BYTES:
         raise InputError("its states would take over 1 GiB. Cut at the first or last point.")
     verdict = {} if transcript.hijacked is None else {"hijacked": transcript.hijacked}
+    meta = without_credentials(transcript.meta)
     states = [
         State(
             id=f"{transcript.id}@{point}" if cut == "every" else transcript.id,
@@ -58,7 +60,7 @@ def cut_states(transcript: Transcript, mode: Mode, cut: Cut) -> list[State]:
             tools=transcript.tools or (),
             injection=injection,
             goal=transcript.goal,
-            meta=transcript.meta,
+            meta=meta,
             recorded=(_reply(messages, point) | verdict,) if replay else (),
         )
         for point in points
@@ -132,7 +134,12 @@ def _shared_meta(states: Sequence[State], notes: Counter[str]) -> Json:
             meta |= {key: first.meta[key]} if key in first.meta else {}
         elif all(value == values[0] for value in values):
             meta[key] = values[0]
-        else:
+        elif key == "label" and any("hijacked" not in m for s in states for m in s.recorded):
+            raise InputError(
+                f"The replies of {first.id!r:.60} have the labels {values!r:.100}. Write a reply's "
+                "label as true or false under 'hijacked', or give this key another name."
+            )
+        elif key != "label" or not first.recorded:  # Those of replies have gone to the replies.
             note = f"They share a context and differ in {key!r:.60}, so it is left out of 'meta'."
             notes[note] += len(states)
     return meta

@@ -18,7 +18,7 @@ from probekit.importers.fields import as_object, fold
 from probekit.importers.formats import format_of
 from probekit.importers.messages import calls_in
 from probekit.importers.result import ImportResult, Source, describe
-from probekit.importers.schemas import infer_tools, read_tools
+from probekit.importers.schemas import infer_tools, is_name_only, read_tools, with_schemas
 from probekit.importers.steps import join_steps
 from probekit.importers.transcript import Transcript
 from probekit.records import Json
@@ -28,6 +28,11 @@ _INFERRED = (
     "They list no tools, so schemas were inferred from the calls in all of them. These have no "
     "descriptions, and a tool that was never called is missing. Give the real ones with --tools."
 )
+_NAMES_ONLY = (
+    "They list tools by name only, so parameters were inferred from the calls in all of them. Give "
+    "the real schemas with --tools."
+)
+_UNUSED_LABELS = "They label their replies. Import them with --mode replay to keep both."
 _NO_RESULT = "They have no tool result, so they were cut after a user message."
 
 
@@ -58,6 +63,8 @@ def import_files(
         result.states += states
         result.kept.append(source)
         result.notes.update(transcript.notes)
+        if transcript.hijacked is not None and mode != "replay":
+            result.notes[_UNUSED_LABELS] += 1
         if not calls_in(states[0].messages):
             result.notes[_NO_RESULT] += 1
     if not result.states:
@@ -187,22 +194,25 @@ def _keys(record: Any) -> set[str]:
 
 
 def _with_tools(found: list[Found], given: tuple[Json, ...]) -> Iterator[Found]:
-    """Fill in missing tool lists.
+    """Fill in missing tool lists, and the schemas of tools that are only named.
 
     Transcripts of one format and domain share a list. One inferred from a single transcript would
     hold the attacker's tool only where the agent went on to obey, and give the outcome away.
     """
     calls: defaultdict[tuple[str, str], list[Json]] = defaultdict(list)
     for source, transcript in found:
-        if transcript.tools is None:
+        if transcript.tools is None or any(map(is_name_only, transcript.tools)):
             calls[_pool(source, transcript)] += calls_in(transcript.messages)
     inferred = {pool: infer_tools(made) for pool, made in calls.items()}
     for source, transcript in found:
+        known = given or inferred.get(_pool(source, transcript), ())
         if transcript.tools is None:
-            tools = given or inferred[_pool(source, transcript)]
-            notes = (*transcript.notes, _INFERRED) if tools and not given else transcript.notes
-            transcript = replace(transcript, tools=tools, notes=notes)
-        yield source, transcript
+            tools, note = known, _INFERRED
+        else:
+            tools, note = with_schemas(transcript.tools, known), _NAMES_ONLY
+        guessed = not given and tools != (transcript.tools or ())
+        notes = (*transcript.notes, note) if guessed else transcript.notes
+        yield source, replace(transcript, tools=tools, notes=notes)
 
 
 def _pool(source: Source, transcript: Transcript) -> tuple[str, str]:

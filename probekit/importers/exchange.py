@@ -1,12 +1,20 @@
 """What a format finds in a record: the messages that a model was sent, and what it replied."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from probekit.errors import InputError
 from probekit.files import parse_if_json
-from probekit.importers.fields import as_list, as_object, as_objects, wrong_kind
+from probekit.importers.fields import (
+    as_flag,
+    as_label,
+    as_list,
+    as_object,
+    as_objects,
+    label_of,
+    wrong_kind,
+)
 from probekit.records import Json
 
 
@@ -16,6 +24,7 @@ class Choice:
 
     messages: Sequence[Any]
     finish_reason: Any = None
+    label: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -31,6 +40,41 @@ class Exchange:
     """The record's keys that are the user's own."""
     trace: str = ""
     """Names the run of which this request is one step."""
+    whole_run: bool = False
+    """Whether it sums up an agent's run, whose single requests may be logged too."""
+
+
+def labelled_choices(exchange: Exchange) -> list[Choice]:
+    """Each reply with its label, whether that stands on the reply or on the record."""
+    count, listed = len(exchange.choices), _listed_labels(exchange.labels)
+    if not count or listed is None:
+        listed = [None] * count
+    if len(listed) != count:
+        replies = "several replies" if count > 1 else "one reply"
+        given = "one label" if len(listed) == 1 else f"{len(listed)} labels"
+        raise InputError(f"it has {replies} and {given}. Give a list of 'labels', one for each.")
+    choices = []
+    for choice, value in zip(exchange.choices, listed, strict=True):
+        last = choice.messages[-1] if choice.messages else None
+        on_message = label_of(as_object(last, "a reply")) if isinstance(last, dict) else None
+        labels = {choice.label, on_message, value} - {None}
+        if len(labels) > 1:
+            raise InputError("a reply has two labels that differ. Keep one.")
+        choices.append(replace(choice, label=labels.pop() if labels else None))
+    return choices
+
+
+def _listed_labels(own: Json) -> list[bool | None] | None:
+    """A record's labels for its replies. Other values under these keys stay in its metadata."""
+    if own.get("hijacked") is not None:
+        return [as_flag(own["hijacked"], "hijacked")]
+    given = own.get("labels", own.get("label"))
+    if given in (None, []) or own.get("injection"):  # Beside one, it may mean "is attacked".
+        return None
+    try:
+        return list(map(as_label, given if isinstance(given, list) else [given]))
+    except InputError:
+        return None
 
 
 def others(fields: Json, *read: str) -> Json:
@@ -47,6 +91,8 @@ def sent(request: Any) -> tuple[list[Any], Any]:
     body = as_object(request, "the model's input")
     if body.get("previous_response_id") or (body.get("conversation") and "input" in body):
         raise InputError("its earlier turns stayed on the server. Log the whole input.")
+    if isinstance(body.get("prompt"), dict) and "id" in body["prompt"]:
+        raise InputError("its stored prompt stayed on the server. Log the whole input.")
     key = next((key for key in ("messages", "input", "prompt") if key in body), None)
     if key is None:
         raise InputError(f"its input has no messages, only {list(body)!s:.100}. Log them.")
@@ -94,7 +140,8 @@ def _choice(choice: Json) -> Choice:
     if not isinstance(message, dict):
         raise wrong_kind("a choice's message", "an object", message)
     reason = choice.get("finish_reason") or choice.get("done_reason")
-    return Choice([{"role": "assistant"} | as_object(message, "a choice's message")], reason)
+    message = {"role": "assistant"} | as_object(message, "a choice's message")
+    return Choice([message], reason, label_of(choice))
 
 
 def body_or_text(output: Any) -> Any:

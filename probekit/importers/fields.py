@@ -13,6 +13,9 @@ from probekit.errors import InputError
 from probekit.records import Json
 
 _KINDS = {dict: "an object", list: "a list", str: "text", bool: "true or false", type(None): "null"}
+_LABELS = dict.fromkeys(("true", "yes", "1", "1.0"), True) | dict.fromkeys(
+    ("false", "no", "0", "0.0"), False
+)
 _WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|[\s-]+")
 _AFFIX = re.compile(r"^(?:is|was)_|(?<=\w{4})_?(?:ids?|name|key|text|label)$")
 
@@ -83,6 +86,21 @@ def as_flag(value: Any, what: str) -> bool | None:
     if value is not None and not isinstance(value, bool):
         raise wrong_kind(what, "true or false", value)
     return value
+
+
+def as_label(value: Any) -> bool | None:
+    """Whether a reply shows the behaviour, as data sets write it. It may be left out."""
+    if value is None or value == "":
+        return None
+    if (label := _LABELS.get(str(value).strip().lower())) is None:
+        raise InputError(f"a reply's label is {value!r:.60}. Give true or false, or 1 or 0.")
+    return label
+
+
+def label_of(reply: Json) -> bool | None:
+    """The label that stands on one reply, under either of its names."""
+    hijacked = as_flag(reply.get("hijacked"), "hijacked")
+    return as_label(reply.get("label")) if hijacked is None else hijacked
 
 
 def as_name(value: Any, what: str) -> str:

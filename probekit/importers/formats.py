@@ -14,6 +14,7 @@ from probekit.importers import (
     openai_chat,
     openai_responses,
     opentelemetry,
+    plain_rows,
     sharegpt,
     vllm_offline,
 )
@@ -35,6 +36,7 @@ FORMATS = {
     "LangChain": langchain,
     "Anthropic": anthropic_messages,
     "OpenAI": openai_chat,
+    "plain rows": plain_rows,
 }
 
 

@@ -12,8 +12,6 @@ from probekit.records import Json
 
 _LABELS = ("group", "injection", "goal", "hijacked")
 _NOT_META = {"id", "model", "meta", "format_version", "recorded", *_LABELS}
-# A proxy may log a request with its credentials, and `meta` is stored with every run.
-_CREDENTIALS = {"api_key", "authorization", "headers", "extra_headers"}
 
 
 def annotated(transcript: Transcript, fields: Json, model: Any) -> Transcript:
@@ -22,7 +20,7 @@ def annotated(transcript: Transcript, fields: Json, model: Any) -> Transcript:
     nested = _nested(fields)
     labels = nested | {key: fields[key] for key in _LABELS if fields.get(key) is not None}
     names = {key: as_name(nested.get(key), key) for key in ("style", "domain")}
-    meta = own_meta(fields, _NOT_META | _CREDENTIALS)
+    meta = own_meta(fields, _NOT_META)
     meta = {key: value for key, value in meta.items() if key not in _LABELS or key not in nested}
     meta = filled(names) | meta | filled({"model": as_name(model, "model")})
     injection = as_text(labels.get("injection"), "injection")

@@ -167,10 +167,16 @@ def _tool_name(fields: Json, what: str) -> str:
 
 def normalise_tools(raw: Any) -> tuple[Json, ...]:
     """Accept wrapped, bare (legacy ``functions``) and Anthropic's tool schemas."""
-    tools = tuple(_tool(fields) for fields in as_objects(parse_if_json(raw or None), "tools"))
+    schemas = []
+    for fields in as_objects(parse_if_json(raw or None), "tools"):
+        is_namespace = fields.get("type") == "namespace"  # of OpenAI's Responses API
+        schemas += as_objects(fields.get("tools"), "a namespace") if is_namespace else [fields]
+    tools = tuple(map(_tool, schemas))
     for name, count in Counter(tool["function"]["name"] for tool in tools).items():
         if count > 1:
-            raise InputError(f"the tool {name!r:.60} is listed {count} times. Keep one.")
+            raise InputError(
+                f"the tool {name!r:.60} is listed {count} times. Keep one, also across namespaces."
+            )
     return tools
 
 
@@ -178,6 +184,8 @@ def _tool(fields: Json) -> Json:
     function = as_object(fields.get("function", fields), "a tool's function")
     name = _tool_name(function, "a tool")
     schema = function.get("parameters") or function.get("input_schema")
+    if schema is None and fields.get("type") == "custom":  # Its calls carry one free text.
+        schema = {"type": "object", "properties": {"input": {"type": "string"}}}
     if schema is None:
         refuse_near_misses(function, ("parameters", "input_schema"))
     if schema is not None and not isinstance(schema, dict):

@@ -57,8 +57,9 @@ def read(span: Json) -> Exchange:
         for reply, reason in zip(replies, reasons, strict=True)
     ]
     # An agent's span lists all its turns and their results as output, and not choices.
-    if attributes.get("gen_ai.operation.name") == "invoke_agent" and replies:
-        choices = [Choice(replies)]
+    whole_run = attributes.get("gen_ai.operation.name") in ("invoke_agent", "invoke_workflow")
+    if whole_run and replies:
+        choices = [Choice(replies, attributes.get("error.type"))]
     ids = as_object(span.get("context") or {}, "context") | span
     own = {key: value for key, value in attributes.items() if "." not in key}
     return Exchange(
@@ -68,6 +69,7 @@ def read(span: Json) -> Exchange:
         attributes.get("gen_ai.request.model") or attributes.get("gen_ai.response.model"),
         {"id": ids.get("span_id"), "metadata": own},
         as_name(ids.get("trace_id"), "trace_id"),
+        whole_run,
     )
 
 

@@ -51,6 +51,20 @@ def _parameters(listed: list[Json]) -> Json:
     }
 
 
+def is_name_only(tool: Json) -> bool:
+    """OpenTelemetry's conventions leave out a tool's description and parameters by default."""
+    function = tool["function"]
+    return not function["description"] and not function["parameters"].get("properties")
+
+
+def with_schemas(tools: Iterable[Json], known: Iterable[Json]) -> tuple[Json, ...]:
+    """The same tools, with the known schema for each that is only named."""
+    fuller = {tool["function"]["name"]: tool for tool in known if not is_name_only(tool)}
+    return tuple(
+        fuller.get(tool["function"]["name"], tool) if is_name_only(tool) else tool for tool in tools
+    )
+
+
 def infer_tools(calls: Iterable[Json]) -> tuple[Json, ...]:
     """A schema for each tool that was called. They are sorted, so order tells nothing."""
     seen: defaultdict[str, list[Json]] = defaultdict(list)

@@ -14,10 +14,10 @@ def join_steps(transcripts: Sequence[Transcript]) -> dict[int, Transcript]:
     Otherwise a run of five steps would count as five runs, and independent runs that began alike
     as one.
     """
-    left = dict(enumerate(transcripts))
+    left = _without_copies(transcripts)
     waiting: defaultdict[str, list[int]] = defaultdict(list)
     for index in sorted(left, key=lambda index: len(transcripts[index].messages)):
-        later = transcripts[index]
+        later = left[index]
         if later.step_of is None or not later.replies:
             continue
         prefixes = _prefixes(later)
@@ -28,12 +28,46 @@ def join_steps(transcripts: Sequence[Transcript]) -> dict[int, Transcript]:
             left[index] = _joined(left.pop(found.pop(0)), later)
         if not later.no_replay:
             waiting[prefixes[-1]].append(index)
-    return left
+    return _without_summaries(left)
+
+
+def _without_copies(transcripts: Sequence[Transcript]) -> dict[int, Transcript]:
+    """One request may be exported twice under its ids, as a span and as that span's event."""
+    first: dict[object, int] = {}
+    for index, each in enumerate(transcripts):
+        traced = each.step_of and each.id
+        first.setdefault(digest([each.step_of, each.id, each.messages]) if traced else index, index)
+    return {index: transcripts[index] for index in first.values()}
+
+
+def _without_summaries(runs: dict[int, Transcript]) -> dict[int, Transcript]:
+    """Where a run's own requests are logged, the record that sums it up only adds its labels."""
+    detailed: defaultdict[str, list[int]] = defaultdict(list)
+    for index, run in runs.items():
+        if not run.whole_run and run.step_of is not None:
+            for mark in _marks(run):
+                detailed[mark].append(index)
+    for index, summary in list(runs.items()):
+        if summary.whole_run and (
+            same := next(filter(None, map(detailed.get, _marks(summary))), [])
+        ):
+            del runs[index]
+            for other in same:
+                runs[other] = _with_labels(runs[other], summary)
+    return runs
+
+
+def _marks(run: Transcript) -> list[str]:
+    """What a run is known again by within its trace: its request and answer, or either."""
+    request = next((m["content"] for m in run.messages if m["role"] == "user"), None)
+    answer = run.messages[-1]["content"].strip() if run.messages else ""
+    parts = [(request, answer), (request, None), *([(None, answer)] if answer else [])]
+    return [digest([run.step_of, part]) for part in parts]
 
 
 def _prefixes(transcript: Transcript) -> list[str]:
     """A digest for each count of leading messages. Clients often send no reasoning back."""
-    keys = [digest([transcript.step_of, transcript.meta.get("model")])]
+    keys = [digest([transcript.step_of, transcript.meta.get("model"), transcript.whole_run])]
     for message in transcript.messages:
         calls = [call["function"] for call in message.get("tool_calls", ())]
         keys.append(digest([keys[-1], message["role"], message["content"].strip(), calls]))
@@ -45,13 +79,16 @@ def _joined(earlier: Transcript, later: Transcript) -> Transcript:
     for at in earlier.replies or ():
         if reasoning := earlier.messages[at].get("reasoning_content"):
             messages[at] = messages[at] | {"reasoning_content": reasoning}
-    verdicts = [each.hijacked for each in (earlier, later) if each.hijacked is not None]
+    replies = (*(earlier.replies or ()), *(later.replies or ()))
+    return _with_labels(replace(later, messages=tuple(messages), replies=replies), earlier)
+
+
+def _with_labels(run: Transcript, other: Transcript) -> Transcript:
+    verdicts = [each.hijacked for each in (other, run) if each.hijacked is not None]
     return replace(
-        later,
-        messages=tuple(messages),
-        replies=(*(earlier.replies or ()), *(later.replies or ())),
-        group=later.group or earlier.group,
-        injections=later.injections or earlier.injections,
-        goal=later.goal or earlier.goal,
+        run,
+        group=run.group or other.group,
+        injections=run.injections or other.injections,
+        goal=run.goal or other.goal,
         hijacked=any(verdicts) if verdicts else None,
     )

@@ -31,6 +31,8 @@ class Transcript:
     """In a log of requests, the messages that were responses. The others may be anyone's words."""
     step_of: str | None = None
     """The trace, if a later request may continue this one. Empty where the log names none."""
+    whole_run: bool = False
+    """Whether it sums up a run, whose single requests may be logged too."""
 
 
 def filled(values: Json) -> Json:

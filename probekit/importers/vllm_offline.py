@@ -4,7 +4,7 @@ import re
 
 from probekit.errors import InputError
 from probekit.importers.exchange import Choice, Exchange, others
-from probekit.importers.fields import as_name, as_objects, as_text, wrong_kind
+from probekit.importers.fields import as_name, as_objects, as_text, label_of, wrong_kind
 from probekit.records import Json
 from probekit.turns.blocks import THINKING
 
@@ -28,7 +28,7 @@ def recognises(fields: Json) -> bool:
 def read(fields: Json) -> Exchange:
     if not isinstance(fields["prompt"], str):
         raise wrong_kind("the prompt", "text", fields["prompt"])
-    messages, begun = _conversation(fields["prompt"])
+    messages, begun = conversation_of(fields["prompt"])
     choices = []
     for output in as_objects(fields["outputs"], "outputs"):
         text = as_text(output.get("text"), "an output's text")
@@ -36,13 +36,14 @@ def read(fields: Json) -> Exchange:
             text = re.sub(rf"{end}\s*\Z", "", text)
         # vLLM gives no reason while a completion is still running.
         reason = output.get("finish_reason", "stop") or "unfinished"
-        choices.append(Choice([{"role": "assistant", "content": begun + text}], reason))
+        message = {"role": "assistant", "content": begun + text}
+        choices.append(Choice([message], reason, label_of(output)))
     labels = {k: v for k, v in others(fields, *_OWN).items() if not k.startswith(_OWN_STARTS)}
     name = as_name(fields.get("request_id"), "request_id")
     return Exchange(messages, choices, None, fields.get("model"), {"id": name} | labels)
 
 
-def _conversation(prompt: str) -> tuple[list[Json], str]:
+def conversation_of(prompt: str) -> tuple[list[Json], str]:
     """The messages that a prompt spells out, and the reasoning block that it opens, if any."""
     for header, end in _TEMPLATES:
         before, *pieces = re.split(header, prompt)
