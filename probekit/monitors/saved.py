@@ -110,15 +110,20 @@ class SavedProbe:
             raise InputError("This probe was trained on bare texts. Give only strings.")
         loaded, record = described(model, int8=self.model.get("dtype") == "int8")
         self.check({"model": record, "settings": {}})
+        pooling = self.capture["pooling"]
+        # A probe of release 0.2.0 was trained with the first token in its pool.
+        pools_all = pooling != "last" and not self.training.get("skips_first_token")
         hidden = activations(
             loaded,
             [text.strip() for text in given],
             tokenizer or tokenizer_of(model),
             [self.layer],
-            self.capture["pooling"],
+            "none" if pools_all else pooling,
             site=self.capture["site"],
             split_special_tokens=self.training.get("control_tokens") != "control",
         )
+        if pools_all:
+            hidden = np.stack([getattr(tokens, pooling)(axis=0) for tokens in hidden])
         return self.score(hidden[:, 0])
 
     @property
