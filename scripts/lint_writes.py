@@ -12,7 +12,7 @@ from pathlib import Path
 PACKAGE = Path(__file__).parents[1] / "probekit"
 ALWAYS = {"write_text", "write_bytes", "touch", "unlink", "rmdir", "symlink_to", "hardlink_to"}
 WITH_ONE_ARGUMENT = {"rename", "replace"}
-"""Those of a string take two arguments, and those of a table name theirs."""
+"""Those of a string take two arguments, and those of a table return their result."""
 WITH_A_PATH = {"to_csv", "to_json", "to_parquet", "to_pickle", "savefig", "tofile"}
 """These may also fill a buffer, or return their text."""
 _WRITING_MODE = re.compile(r"[bt]?([wax]|r[bt]?\+)[bt+]*")
@@ -22,12 +22,13 @@ def writes(source: str) -> Iterator[tuple[int, str]]:
     """The line and name of each call that writes, renames or deletes."""
     tree = ast.parse(source)
     buffers = set(_buffers(tree))
+    statements = {node.value for node in ast.walk(tree) if isinstance(node, ast.Expr)}
     for node in ast.walk(tree):
-        if isinstance(node, ast.Call) and (name := _writer(node, buffers)):
+        if isinstance(node, ast.Call) and (name := _writer(node, buffers, node in statements)):
             yield node.lineno, name
 
 
-def _writer(call: ast.Call, buffers: set[str]) -> str | None:
+def _writer(call: ast.Call, buffers: set[str], unused: bool) -> str | None:
     name = ast.unparse(call.func).rpartition(".")[2]
     keywords = {keyword.arg: keyword.value for keyword in call.keywords}
     if name in ("open", "fdopen", "ZipFile"):
@@ -39,14 +40,15 @@ def _writer(call: ast.Call, buffers: set[str]) -> str | None:
     if name in WITH_ONE_ARGUMENT and "target" in keywords and not call.args:
         return name
     if name in WITH_ONE_ARGUMENT and len(call.args) == 1 and not keywords:
-        return None if _is_no_path(call.args[0]) else name
+        return name if unused or not _is_mapping(call.args[0]) else None
     if name in WITH_A_PATH and call.args and ast.unparse(call.args[0]) not in buffers:
         return name
     return name if name in ALWAYS else None
 
 
-def _is_no_path(node: ast.expr) -> bool:
-    return isinstance(node, ast.Dict | ast.DictComp) or ast.unparse(node) == "None"
+def _is_mapping(node: ast.expr) -> bool:
+    """Whether this could be what a table's method takes in place of a path."""
+    return isinstance(node, ast.Dict | ast.DictComp | ast.Call) or ast.unparse(node) == "None"
 
 
 def _buffers(tree: ast.AST) -> Iterator[str]:

@@ -15,7 +15,7 @@ from probekit.records import Json, State
 from probekit.store import commits
 from probekit.store.atomic import share
 from probekit.store.folder import FORMAT_VERSION, RunFolder, writing
-from probekit.store.outputs import new_folder
+from probekit.store.outputs import claiming, new_folder
 from probekit.study.analysis.stage import copy_settings
 from probekit.study.capture.labelling import CAPTURED_WITH, MEANING
 from probekit.study.capture.resuming import differences
@@ -39,8 +39,9 @@ def merge(paths: Sequence[Path], out: Path) -> None:
         _check(first, second)
     states = {name: state for run in runs for name, state in run.states.items()}
     manifest, prompts, sources = _plan(folders, states)
-    if _is_merge(out, manifest, runs):
-        return
+    with claiming(out):
+        if _is_merge(out, manifest, runs):
+            return
     with new_folder(out) as scratch, writing(scratch):
         folder = RunFolder.create(scratch, manifest)
         write_inputs(folder, states.values(), prompts)
