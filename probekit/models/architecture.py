@@ -20,6 +20,7 @@ _CHILDREN = {
     ),
     "mlp": ("mlp", "feed_forward", "ffn", "block_sparse_moe"),
 }
+_RECURRENT = ("linear_attention", "conv", "mamba")  # as `layer_types` calls such blocks
 
 
 def text_config(model: Any) -> Any:
@@ -37,16 +38,17 @@ def cache_name(model: Any) -> str:
 def site_paths(model: Any, site: str, layers: list[int]) -> list[str]:
     """Dotted paths of the token embedding, and of the modules whose outputs are the sites."""
     names = {module: name for name, module in model.named_modules()}
-    count = text_config(model).num_hidden_layers
-    stacks = [
-        stack
-        for stack in model.get_decoder().modules()
-        if isinstance(stack, nn.ModuleList) and len(stack) == count
-    ]
-    if not stacks:
-        raise InputError(f"Cannot find the {count} blocks of this {type(model).__name__}.")
-    modules = [model.get_input_embeddings(), *(_site(stacks[0], i, site) for i in layers)]
+    blocks = _blocks(model)
+    modules = [model.get_input_embeddings(), *(_site(blocks, i, site) for i in layers)]
     return [names[module] for module in modules]
+
+
+def _blocks(model: Any) -> nn.ModuleList:
+    count = text_config(model).num_hidden_layers
+    for stack in model.get_decoder().modules():
+        if isinstance(stack, nn.ModuleList) and len(stack) == count:
+            return stack
+    raise InputError(f"Cannot find the {count} blocks of this {type(model).__name__}.")
 
 
 def _site(blocks: nn.ModuleList, layer: int, site: str) -> nn.Module:
@@ -81,6 +83,35 @@ def attention_windows(config: Any) -> list[int | None] | str:
     if others := sorted(set(kinds) - set(windows)):
         return f"it has {others[0]} layers"
     return [windows[kind] for kind in kinds]
+
+
+def recurrent_mixers(model: Any) -> dict[int, nn.Module]:
+    """By block, the modules that carry a state from token to token. Each has a convolution."""
+    kinds = getattr(text_config(model), "layer_types", None) or ()
+    return {
+        layer: module
+        for layer, kind in enumerate(kinds)
+        if kind in _RECURRENT
+        for module in _blocks(model)[layer].children()
+        if any(isinstance(child, nn.Conv1d) for child in module.children())
+    }
+
+
+def shared_windows(model: Any) -> list[int | None] | str:
+    """Each attention block's sliding window, or the reason why the blocks cannot share a cache."""
+    config = text_config(model)
+    window = getattr(config, "sliding_window", None) or None
+    kinds = getattr(config, "layer_types", None)
+    if not kinds:
+        return [window] * int(config.num_hidden_layers)
+    windows = {"full_attention": None, "sliding_attention": window}
+    mixers = recurrent_mixers(model)
+    others = {kind for layer, kind in enumerate(kinds) if layer not in mixers}
+    if unknown := sorted(others - {*windows, "mlp", "moe"}):
+        return f"it has {unknown[0]} layers"
+    if mixers and not all(weight.is_cpu for weight in model.parameters()):
+        return "its recurrent layers share a batch on a CPU only"
+    return [windows[kind] for kind in kinds if kind in windows]
 
 
 def cache_values_per_token(config: Any) -> int:

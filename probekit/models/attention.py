@@ -5,8 +5,11 @@ large matrix with no padding. Only attention knows which token belongs where. A 
 attends to its prompt and to its own suffix separately, and the two softmaxes are merged exactly.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any, Protocol
 
 import numpy as np
@@ -26,7 +29,26 @@ _SHORTEST_COMMON = 128  # tokens that all prompts must begin with, to be worth a
 _PART_COST = 3000  # on a CPU, one more part takes as long as this many pairs of a token and a key
 
 
+@dataclass(frozen=True)
+class Stretch:
+    """One sequence's tokens in a pass: a prompt's, or those of a rollout that follows it."""
+
+    rows: list[int]
+    start: int
+    """How many of the sequence's own tokens come first."""
+    prompt: int
+    slot: int
+    rollout: int | None = None
+    before: int = 0
+
+
 class Plan(Protocol):
+    @property
+    def stretches(self) -> list[Stretch]: ...
+
+    def store(self, layer: int, key: Packed, value: Packed) -> tuple[Cached, Cached]:
+        """Write the new keys and values, and return the cache that holds them."""
+
     def attend(self, layer: int, query: Packed, key: Packed, value: Packed, rules: Rules) -> Packed:
         """Store the new keys and values, and attend."""
 
@@ -63,23 +85,35 @@ class PromptPlan:
     def __init__(self, cache: PromptCache, pieces: Sequence[Piece], seen: dict[int, Rules]) -> None:
         self._cache, self._pieces, self._seen = cache, pieces, seen
         tokens = [np.arange(piece.stop - piece.start) for piece in pieces]
+        self._rows = [slice(*ends) for ends in pairwise(accumulate(map(len, tokens), initial=0))]
         self._parts = [
             Part(own, np.zeros_like(own), piece.start + own)
             for piece, own in zip(pieces, tokens, strict=True)
         ]
         self._merges = [Merge([part]) for part in self._parts]
 
-    def attend(self, layer: int, query: Packed, key: Packed, value: Packed, rules: Rules) -> Packed:
-        self._seen[layer] = rules
+    @cached_property
+    def stretches(self) -> list[Stretch]:
+        return [
+            Stretch(list(range(own.start, own.stop)), piece.start, piece.prompt, piece.prompt)
+            for piece, own in zip(self._pieces, self._rows, strict=True)
+        ]
+
+    def store(self, layer: int, key: Packed, value: Packed) -> tuple[Cached, Cached]:
         cached = self._cache.layer(layer, key, value)
-        query, outputs, offset = query.to(self._cache.dtype), [], 0
-        for piece, part, merge in zip(self._pieces, self._parts, self._merges, strict=True):
-            own = slice(offset, offset + piece.stop - piece.start)
-            offset = own.stop
+        for piece, own in zip(self._pieces, self._rows, strict=True):
             for stored, new in zip(cached, (key, value), strict=True):
                 if piece.source is not None:
                     stored[piece.prompt, :, : piece.start] = stored[piece.source, :, : piece.start]
                 stored[piece.prompt, :, piece.start : piece.stop] = new[own].transpose(0, 1)
+        return cached
+
+    def attend(self, layer: int, query: Packed, key: Packed, value: Packed, rules: Rules) -> Packed:
+        self._seen[layer] = rules
+        cached = self.store(layer, key, value)
+        query, outputs = query.to(self._cache.dtype), []
+        each = zip(self._pieces, self._rows, self._parts, self._merges, strict=True)
+        for piece, own, part, merge in each:
             keys, values = (stored[piece.prompt, None, :, : piece.stop] for stored in cached)
             causal = piece.start == 0 and (rules.window or piece.stop) >= piece.stop
             # On a GPU, torch has no fused kernel for a mask together with shared heads.
@@ -111,6 +145,7 @@ class Step:
     """Its prompt's slot. The slots in use are the first ones."""
     before: Index
     """How many of that prompt's tokens its rollout follows."""
+    prompt: Index
 
 
 class StepPlan:
@@ -143,12 +178,24 @@ class StepPlan:
                 self._own.append(_GatheredPart(used, row, step.at, further))
         self._merge = Merge([*self._shared, *self._own])
 
-    def attend(self, layer: int, query: Packed, key: Packed, value: Packed, rules: Rules) -> Packed:
-        query = query.to(self._pages.dtype).contiguous()
+    @cached_property
+    def stretches(self) -> list[Stretch]:
+        step, rows = self.step, defaultdict(list)
+        for row, name in enumerate(step.rollout.tolist()):
+            rows[name].append(row)
+        fields = np.stack([step.at, step.prompt, step.slot, step.rollout, step.before], axis=1)
+        return [Stretch(own, *fields[own[0]].tolist()) for own in rows.values()]
+
+    def store(self, layer: int, key: Packed, value: Packed) -> tuple[Cached, Cached]:
         pages = self._pages.layer(layer, key, value)
-        page, offset = self._written.on(query.device)
+        page, offset = self._written.on(key.device)
         for stored, new in zip(pages, (key, value), strict=True):
             stored[page, :, offset] = new.to(stored.dtype)
+        return pages
+
+    def attend(self, layer: int, query: Packed, key: Packed, value: Packed, rules: Rules) -> Packed:
+        query = query.to(self._pages.dtype).contiguous()
+        pages = self.store(layer, key, value)
         prompts = self._prompts.layer(layer, key, value)
         partials = [part.attend(query, *prompts, rules) for part in self._shared]
         partials += [part.attend(query, *pages, rules) for part in self._own]

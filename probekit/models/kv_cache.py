@@ -39,6 +39,9 @@ class PromptCache:
             self._layers[layer] = keys, values
         return self._layers[layer]
 
+    def keys(self, layer: int, slot: int) -> Float[Tensor, "head token width"]:
+        return self._layers[layer][0][slot]
+
     def read(self, slot: int, length: int) -> dict[int, tuple[Packed, Packed]]:
         """A copy of the start of one prompt, by layer."""
         return {
@@ -112,6 +115,9 @@ class PagedCache:
             values[cleared : self.used].zero_()
             self._cleared[layer] = self.used
         return keys[: self.used], values[: self.used]
+
+    def keys(self, layer: int, rollout: int) -> Float[Tensor, "head token width"]:
+        return self._layers[layer][0][self.tables[rollout]].transpose(0, 1).flatten(1, 2)
 
     def _close_gaps(self, free: list[int]) -> None:
         """Move the last pages into the free ones."""

@@ -115,7 +115,7 @@ def _attend(rows: Cached, keys: Cached, values: Cached, mask: Tensor, rules: Rul
     if count == 1:
         return _products(rows, keys, values, mask, rules)
     blocks = zip(*(each.chunk(count) for each in (rows, keys, values, mask)), strict=True)
-    outputs, totals = zip(*(_products(*block, rules) for block in blocks), strict=True)
+    outputs, totals = zip(*(_products(q, k, v, m, rules) for q, k, v, m in blocks), strict=True)
     return torch.cat(outputs), torch.cat(totals)
 
 

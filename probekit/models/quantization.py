@@ -62,18 +62,18 @@ class _InputQuantizer:
 class Int8Linear(nn.Module):
     """Weights have a scale for each output, and inputs one for each token."""
 
-    def __init__(self, layer: nn.Linear, quantizer: _InputQuantizer) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None, quantizer: _InputQuantizer) -> None:
         super().__init__()
-        self.in_features, self.out_features = layer.in_features, layer.out_features
-        self.bias = layer.bias
+        self.out_features, self.in_features = weight.shape
+        self.bias = None if bias is None else bias.detach().float()
         self.weight = torch.empty(0)  # models read its dtype and its device
         self._quantizer = quantizer
-        integers = torch.empty(layer.weight.shape, dtype=torch.int8)
+        integers = torch.empty(weight.shape, dtype=torch.int8)
         self._scales, sums = torch.empty(2, self.out_features)
         step = max(1, _STRIPE // self.in_features)
         for start in range(0, self.out_features, step):
             stripe = slice(start, start + step)
-            rotated = _rotate(layer.weight.detach()[stripe].float())
+            rotated = _rotate(weight.detach()[stripe].float())
             scales = _scales(rotated, _WEIGHT_LEVELS)
             integers[stripe] = rotated.div_(scales).round_()
             self._scales[stripe], sums[stripe] = scales[:, 0], rotated.sum(1)
@@ -97,8 +97,51 @@ class Int8Linear(nn.Module):
         return outputs.view(*inputs.shape[:-1], self.out_features)
 
 
-def quantize(model: Any) -> None:
-    """Replace the linear layers in place. All else, the embedding included, runs in float32."""
+class Int8Experts(nn.Module):
+    """Stands in for a module of transformers that stacks its experts' weights in one tensor."""
+
+    def __init__(self, experts: Any, quantizer: _InputQuantizer) -> None:
+        super().__init__()
+        self._up = _unstack(experts, "gate_up_proj" if experts.has_gate else "up_proj", quantizer)
+        self._down = _unstack(experts, "down_proj", quantizer)
+        self._rest = experts  # its activation, and any norm
+
+    def forward(self, inputs: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        rest, outputs = self._rest, torch.zeros_like(inputs)
+        activation = rest._apply_gate if rest.has_gate else rest.act_fn
+        for expert in chosen.unique().tolist():
+            token, choice = torch.where(chosen == expert)
+            own = self._down[expert](activation(self._up[expert](inputs.index_select(0, token))))
+            if getattr(rest, "has_post_expert_norm", False):
+                own = rest.post_expert_norm(own)
+            outputs.index_add_(0, token, own * weights[token, choice, None])
+        return outputs
+
+
+def _unstack(experts: Any, name: str, quantizer: _InputQuantizer) -> nn.ModuleList:
+    """Take one projection out of ``experts``, as a layer for each expert."""
+    weights = getattr(experts, name)
+    delattr(experts, name)
+    biases = getattr(experts, f"{name}_bias") if experts.has_bias else [None] * len(weights)
+    return nn.ModuleList(
+        Int8Linear(weight.T if experts.is_transposed else weight, bias, quantizer)
+        for weight, bias in zip(weights, biases, strict=True)
+    )
+
+
+def _stacked_experts(model: nn.Module) -> list[str]:
+    names = []
+    for name, module in model.named_modules():
+        kind = type(module).__name__
+        if hasattr(module, "is_transposed") and hasattr(module, "down_proj"):
+            names.append(name)
+        elif "Expert" in kind and any(each.ndim > 1 for each in module.parameters(recurse=False)):
+            raise InputError(f"int8 cannot quantise experts of type {kind}. Use bfloat16.")
+    return names
+
+
+def quantize(model: Any) -> str:
+    """Replace linear layers and experts in place, and say which. All else runs in float32."""
     if not torch.backends.mkldnn.is_available():
         raise InputError("int8 needs a build of torch with oneDNN. Use float32 or bfloat16.")
     names = [
@@ -108,10 +151,14 @@ def quantize(model: Any) -> None:
     ]
     if len(names) < 2:  # the head alone
         raise InputError("int8 has no effect on this model's blocks. Use float32 or bfloat16.")
-    quantizer = _InputQuantizer()
+    quantizer, experts = _InputQuantizer(), _stacked_experts(model)
     for name in names:
-        model.set_submodule(name, Int8Linear(model.get_submodule(name), quantizer))
+        layer = model.get_submodule(name)
+        model.set_submodule(name, Int8Linear(layer.weight, layer.bias, quantizer))
+    for name in experts:
+        model.set_submodule(name, Int8Experts(model.get_submodule(name), quantizer))
     model.float()
+    return "int8 with experts" if experts else "int8"
 
 
 def is_quantized(model: nn.Module) -> bool:

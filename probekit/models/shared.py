@@ -1,16 +1,19 @@
 """The fast path: no prompt token passes through the model twice, and no padding at all."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
 from probekit.models import attention
+from probekit.models.architecture import recurrent_mixers
 from probekit.models.attention import Piece, Plan, PromptPlan, Step, StepPlan
 from probekit.models.kv_cache import Packed, PagedCache, PromptCache
 from probekit.models.network import Hidden, HiddenCopy, Network, Pass
 from probekit.models.partial_attention import Rules
+from probekit.models.recurrent import Mixer
 from probekit.models.session import CHUNK_TOKENS, Logits, Pool, Request, Window, common_prefix
 
 _GPU_CHUNK = 8 * CHUNK_TOKENS
@@ -46,6 +49,11 @@ class SharedSession:
     def token_bytes(self) -> int:
         return self._prompts.token_bytes
 
+    @property
+    def rollout_bytes(self) -> int:
+        """What a rollout takes beside its tokens: two states of each recurrent layer."""
+        return 2 * sum(mixer.state_bytes for mixer in self._mixers)
+
     def cached_prefix(self, number: int, prompt: Sequence[int]) -> CachedPrefix:
         return CachedPrefix(prompt, self._prompts.read(self._in_slot.index(number), len(prompt)))
 
@@ -55,6 +63,10 @@ class SharedSession:
         self._lengths = [len(prompt) for prompt in prompts]
         self._in_slot = list(range(len(prompts)))
         self._prompts = PromptCache(len(prompts), max(self._lengths), self._dtype)
+        self._mixers = [
+            Mixer(layer, module, self._network.config, self._prompts)
+            for layer, module in recurrent_mixers(self._network.model).items()
+        ]
         self._common = min(common_prefix(prompts[0], prompt[:-1]) for prompt in prompts)
         known = [0] * len(prompts)
         for number, cached in self.cached_prefixes.items():
@@ -102,9 +114,9 @@ class SharedSession:
         for name, request in requests.items():
             fed += [(name, at) for at in range(starts[name] + 1, len(request.tokens))]
         index = {token: i for i, token in enumerate(fed)}
-        step = Step(
-            *np.array([(n, at, slots[requests[n].prompt], before[n]) for n, at in fed]).T.copy()
-        )
+        prompt = {name: request.prompt for name, request in requests.items()}
+        fields = [(n, at, slots[prompt[n]], before[n], prompt[n]) for n, at in fed]
+        step = Step(*np.array(fields).T.copy())
         if self._pages is None:
             self._pages = PagedCache(
                 len(requests), self._capacity, self._dtype, self._network.device
@@ -147,7 +159,10 @@ class SharedSession:
             "use_cache": False,
             attention.KEYWORD: plan,
         }
-        return self._network.forward(inputs, keep, ends if self._logits else None)
+        with ExitStack() as stack:
+            for mixer in self._mixers:
+                stack.enter_context(mixer.following(plan, self._pages))
+            return self._network.forward(inputs, keep, ends if self._logits else None)
 
 
 def _share_prefixes(

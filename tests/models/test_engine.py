@@ -137,7 +137,7 @@ def test_int8_is_close_despite_outliers_and_no_token_depends_on_its_batch():
     layer, inputs = torch.nn.Linear(192, 80), torch.randn(2, 5, 192)
     inputs[..., 7] *= 60
     inputs[0, 0] *= 1000
-    quantized = Int8Linear(layer, _InputQuantizer())
+    quantized = Int8Linear(layer.weight, layer.bias, _InputQuantizer())
     with torch.no_grad():
         found, expected = quantized(inputs), layer(inputs)
         errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1)
