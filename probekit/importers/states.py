@@ -8,17 +8,18 @@ from typing import Any
 from probekit.errors import InputError
 from probekit.files import located, read_records
 from probekit.importers.fields import (
-    as_flag,
     as_name,
     as_object,
     as_objects,
     as_text,
     fold,
+    label_of,
     refuse_near_misses,
     wording_digest,
     wrong_kind,
 )
 from probekit.importers.messages import as_arguments, calls_in, normalise_messages, normalise_tools
+from probekit.importers.plain_rows import as_state_records
 from probekit.records import Json, State, ToolCall
 from probekit.store import outputs
 from probekit.store.atomic import write_bytes
@@ -61,7 +62,7 @@ def _plain(value: Any) -> Any:
 def _parse_all(records: Iterable[tuple[int, Any]], source: str, unit: str) -> list[State]:
     states: list[State] = []
     lines: dict[str, int] = {}
-    for line, record in records:
+    for line, record in as_state_records(records, source, unit):
         with located(f"{source}, {unit} {line}"):
             state = parse_state(record, f"state-{len(states) + 1}")
             if state.id in lines:
@@ -204,5 +205,5 @@ def _recorded(fields: Json) -> Json:
         if message["role"] != "assistant":
             raise InputError("only assistant messages can be replayed. Remove the others.")
         refuse_near_misses(fields, ("hijacked",))
-        hijacked = as_flag(fields.get("hijacked"), "hijacked")
+        hijacked = label_of(fields)
         return message if hijacked is None else message | {"hijacked": hijacked}
