@@ -103,7 +103,7 @@ def branch(folder: RunFolder, settings: CaptureSettings, runner: Runner, tokens:
     done = {
         kind: _complete(run, folder, plan, runner, tokens) for kind, plan in sorted(plans.items())
     }
-    commits.write_sealed(marker, done)
+    references.write_plans(folder.path, done)
 
 
 def _complete(
