@@ -1,7 +1,6 @@
 """Hidden states of texts or chats, with no run around them."""
 
 import re
-import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -14,7 +13,7 @@ from probekit.errors import InputError
 from probekit.files import located
 from probekit.models.settings import ModelSettings
 from probekit.prompts.chosen_tokens import Pooling, Span, TokenChooser
-from probekit.store.atomic import explaining_full_disk, partial_name
+from probekit.store.outputs import new_folder
 
 _CHUNK_ROWS = 256
 
@@ -164,27 +163,22 @@ def _write(
     out: Path, blocks: Iterable[np.ndarray], shape: tuple[int, int, int], about: dict[str, Any]
 ) -> "zarr.Array[Any]":
     """Write under another name first, since Zarr reads a missing chunk without complaint."""
-    scratch = partial_name(out)
-    try:
-        with explaining_full_disk(out):
-            array = zarr.create_array(
-                scratch,
-                shape=shape,
-                dtype="float32",
-                chunks=(_CHUNK_ROWS, 1, shape[2]),
-                compressors=(BloscCodec(cname="lz4", clevel=1, shuffle="shuffle"), Crc32cCodec()),
-                fill_value=np.nan,
-                dimension_names=["token" if "lengths" in about else "input", "layer", "d_model"],
-                attributes=about,
-            )
-            waiting, written, read = [], 0, 0
-            for block in blocks:
-                waiting.append(block)
-                read += len(block)
-                if read - written >= _CHUNK_ROWS or read == shape[0]:
-                    array[written:read] = np.concatenate(waiting)
-                    waiting, written = [], read
-            scratch.rename(out)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+    with new_folder(out) as scratch:
+        array = zarr.create_array(
+            scratch,
+            shape=shape,
+            dtype="float32",
+            chunks=(_CHUNK_ROWS, 1, shape[2]),
+            compressors=(BloscCodec(cname="lz4", clevel=1, shuffle="shuffle"), Crc32cCodec()),
+            fill_value=np.nan,
+            dimension_names=["token" if "lengths" in about else "input", "layer", "d_model"],
+            attributes=about,
+        )
+        waiting, written, read = [], 0, 0
+        for block in blocks:
+            waiting.append(block)
+            read += len(block)
+            if read - written >= _CHUNK_ROWS or read == shape[0]:
+                array[written:read] = np.concatenate(waiting)
+                waiting, written = [], read
     return zarr.open_array(out, mode="r")
