@@ -29,6 +29,7 @@ class LocalJudge:
     def __init__(self, name: str, device: str = "auto", *, strict: bool = False) -> None:
         """If ``strict``, each reply must be a yes or a no, and otherwise only a plain one."""
         self._source = Pretrained(name, "judge_model", transformers.AutoModelForCausalLM, device)
+        self._source.cpu_batch = (4, 256)  # It is asked about one state's few rollouts at a time.
         self._strict = strict
         self.identity = self._source.identity | {"strict": strict}
         self._head, self._tail = self._chat_frame()
@@ -46,7 +47,7 @@ class LocalJudge:
     def _require_answer(self, row: Float[np.ndarray, " 4"]) -> None:
         yes, no, likeliest, token = row
         if not answers(np.logaddexp(yes, no), likeliest):
-            raise NoAnswer.of(self._source.name, [self._source.tokenizer.decode([int(token)])])
+            raise NoAnswer.of(self._source.name, [str(self._source.tokenizer.decode([int(token)]))])
 
     def _answers(
         self, context: str, endings: list[str], share: bool

@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from probekit.errors import InputError
 from probekit.models.hardware import pick_device
 from probekit.models.hub import check_vocabulary
 from probekit.models.loading import _quiet
+from probekit.models.products import faster_products
 from probekit.records import Json
 
 PAD_STEP = 8
@@ -29,6 +30,9 @@ Forward = Callable[[Ids, Ids], Float[torch.Tensor, "row feature"]]
 
 class Pretrained:
     """A model named by a setting. Its weights load only when a score is missing from the cache."""
+
+    cpu_batch = (32, 1024)
+    """The most rows and tokens of a batch on a CPU, which pays in full for filler rows."""
 
     def __init__(self, name: str, setting: str, loader: Any, device: str = "auto") -> None:
         self.name, self.setting, self._loader = name, setting, loader
@@ -112,19 +116,21 @@ class Pretrained:
         for index, row in enumerate(rows):
             by_width[min(-(-len(row) // step) * step, limit)].append(index)
         results: dict[int, np.ndarray] = {}
-        for width, indices in by_width.items():
-            batch_size = 1 if alone else self._batch_size(width)
-            for start in range(0, len(indices), batch_size):
-                batch = indices[start : start + batch_size]
-                filled = [rows[index] for index in batch + batch[:1] * (batch_size - len(batch))]
-                with torch.inference_mode():
-                    values = forward(*self._pad(filled, width)).cpu().numpy()
-                results.update(zip(batch, values, strict=False))
+        with faster_products(self.model) if rows else nullcontext():
+            for width, indices in by_width.items():
+                batch_size = 1 if alone else self._batch_size(width)
+                for start in range(0, len(indices), batch_size):
+                    batch = indices[start : start + batch_size]
+                    filled = [
+                        rows[index] for index in batch + batch[:1] * (batch_size - len(batch))
+                    ]
+                    with torch.inference_mode():
+                        values = forward(*self._pad(filled, width)).cpu().numpy()
+                    results.update(zip(batch, values, strict=False))
         return np.array([results[index] for index in range(len(rows))])
 
     def _batch_size(self, width: int) -> int:
-        # A CPU is saturated by a few hundred tokens, and pays in full for filler rows.
-        rows, tokens = (4, 256) if self.device.type == "cpu" else (16, 8192)
+        rows, tokens = self.cpu_batch if self.device.type == "cpu" else (16, 8192)
         return max(1, min(rows, tokens // width))
 
     def _pad(self, rows: list[list[int]], width: int) -> tuple[Ids, Ids]:
