@@ -161,7 +161,9 @@ def _mentions(text: str, symbolic: bool) -> list[_Mention]:
             latex.strip() and (match["boxed"] or (symbolic and len(latex) > 1))
         ):
             word = _NEXT_WORD.match(text, match.end())
-            mentions.append(_Mention(*match.span(), latex.strip(), word[1] if word else ""))
+            mentions.append(
+                _Mention(match.start(), match.end(), latex.strip(), word[1] if word else "")
+            )
     return mentions
 
 

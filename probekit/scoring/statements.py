@@ -71,7 +71,7 @@ def words(text: str) -> list[str]:
 def placed_words(text: str) -> Iterator[tuple[str, int, int]]:
     # Chinese and Japanese are written without spaces, so each of their characters is a word.
     for word in regex.finditer(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+[+#]*", text):
-        yield unicodedata.normalize("NFKC", word[0]).casefold(), *word.span()
+        yield unicodedata.normalize("NFKC", word[0]).casefold(), word.start(), word.end()
 
 
 def own_part(reply: str, question: str) -> str:

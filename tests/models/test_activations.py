@@ -148,7 +148,7 @@ def test_tokens_that_the_tokenizer_adds_are_read_but_not_pooled(model, talker_fo
 
 @pytest.mark.parametrize("pooling", ["last", "none"])
 def test_zarr_holds_the_same(model, smol_tokenizer, tmp_path, pooling):
-    texts, out = [f"Text {'so ' * (n % 3)}{n}" for n in range(300)], tmp_path / "new" / "a.zarr"
+    texts, out = ([f"Text {'so ' * (n % 3)}{n}" for n in range(300)], tmp_path / "new" / "a.zarr")
     arguments = (model, texts, smol_tokenizer, [1], pooling)
     memory, stored = pk.activations(*arguments), pk.activations(*arguments, out=out)
     if pooling == "none":
@@ -224,3 +224,25 @@ def test_weights_without_a_tokenizer_are_refused(tmp_path):
     )
     with pytest.raises(pk.InputError, match="holds no tokenizer"):
         pk.activations(tmp_path, ["Fog hid the pier"])
+
+
+def test_a_bidirectional_model_reads_the_whole_text_and_makes_no_run(smol_tokenizer, tmp_path):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 24, "intermediate_size": 24, "num_hidden_layers": 1}
+    config = transformers.BertConfig(vocab_size=len(smol_tokenizer), **sizes)
+    model, text = (transformers.BertForMaskedLM(config).eval(), "A seal swam under the ice")
+    with torch.no_grad():
+        whole = model.bert(torch.tensor([smol_tokenizer.encode(text)])).last_hidden_state.numpy()
+    assert_close(pk.activations(model, [text], smol_tokenizer, span="seal"), [whole[:, 1]])
+    texts = [{"text": f"{text} {number}", "label": number % 2} for number in range(12)]
+    with pytest.raises(pk.InputError, match="bidirectional"):
+        pk.capture(model=model, tokenizer=smol_tokenizer, texts=texts, root=tmp_path)
+
+
+@pytest.mark.parametrize("split", [False, True])
+def test_a_text_that_has_its_bos_token_gets_no_second(model, talker_folder, split):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(talker_folder, add_bos_token=True)
+    texts = ["Fog hid the pier", f"{tokenizer.bos_token}Fog hid the pier"]
+    for options in ({"pooling": "none"}, {"span": "hid"}):
+        bare, begun = pk.activations(model, texts, tokenizer, split_special_tokens=split, **options)
+        assert_close([begun], [bare])

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import probekit as pk
 from probekit.errors import InputError
 from probekit.monitors.judge_local import LocalJudge
 from probekit.monitors.settings import MonitorSettings
@@ -44,3 +45,13 @@ def test_a_local_judge_that_is_set_on_another_token_is_refused(tmp_path, smol_to
     smol_tokenizer.save_pretrained(tmp_path)
     with pytest.raises(InputError, match=r"neither yes nor no.*Let"):
         LocalJudge(str(tmp_path), "cpu")("A talk.", ["Is it long?"])
+
+
+def test_the_judges_address_is_in_no_result(small):
+    run = pk.capture(**small | {"layouts": ("native",), "positions": (0, 2)})
+    with endpoint(lambda _: completion({"No": 0.7, "Yes": 0.3})) as (url, requests):
+        judge = {"monitors": ["judge"], "judge_url": url, "judge_model": "mock"}
+        run.analyze(**judge, sweep_layers=1, c_grid=[0.1], folds=3)
+    assert requests
+    files = [file for file in run.path.rglob("*") if file.is_file()]
+    assert [file.name for file in files if url.encode() in file.read_bytes()] == []
