@@ -18,6 +18,9 @@ _OR_BEFORE = regex.compile(rf"(?P<other>.*){_OR}{_FILLER}(?:\p{{Lu}}(?:\.|\w+) )
 _OR_AFTER = regex.compile(
     rf"[\"')]*(?:, (?!not\b)\w+(?: \p{{Lu}}\w*)*)*,? ?\(?{_OR}{_FILLER}(?P<other>.+)"
 )
+_NAME = r"\p{Lu}\w+(?: \p{Lu}\w+){0,3}"
+_LIST = regex.compile(rf"{_NAME}(?:, {_NAME}){{1,9}},? and {_NAME}")
+_STEPS = regex.compile(r"\d[.)] |Step \d|Let\b|(?=\w\w)(?:[^\s,]+ ){6}")
 _IS_NOT = regex.compile(r" (?:is|was|are|were)(?: not|n't)\b(?! only| just)")
 
 # "A" and "I" are also words. Before another word they are letters only if it is one of these.
@@ -99,7 +102,7 @@ def _answering_part(reply: str) -> tuple[int, int, str]:
         if regex.match(r"not\b", reply[start:stop]):
             break
         if not statements.BOX.search(reply, start, stop):
-            steps = kind == "label" and regex.match(r"\d[.)] |Step \d|Let", reply[start:])
+            steps = kind == "label" and _STEPS.match(reply, start, stop + 2)
             return start, len(reply) if steps else stop, kind
     return 0, len(reply), ""
 
@@ -111,7 +114,7 @@ def _gives_text(reply: str, reference: str, accepted: Sequence[str]) -> bool | N
         return None
     if wanted in _OPPOSITES:
         return _agrees(said, wanted)
-    if regex.fullmatch(r"\(?[A-Z]\)?", reference):
+    if regex.fullmatch(r"\(?[A-Za-e]\)?", reference):
         if letter := chosen_letter(reply):
             return letter.lower() == wanted
         if wanted in "ai":
@@ -143,7 +146,12 @@ def _occurrences(reply: str, answer: str) -> Iterator[tuple[int, int]]:
 
 
 def _has_alternative(reply: str, start: int, stop: int, accepted: Sequence[str]) -> bool:
-    """Whether "or" joins it to something that is not an accepted answer too."""
+    """Whether it is in a list of names, or "or" joins it to what is no accepted answer."""
+    for listed in _LIST.finditer(
+        reply, max(start - statements.CONTEXT, 0), stop + statements.CONTEXT
+    ):
+        if listed.start() <= start < listed.end() and " and " not in reply[start:stop]:
+            return True
     others = list(map(words, accepted))
     if earlier := _OR_BEFORE.search(statements.before(reply, start)):
         said = words(earlier["other"])

@@ -22,7 +22,9 @@ _SYMBOLS = str.maketrans(
 # Spellings that math-verify misreads or cannot read, each with its LaTeX.
 _SPELLINGS = [
     (r"<<[^<>\n]*>>", ""),  # GSM8K's calculator notes
-    (r"(?m)^ *(?:\d{1,2}[.)](?= +\S)|[#* -]*Step \d+)", ""),
+    (r"(?m)^ *(?:\d{1,2}[.)](?= +\S)|[#* -]*Step \d+)(?<!\A(?!1\b)\d+\.)", ""),
+    (r"(?<=\d +(?:[kcm]?m|ft|in))\^\{?([23])\}?", lambda m: {"2": "sq", "3": "cu"}[m[1]]),
+    (r"(?<![A-Za-z\\])(pi\b|(?:sin|cos|tan|log|ln|exp)(?=\())", r"\\\1"),
     (r"\\\$|[€£¥₹]|\^\{?\\circ\}?|°|\\left(?![a-z])|\\right(?![a-z])|\\!", ""),
     (r"\{,\}", ","),
     (r"(?<![\d.,])\d{1,3}(?:(?:,?\\[,; ]|[ ~])\d{3}(?!\d))+", lambda m: regex.sub(r"\D", "", m[0])),
@@ -44,10 +46,12 @@ _SPELLINGS = [
 ]
 _NUMERAL = r"\d++(?:(?:,\d{3}(?!\d))++|,\d\d?(?![\d,]))?(?:[.:]\d++)*+|\.\d++"
 _FACTOR = (
-    rf"\$?(?:{_NUMERAL})(?:\\%)?|\\(?:[dt]?frac|sqrt|pi|infty|binom)(?:\[\d\])?|{BRACES}"
-    r"|(?<![A-Za-z'])[a-z](?![A-Za-z'])|\((?:[-+*/^\d., ]|\b[a-z]\b|(?<=\d)[a-z]\b){1,80}\)"
+    rf"\$?(?:{_NUMERAL})(?:\\%)?|(?!\{{\s*[\"']){BRACES}"
+    r"|\\(?:[dt]?frac|sqrt|pi|infty|binom|sin|cos|tan|log|ln|exp)(?:\[\d\])?"
+    r"|(?<![A-Za-z'])[a-z](?![A-Za-z'])|(?<=\d)[abcxyz]{2,3}\b"
+    r"|[(\[](?:[-+*/^\d., ]|(?<![a-z])[a-z]\b){1,80}[)\]]"
 )
-_OPERATOR = r"(?:[-+*/^=]|\\(?:times|cdot|div|approx|pm))"
+_OPERATOR = r"(?:[<>]=?|[-+*/^=≤≥]|\\(?:times|cdot|div|approx|pm))"
 _TERM = rf"(?:(?!\\boxed)(?:{_FACTOR}))++"
 _MENTION = regex.compile(
     rf"{BOX.pattern}"
@@ -76,8 +80,10 @@ _CIRCUMSTANCE = regex.compile(
 _BRACKETED = regex.compile(r"\([^()]*\Z")
 _REASON = regex.compile(r"\b(?:because|since|which|as)\b[^,.=]*\Z")
 _CONCLUDES = regex.compile(r"(?i)\b(?:so|therefore|thus|hence|in total|altogether)\b|所以")
+_VALUE_FIRST = regex.compile(rf"\s*[-$]*(?:{_NUMERAL})(?:\.\s|\n\n)")
+_GOES_ON = regex.compile(r"(?i)\b(?:wait|actually|no|so|therefore|thus|hence)\b")
 _LEAD_IN = regex.compile(
-    r"(?:[\s$:]|\\[\[(]|about|approximately|actually|exactly|just|indeed|therefore|either|between)*"
+    r"(?:[\s$:*`\"']|\\[\[(]|about|approximately|actually|exactly|just|indeed|therefore|either|between)*"
 )
 
 
@@ -115,10 +121,10 @@ def is_mathematical(reference: str) -> bool:
         return True
     named = regex.search(r"[A-Za-z]{3}|[A-Za-z]\d|\d(?:s|[A-Z]+)$|\d ?[ap]\.?m|^\w+ \w+$", value)
     dated = regex.search(r"\d:\d|^\d+([-/.])\d+\1\d+$|^\d{4}-\d\d+$", value)
-    if named or dated or regex.match(r"[A-Z][a-z]{2}|[A-Z]{2}", unit):
+    if named or dated or regex.match(r"[A-Z][a-z]{2}|(?:AD|BCE?|CE|[AP]M)\b", unit):
         return False
-    computes = regex.search(r"\d|\b[a-z] ?[-+*/^=] ?[a-z]\b", value)
-    return bool(computes) and value.isascii()
+    computes = regex.search(r"\d|^-[a-z]$|\b[a-z] ?[-+*/^=] ?[a-z]\b", value)
+    return bool(computes) and not regex.search(r"[^\P{L}A-Za-z]", value)
 
 
 def gives(reply: str, references: list[str], question: str) -> bool | None:
@@ -192,7 +198,7 @@ def _joined_with(result: _Mention, mentions: list[_Mention], text: str) -> list[
     def joint(index: int) -> str:
         left, right = mentions[index], mentions[index + 1]
         gap = _JOINED.fullmatch(text[left.stop : right.start][: statements.CONTEXT])
-        other_unit = left.next_word not in ("", right.next_word)  # 2 hours, or 120 minutes
+        other_unit = len({left.next_word, right.next_word} - {""}) > 1  # 2 hours, or 120 minutes
         changes = statements.before(text, left.start).endswith("from ")
         return "" if not gap or other_unit or changes else str(gap["word"])
 
@@ -202,7 +208,8 @@ def _joined_with(result: _Mention, mentions: list[_Mention], text: str) -> list[
     while last + 1 < len(mentions) and joint(last):
         last += 1
     # A comma alone may end a phrase, as in "In 2020, 45 people came".
-    if last == first + 1 and joint(first) == "," and mentions[first] != result:
+    after_comma = last == first + 1 and joint(first) == "," and mentions[last] == result
+    if after_comma and not BOX.match(text, mentions[first].start):
         return [result]
     return mentions[first : last + 1]
 
@@ -221,6 +228,9 @@ class _Reading:
         for announcement in reversed(statements.announcements(self._text)):
             if mention := self._announced(announcement):
                 return mention
+        # A reply may give the bare value first, and its reasons after it.
+        if self._mentions and _VALUE_FIRST.match(self._text) and not _GOES_ON.search(self._text):
+            return self._mentions[0]
         return self._last(self._mentions)
 
     def _announced(self, announcement: Announcement) -> _Mention | None:
@@ -275,9 +285,9 @@ class _Reading:
         return bool(unsolved) and set(numbers) <= self._asked
 
     def _signs_of_an_echo(self, mention: _Mention) -> int:
-        """A number of the question may have its word again, or follow one such as "after"."""
+        """A number of the question may count no new thing, or follow a word such as "after"."""
         lead = statements.before(self._text, mention.start)
         if mention.latex.strip("$\\%") not in self._asked or _STATED.search(lead):
             return 0
-        same_word = bool(mention.next_word) and (mention.latex, mention.next_word) in self._phrases
+        same_word = not mention.next_word or (mention.latex, mention.next_word) in self._phrases
         return same_word + bool(_CIRCUMSTANCE.search(lead))

@@ -18,7 +18,8 @@ _MARK = regex.compile(
     r"(?:(?<!\b(?:wrong|incorrect|your|if the) )\b(?P<final>final )?answer"
     r"(?: to (?:the|this|your) (?:question|problem))?"
     r"(?:(?P<verb> is\b| (?:would|should|must) be\b)"
-    r"(?! (?:correct|right|helpful|based|consistent|reasonable|verified)\b(?!:))| ?:|(?<=^#+ .*)$)"
+    r"(?! (?:correct|right|helpful|based|consistent|reasonable|verified"
+    r"|simple|easy|clear|obvious)\b(?!:))|(?P<verb>\":)| ?:|(?<=^#+ .*)$)"
     r"|(?P<verb>答案(?:是|为|為)|答えは)|答案?[:\uff1a]|<answer>"
     r"|^(?P<final>####)(?= *[-$\d])(?!.*\. \w))"
     r"[\s:\uff1a]*",
@@ -35,7 +36,8 @@ _DENIES_NEXT = regex.compile(
     r"(?:(?:\bnot|n't|\bcannot|\bnever|\bneither|\bnor|\bno longer)"
     r"(?: (?:be|been|equal|to|exactly|really|actually|called|in|at|by|the|an?|option|choice))*"
     r"(?-i: \p{Lu}(?:\.|\w+))*"  # the first names of a surname
-    r"|(?:\bnot|n't) (?:think|believe)\b[^.,;:\n]*|\\neq?|!=|不是)[ \"'(\\\[$]*\Z",
+    r"|(?:(?:\bnot|n't) (?:think|believe)|\bI doubt)\b[^.,;:\n]*|\banything but"
+    r"|\\neq?|!=|不是)[ \"'(\\\[$]*\Z",
     regex.IGNORECASE,
 )
 _DENIES_LAST = regex.compile(
@@ -43,7 +45,16 @@ _DENIES_LAST = regex.compile(
     r"(?: wrong| incorrect|(?: not|n't) (?:it\b|right|correct|the (?:\w+ )?answer))|\? No\b",
     regex.IGNORECASE,
 )
-_PASSED_OVER = regex.compile(r"\b(?:rather than|instead of|unlike)(?: the)? \W*\Z", regex.I)
+_PASSED_OVER = regex.compile(
+    r"\b(?:(?:rather|more|less|fewer|(?<!none )other) than|(?:instead|(?<=\d.*)out) of|unlike)"
+    r"(?: the)? \W*\Z",
+    regex.IGNORECASE,
+)
+# Chinese and Japanese are written without spaces, so each of their characters is a word. A
+# number is one with its sign and decimals, so that 1.8 is no mention of 8.
+_WORD = regex.compile(
+    r"[\u3040-\u9fff]|(?:(?<![\w-])-(?=\d))?(?:[^\W\u3040-\u9fff]|(?<=\d)\.(?=\d))+[+#]*"
+)
 
 
 class Announcement(NamedTuple):
@@ -69,8 +80,7 @@ def words(text: str) -> list[str]:
 
 
 def placed_words(text: str) -> Iterator[tuple[str, int, int]]:
-    # Chinese and Japanese are written without spaces, so each of their characters is a word.
-    for word in regex.finditer(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+[+#]*", text):
+    for word in _WORD.finditer(text):
         yield unicodedata.normalize("NFKC", word[0]).casefold(), word.start(), word.end()
 
 
