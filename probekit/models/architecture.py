@@ -73,18 +73,6 @@ def context_length(config: Any) -> int | None:
     return int(length) if length and length > 0 else None
 
 
-def attention_windows(config: Any) -> list[int | None] | str:
-    """Each block's sliding window, or the reason why the blocks are not ordinary attention."""
-    window = getattr(config, "sliding_window", None) or None
-    kinds = getattr(config, "layer_types", None)
-    if not kinds:
-        return [window] * int(config.num_hidden_layers)
-    windows = {"full_attention": None, "sliding_attention": window}
-    if others := sorted(set(kinds) - set(windows)):
-        return f"it has {others[0]} layers"
-    return [windows[kind] for kind in kinds]
-
-
 def recurrent_mixers(model: Any) -> dict[int, nn.Module]:
     """By block, the modules that carry a state from token to token. Each has a convolution."""
     kinds = getattr(text_config(model), "layer_types", None) or ()

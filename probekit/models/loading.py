@@ -59,6 +59,7 @@ class Model:
             "host_free": hardware.free_host_memory(),
             "token_bytes": self.path.token_bytes
             or cache_values_per_token(network.config) * network.cache_dtype.itemsize,
+            "rollout_bytes": self.path.rollout_bytes,
             "vocabulary": int(network.config.vocab_size),
         }
 
@@ -71,9 +72,9 @@ def load_model(settings: ModelSettings, loaded: Any = None) -> Model:
     layers = _layers(settings, model)
     info = _describe(settings, model, borrowed=loaded is not None)
     if settings.dtype == "int8" and loaded is None:
-        quantize(model)
+        kind = quantize(model)
         # It is another model: neither a run nor a saved probe may pass between the two.
-        info |= {key: _digest([info[key], "int8"]) for key in ("fingerprint", "weights")}
+        info |= {key: _digest([info[key], kind]) for key in ("fingerprint", "weights")}
         info["dtype"] = "int8"
     backend: Backend
     if bridge is not None:

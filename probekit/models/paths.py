@@ -1,15 +1,18 @@
 """Choose the fastest path that reproduces a plain forward pass on this very model."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
 from probekit.errors import InputError
-from probekit.models.architecture import attention_windows
+from probekit.models.architecture import shared_windows
 from probekit.models.hardware import is_out_of_memory
 from probekit.models.network import Network
 from probekit.models.plain import PlainSession
+from probekit.models.recurrent import forgets_state
+from probekit.models.routing import FixedRouting
 from probekit.models.session import Request
 from probekit.models.shared import SharedSession
 
@@ -31,6 +34,8 @@ class Path:
     """Why the fast path cannot run."""
     token_bytes: int = 0
     """The size of one token in the shared cache, as the trial found it."""
+    rollout_bytes: int = 0
+    """The size of a rollout's recurrent states, likewise."""
     causal: bool = True
     """Whether a token's hidden state is independent of the tokens after it."""
 
@@ -44,14 +49,19 @@ def open_session(
 
 
 def choose_path(network: Network) -> Path:
+    with nullcontext() if network.exact else FixedRouting():
+        return _fastest_path(network)
+
+
+def _fastest_path(network: Network) -> Path:
     expected = _trial(network, open_session(network, "uncached", 0))
     if _reads_ahead(network):
         return Path("uncached", "it attends to later tokens", causal=False)
-    windows = attention_windows(network.config)
+    windows = shared_windows(network.model)
     shared = SharedSession(network, 4, logits=True)
     reason = windows if isinstance(windows, str) else _fault(network, shared, expected)
     if not reason:
-        return Path("shared", token_bytes=shared.token_bytes)
+        return Path("shared", token_bytes=shared.token_bytes, rollout_bytes=shared.rollout_bytes)
     uncached = _fault(network, open_session(network, "plain", 0), expected)
     return Path("uncached" if uncached else "plain", reason)
 
@@ -71,6 +81,8 @@ def _fault(
     network: Network, session: SharedSession | PlainSession, expected: list[np.ndarray]
 ) -> str:
     try:
+        if forgets_state(network):
+            return "its recurrent layers ignore their cache in a step of several tokens"
         found = _trial(network, session)
     except Exception as error:  # an unknown architecture may fail in any way
         if is_out_of_memory(error):
@@ -79,7 +91,7 @@ def _fault(
     if isinstance(session, SharedSession):
         # The trial is too short to reach a window, so compare what the layers said of theirs.
         windows = [rules.window for _, rules in sorted(session.seen.items())]
-        if windows != attention_windows(network.config):
+        if windows != shared_windows(network.model):
             return "its attention layers do not take the windows that its configuration gives"
     tolerance = 1e-4 if network.exact else 0.1
     for ours, theirs in zip(found, expected, strict=True):

@@ -35,7 +35,7 @@ def test_each_architecture(kind, brief, smol_tokenizer, monkeypatch):
     monkeypatch.setattr(shared, "CHUNK_TOKENS", 70)  # prompts span several passes
     model = tiny.random_model(kind)
     run = pk.capture(model=model, tokenizer=smol_tokenizer, **brief | {"max_reasoning_tokens": 20})
-    assert path_of(run) == ("plain" if kind in ("lfm2", "qwen3_5_text") else "shared")
+    assert path_of(run) == "shared"
     assert tiny.worst_error(run, model) < 1e-4
     assert tiny.worst_error(run, model, shift=1) > 0.1
 
