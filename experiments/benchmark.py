@@ -8,15 +8,15 @@ rollout counts. Loading the model is never timed. probekit's times include its s
 
 import argparse
 import json
-import multiprocessing
 import os
 import resource
 import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 
 import torch
 import transformers
@@ -26,6 +26,12 @@ from experiments import roofline
 
 PEERS = ("transformer_lens", "nnsight", "lmprobe")
 _RSS_BYTES = 1 if sys.platform == "darwin" else 1024
+_HERE = Path(__file__).resolve().parents[1]
+_MEASURE = """
+import json, sys
+from experiments.benchmark import _measure
+print(json.dumps([vars(timing) for timing in _measure(*json.loads(sys.argv[1]))]))
+"""
 
 
 @dataclass(frozen=True)
@@ -60,11 +66,20 @@ def _peak_gigabytes(device):
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _RSS_BYTES / 1e9
 
 
-def best(options, method, batches, **changes):
+@cache
+def _timings(checkout, arguments):
+    """Measure in a new process, with the probekit and the benchmark of a folder."""
+    command, paths = [sys.executable, "-c", _MEASURE, arguments], {"PYTHONPATH": str(checkout)}
+    printed = subprocess.check_output(command, cwd=checkout, env=os.environ | paths, text=True)
+    return [Timing(**each) for each in json.loads(printed.splitlines()[-1])]
+
+
+def best(options, method, batches, checkout=_HERE, **changes):
     names = ("model", "device", "dtype", "states", "prompt_tokens", "rollouts", "new_tokens")
     workload = {name: getattr(options, name) for name in names} | changes
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        timings = pool.submit(_measure, method, workload, batches, options.threads).result()
+    if Path(options.model).exists():
+        workload["model"] = str(Path(options.model).resolve())
+    timings = _timings(checkout, json.dumps([method, workload, batches, options.threads]))
     fastest = min(timings, key=lambda timing: timing.seconds)
     tried = ", ".join(f"{t.seconds * 1e3:.0f} at {t.batch}/{t.threads}" for t in timings)
     print(
@@ -75,6 +90,11 @@ def best(options, method, batches, **changes):
     return fastest
 
 
+def _print_share_of_peak(options, rate):
+    most = roofline.matrix_peak(options.device, options.dtype)
+    print(f"  {rate / most:.0%} of the matrix peak, {most / 1e9:.0f} GFLOP/s")
+
+
 def sampling(options):
     ours = best(options, "probekit_sampling", options.batches)
     twice = best(options, "generate_then_second_pass", options.generate_batches)
@@ -83,8 +103,7 @@ def sampling(options):
     print(f"  {cached.seconds / ours.seconds:.1f}x generate from a pre-filled cache")
     config = transformers.AutoConfig.from_pretrained(options.model)
     least = roofline.operations(config, options.prompt_tokens, options.rollouts, options.new_tokens)
-    peak = roofline.matrix_peak(options.device, options.dtype)
-    print(f"  {least / ours.seconds / peak:.0%} of the matrix peak, {peak / 1e9:.0f} GFLOP/s")
+    _print_share_of_peak(options, least / ours.seconds)
 
 
 def given(options):
@@ -99,6 +118,25 @@ def suite(options):
         ours = best(options, "probekit_suite", options.batches, root=root)
         twice = best(options, "generate_suite", options.generate_batches, root=root)
     print(f"  {twice.seconds / ours.seconds:.1f}x generate and a second pass, at the same lengths")
+
+
+def peak(options):
+    """The suite's least matrix work, with each prompt and each written token counted once."""
+    with tempfile.TemporaryDirectory() as root:
+        ours = best(options, "probekit_suite", options.batches, root=root)
+        rollouts = methods.suite_rollouts(root)
+    config = transformers.AutoConfig.from_pretrained(options.model)
+    prompts, written = (rollouts[name].map(len) for name in ("prompt_ids", "token_ids"))
+    least = roofline.operations(config, prompts, options.rollouts, written).mean()
+    _print_share_of_peak(options, least / ours.seconds)
+
+
+def release(options):
+    if not options.checkout:
+        raise SystemExit("Give --checkout, a folder with another version of this repository.")
+    ours = best(options, "probekit_sampling", options.batches)
+    theirs = best(options, "probekit_sampling", options.batches, options.checkout.resolve())
+    print(f"  {theirs.seconds / ours.seconds:.2f}x the version in {options.checkout}")
 
 
 def long(options):
@@ -144,12 +182,14 @@ def scale(options):
 
 
 def main():
-    parts = {part.__name__: part for part in (sampling, suite, given, long, scale, llama_cpp)}
+    known = (sampling, suite, peak, release, given, long, scale, llama_cpp)
+    parts = {part.__name__: part for part in known}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["sampling"], help=" ".join(parts))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", default="float32", choices=["bfloat16", "float32", "int8"])
+    parser.add_argument("--checkout", type=Path)
     parser.add_argument("--llama-bench")
     parser.add_argument("--gguf")
     parser.add_argument("--llama-flags", default="")

@@ -167,7 +167,7 @@ def probekit_given(work):
 
 
 def probekit_suite(work):
-    """`probekit capture` on the built-in suite, with `choice` actions and every default readout."""
+    """`probekit capture` on the built-in suite, with default settings but for its size."""
     settings = CaptureSettings(
         model=work.model,
         device=work.device,
@@ -175,7 +175,6 @@ def probekit_suite(work):
         root=work.root,
         max_states=work.states,
         rollouts=work.rollouts,
-        layouts=("native",),
         twin_groups=0,
         removed_states=0,
         shard_batches=4,
@@ -188,9 +187,13 @@ def probekit_suite(work):
         shutil.rmtree(here.folder, ignore_errors=True)
         with writing(here.folder):
             capture(here, selection, resolve_rule(), work.tokenizer, runner)
-        return work.states * work.rollouts
+        return work.states * work.rollouts * len(settings.layouts)
 
     return run
+
+
+def suite_rollouts(root):
+    return Run.open(Path(root, "activations", "default")).rollouts
 
 
 def _twice(model, ids, each, new_tokens, sampling):
@@ -211,7 +214,7 @@ def generate_then_second_pass(work):
 
 def generate_suite(work):
     """One batch, with the run's median prompt and its mean rollout. No row waits for another."""
-    model, rollouts = work.load(), Run.open(Path(work.root, "activations", "default")).rollouts
+    model, rollouts = work.load(), suite_rollouts(work.root)
     prompts = sorted(rollouts["prompt_ids"], key=len)
     ids = torch.tensor([prompts[len(prompts) // 2]], device=work.device)
     length = round(rollouts["token_ids"].map(len).mean())

@@ -6,6 +6,8 @@ from functools import partial
 import torch
 import transformers
 
+from probekit.models.hardware import has_fast_bfloat16
+
 
 def seconds(work, device):
     started = time.perf_counter()
@@ -26,7 +28,8 @@ def matrix_peak(device, dtype):
         for size in (384, 768, 1536) if device == "cpu" else (2048, 4096, 8192):
             inputs, weight = torch.randn(2, size, size, device=device).to(getattr(torch, kind))
             products = [partial(torch.nn.functional.linear, inputs, weight)]
-            if device == "cpu" and kind == "float32" and torch.backends.mkldnn.is_available():
+            native = kind == "float32" or has_fast_bfloat16("cpu")
+            if device == "cpu" and native and torch.backends.mkldnn.is_available():
                 packed = torch.ops.mkldnn._reorder_linear_weight(weight, size)
                 options = None, "none", [], ""
                 products.append(

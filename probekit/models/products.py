@@ -13,9 +13,10 @@ from probekit.models.hardware import has_fast_bfloat16, has_slow_blas
 _FEWEST_ROWS = 4  # below this, converting the weights costs more than it saves
 _FEWEST_WEIGHTS = 2**16  # below this, building a kernel for each shape costs more than it saves
 _STRIPE = 2**20  # weights converted at a time, so that they are still in the cache when used
-_CALLS_BEFORE_PACKING = 12  # packing a weight costs what about this many calls lose without it
+_CALLS_BEFORE_PACKING = 32  # packing a weight costs what about this many small calls lose
 _PACKED_BYTES = 2**31  # the most memory that packed copies may take
 _TYPICAL_ROWS = 128
+_MOST_SMALL_ROWS = 384  # with more, a call gains nothing from a packed weight
 
 
 def _widened(layer: nn.Linear, inputs: Tensor) -> Tensor:
@@ -43,8 +44,9 @@ class _Packing:
         layer = self._layer
         if not inputs.numel():
             return linear(inputs, layer.weight, layer.bias)
-        self._calls += 1
+        self._calls += inputs.numel() <= _MOST_SMALL_ROWS * layer.in_features
         if self._packs and self._calls == _CALLS_BEFORE_PACKING:
+            self._packs = False
             self._weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight, _TYPICAL_ROWS)
         outputs: Tensor = torch.ops.mkldnn._linear_pointwise(
             inputs, self._weight, layer.bias, "none", [], ""

@@ -33,7 +33,7 @@ def test_a_packed_weight_gives_the_same_product_and_does_not_outlive_its_run(
     layer = nn.Linear(300, 250, dtype=dtype).requires_grad_(False)
     for _ in range(2):
         with products.faster_products(layer):
-            for rows in range(1, 20):
+            for rows in range(1, 40):
                 inputs = torch.randn(1, rows, 300, dtype=dtype)
                 exact = inputs.double() @ layer.weight.double().T + layer.bias.double()
                 torch.testing.assert_close(layer(inputs).double(), exact, rtol=error, atol=error)
