@@ -187,7 +187,7 @@ def probekit_suite(work):
         shutil.rmtree(here.folder, ignore_errors=True)
         with writing(here.folder):
             capture(here, selection, resolve_rule(), work.tokenizer, runner)
-        return work.states * work.rollouts * len(settings.layouts)
+        return len(suite_rollouts(work.root))
 
     return run
 

@@ -18,6 +18,7 @@ MASKED = -1e30
 _CUDA_ALIGNMENT = 16  # of a mask's rows and of a head's width, in elements
 _CUDA_MOST_SEQUENCES = 2**16 - 1  # the limit of a kernel's grid
 _BLOCK_SCORES = 2**18  # computed at a time on a CPU, so that they stay in its cache
+_FEWEST_SCORES = 2**13  # of a part; below this the fused kernel's one call is quicker
 _MOST_SCORES = 2**22  # of one sequence; beyond this the fused kernel's tiles are large enough
 _LOG2_E = math.log2(math.e)
 _LARGEST_ROUNDED = 16 * _LOG2_E  # a larger score could lose more than 1/16 to bfloat16
@@ -97,8 +98,9 @@ def _attend(rows: Cached, keys: Cached, values: Cached, mask: Tensor, rules: Rul
     """The fused kernels are those behind scaled_dot_product_attention, which hides the total."""
     scores = rows.shape[1] * rows.shape[2] * keys.shape[2]
     # In bfloat16, a CPU's fused kernel is several times slower than products on small tiles.
-    small = rows.is_cpu and rows.dtype == torch.bfloat16 and scores <= _MOST_SCORES
-    if not small and not rules.softcap and keys.shape == values.shape:
+    suited = _FEWEST_SCORES / len(rows) <= scores <= _MOST_SCORES
+    plain = suited and rows.is_cpu and rows.dtype == torch.bfloat16
+    if not plain and not rules.softcap and keys.shape == values.shape:
         if rows.is_cpu:
             fused: Partial = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
                 rows, keys, values, attn_mask=mask, scale=rules.scale

@@ -8,6 +8,11 @@ from probekit.models import partial_attention
 from probekit.models.partial_attention import Merge, Part, Rules
 
 
+@pytest.fixture(autouse=True)
+def products_at_any_size(monkeypatch):
+    monkeypatch.setattr(partial_attention, "_FEWEST_SCORES", 0)
+
+
 def error_in_bfloat16(offset):
     """Five tokens read two halves of one of three sequences. ``offset`` adds to every score."""
     torch.manual_seed(0)
