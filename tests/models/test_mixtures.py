@@ -108,3 +108,13 @@ def test_a_mixer_that_drops_its_state_is_found_in_bfloat16_too():
     model = tiny.random_model("mamba", vocab_size=512)
     exact = load_model(ModelSettings(), model).path.name
     assert load_model(ModelSettings(), model.to(torch.bfloat16)).path.name == exact
+
+
+def test_a_hybrid_continues_from_an_earlier_session_s_prompt():
+    model, kept, passes = tiny.random_model("qwen3_5_text", vocab_size=512), [], []
+    loaded, first = load_model(ModelSettings(), model), list(range(100, 130))
+    run_jobs(loaded, [Job(first, on_cached=kept.append)], 8, sampler=None)
+    second, loaded.network.on_pass = [*first[:-2], 7, 8, 9], passes.append
+    [hidden], _ = run_jobs(loaded, [Job(second, [(30, 30)], cached=kept[0])], 8, sampler=None)
+    assert passes == [3]
+    assert tiny.relative(hidden[0, 1:], tiny.plain_pass(model, second)[:, -1]) < 1e-4
