@@ -99,7 +99,7 @@ def activations(
             chosen.append(chooser.choose(item, own))
     loaded = read_weights(settings_of(model)) if isinstance(model, str | Path) else model
     wanted = _layers(layers, text_config(unwrap(loaded)).num_hidden_layers)
-    watched = watch(loaded, site, sorted(set(wanted)))
+    watched = watch(loaded, site, sorted(set(wanted)), chosen)
     if watched.path.causal:  # The tokens after the last chosen one then change nothing.
         chosen = [each._replace(ids=each.ids[: each.places[-1] + 1]) for each in chosen]
     check_fit(chosen, watched.network)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from probekit.errors import InputError
-from probekit.models import hardware
+from probekit.models import hardware, paths
 from probekit.models.architecture import context_length
 from probekit.models.backends.hf import HooksBackend
 from probekit.models.backends.lens import LensBackend
@@ -15,11 +15,13 @@ from probekit.models.batches import PROMPT_ROWS, Job, run_jobs
 from probekit.models.hub import load_tokenizer
 from probekit.models.loading import Model, library_of, load_model, unwrap
 from probekit.models.network import Network
-from probekit.models.paths import choose_path
 from probekit.models.settings import ModelSettings
 from probekit.prompts.bare_text import without_sink
 from probekit.prompts.chosen_tokens import Chosen, Pooling
 from probekit.records import Json
+
+# Plain passes over so little cost less than the trials that choose a faster path.
+_FEW_INPUTS, _FEW_TOKENS = 8, 512
 
 
 def described(model: Any, *, int8: bool = False) -> tuple[Any, Json]:
@@ -45,13 +47,15 @@ def tokenizer_of(model: Any) -> Any:
     return load_tokenizer(ModelSettings(model=str(name)))
 
 
-def watch(loaded: Any, site: str, layers: list[int]) -> Model:
+def watch(loaded: Any, site: str, layers: list[int], chosen: Sequence[Chosen]) -> Model:
     """Unlike `load_model`, this takes no fingerprint, which would read every weight."""
     bridged = library_of(loaded) == "transformer-lens"
     network = Network(
         LensBackend(loaded) if bridged else HooksBackend(unwrap(loaded)), site, layers
     )
-    return Model(network, choose_path(network), {})
+    if len(chosen) <= _FEW_INPUTS and sum(len(each.ids) for each in chosen) <= _FEW_TOKENS:
+        return Model(network, paths.Path("uncached", causal=False), {})  # not known to be causal
+    return Model(network, paths.choose_path(network), {})
 
 
 def check_fit(chosen: Sequence[Chosen], network: Network) -> None:

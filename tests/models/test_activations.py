@@ -36,6 +36,12 @@ def model():
     return random_model()
 
 
+@pytest.fixture(autouse=True)
+def chosen_path(monkeypatch):
+    """Inputs as few as these would otherwise skip the fast path."""
+    monkeypatch.setattr("probekit.models.reading._FEW_INPUTS", 1)
+
+
 def expected(model, ids, places, pooling, site="block"):
     places = np.arange(len(ids))[places]
     if pooling in ("mean", "max") and len(places) > 1:
@@ -233,7 +239,9 @@ def test_a_bidirectional_model_reads_the_whole_text_and_makes_no_run(smol_tokeni
     model, text = (transformers.BertForMaskedLM(config).eval(), "A seal swam under the ice")
     with torch.no_grad():
         whole = model.bert(torch.tensor([smol_tokenizer.encode(text)])).last_hidden_state.numpy()
-    assert_close(pk.activations(model, [text], smol_tokenizer, span="seal"), [whole[:, 1]])
+    for count in (1, 2):
+        hidden = pk.activations(model, [text] * count, smol_tokenizer, span="seal")
+        assert_close(hidden, [whole[:, 1]] * count)
     texts = [{"text": f"{text} {number}", "label": number % 2} for number in range(12)]
     with pytest.raises(pk.InputError, match="bidirectional"):
         pk.capture(model=model, tokenizer=smol_tokenizer, texts=texts, root=tmp_path)
