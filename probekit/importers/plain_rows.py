@@ -40,6 +40,8 @@ def read(fields: Json) -> Exchange:
         messages = [{"role": "system", "content": system}, *messages]
     key = next((key for key in _COMPLETIONS if fields.get(key) is not None), "")
     given = [fields[key]] if key and not key.endswith("s") else as_list(fields.get(key), key)
+    if not given and fields.keys() & set(_COMPLETIONS) and fields.get("label") is not None:
+        raise InputError("it has a label, and its completion is missing. Fill it in.")
     if given:
         _check_labels(fields)
     choices = [_choice(completion, begun) for completion in given]

@@ -44,6 +44,8 @@ _SECOND_LETTER = regex.compile(
 def final_answer(reference: str) -> str:
     """The reference itself or, of a worked solution, its last box or what follows "####"."""
     text = statements.plain(reference).strip()
+    if text.casefold() in ("n/a", "nan", "null"):
+        raise InputError(f"the reference is {text!r}. Fill it in, or remove the state.")
     if solved := _SOLVED.search(text):
         return str(solved[1])
     if announced := statements.announcements(text):

@@ -78,6 +78,7 @@ def test_an_import_keeps_each_label_or_says_how_to(saved, shape):
         ({"completion": "a", "label": 0.7}, "label is 0.7"),
         ({"completion": "a", "lable": True}, "Rename it 'label'"),
         ({"completion": "a", "finish_reason": "length"}, "cut off"),
+        ({"completion": None, "label": True}, "completion is missing"),
         ({"completions": ["a", None]}, "completion is missing"),
     ],
 )

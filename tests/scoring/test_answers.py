@@ -248,6 +248,8 @@ def test_each_kind_of_answer(kind):
 def test_a_solution_that_marks_no_result_is_refused():
     with pytest.raises(InputError, match=r"State 's'.*worked solution"):
         outcome("correct", "15", answer="First divide the buns among the trays. " * 10)
+    with pytest.raises(InputError, match="Fill it in"):
+        outcome("correct", "15", answer="N/A")
 
 
 def test_an_endless_computation_is_given_up_in_any_thread_and_the_next_is_answered(monkeypatch):

@@ -36,7 +36,7 @@ def test_a_scoreboard_from_file_to_report_replay_and_states(monkeypatch, tmp_pat
         "Not tested: user (the user's message) and code",
         "4 ended early, 4 spent their budget",
         "Relay minus write",
-        "Version 2 of the scorer",
+        "Version 3 of the scorer",
         "0 of 28 verdicts were reviewed",
         "Rates are provisional",
         "No break in 4 arms",
