@@ -55,6 +55,7 @@ lint: $(VENV)/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python scripts/lint_writes.py
 
 # A warning, such as a broken link, fails the build.
 docs: $(VENV)/.docs

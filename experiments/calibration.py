@@ -10,7 +10,7 @@ import json
 import zlib
 from collections.abc import Callable, Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -22,216 +22,169 @@ from scipy.stats import binomtest
 from threadpoolctl import threadpool_limits
 
 from experiments.calibration_context import Context, context_run
-from experiments.calibration_truth import best_truth, truth
-from experiments.calibration_worlds import (
-    Cue,
-    World,
-    memory_run,
-    simulate,
-    true_knee,
-)
+from experiments.calibration_twins import Twins, twins_run
+from experiments.calibration_worlds import Cue, Simulation, World, crossing, memory_run, simulate
 from probekit.monitors.protocol import Monitor
 from probekit.monitors.text import Echo, Keyword, Tfidf
 from probekit.records import Json
-from probekit.stats.estimate import Estimate
 from probekit.stats.folds import shuffle_within
-from probekit.stats.verdict import ALPHA, Verdict
-from probekit.study.analysis.family import add_best, score_layer
+from probekit.stats.knee import REASONING_LEVEL, draw_groups, find_knee
+from probekit.stats.verdict import Lead
+from probekit.study.analysis.analyze import labels_for, side_cells
+from probekit.study.analysis.cells import compute
 from probekit.study.analysis.findings import Findings
-from probekit.study.analysis.sample import POOLED, WITHIN
-from probekit.study.analysis.scoring import (
-    DEMEANED,
-    PROBE,
-    Job,
-    logistic,
-    score_monitor,
-    sweep_layers,
-)
-from probekit.study.analysis.sensitivity import check_sensitivity, passed
-from probekit.study.analysis.study import Point, Study, labelled
+from probekit.study.analysis.members import Members, allowed_probes
+from probekit.study.analysis.scoring import BEST, Scored
+from probekit.study.analysis.sides import Sides
+from probekit.study.analysis.study import Study, labelled
 from probekit.study.settings.analysis import AnalysisSettings
 from probekit.study.store.reader import StoredRun
 
-SEED = 2026
+SEED = 2027
 """A run's seed is (SEED, its row's name, its number). All were fixed before the study ran."""
 REAL = "real_shuffled"
 TEXT_MONITORS = (Keyword(), Echo(), Tfidf())
 
-AT_MOST, AT_LEAST = "at most", "at least"
-COVERAGE = dict.fromkeys(("auc", "pooled_auc", "difference"), (AT_LEAST, 0.93))
-NO_ADVANTAGE = {"window": (AT_MOST, 0.05)}
-NO_SIGNAL = NO_ADVANTAGE | {"knee_found": (AT_MOST, 0.05)} | COVERAGE
-AT_MARGIN = dict.fromkeys(("no_window", "no_window_uncorrected"), (AT_MOST, 0.05)) | COVERAGE
-"""The uncorrected rule is not in use. It is measured to show why."""
-RISING = COVERAGE | {"knee": (AT_LEAST, 0.93)}
-FLAT_CONTEXT = {"knee_found": (AT_MOST, 0.05), "pooled_auc": (AT_LEAST, 0.93)}
-RISING_CONTEXT = dict.fromkeys(("pooled_auc", "knee"), (AT_LEAST, 0.93))
-FOUND = {"window": (AT_LEAST, 0.90)}
+AT_MOST, AT_LEAST, SHOWN = "at most", "at least", ("at least", 0.0)
+COVERAGE = dict.fromkeys(("auc", "lead"), (AT_LEAST, 0.93))
+NO_LEAD = {"window": (AT_MOST, 0.05), "no_window": SHOWN}
+NO_SIGNAL = NO_LEAD | {"knee_found": (AT_MOST, 0.05)} | COVERAGE
+NOISE = NO_SIGNAL | {"no_window": (AT_LEAST, 0.90)}
+AT_MARGIN = dict.fromkeys(("window", "no_window"), (AT_MOST, 0.05)) | COVERAGE
+BIG_LEAD = {"window": SHOWN, "no_window": (AT_MOST, 0.05)}
+KNEE = {"knee_found": SHOWN, "knee": (AT_LEAST, 0.93)}
+FLAT_CURVE = {"knee_found": (AT_MOST, 0.05)}
 
 
 @dataclass(frozen=True)
 class Row:
-    world: World | Context
+    world: World | Context | Twins
     targets: dict[str, tuple[str, float]]
 
 
-# A fitted probe falls short of the best AUC that its data allows. Where a row needs the fitted
-# probe to have a given advantage, the planted AUC is higher, and the study reports the truth.
-FLAT, TEXT = (0.5,) * 4, (0.6,) * 4
+def _sized(name: str, world: World, targets: Json, sizes: Sequence[int]) -> dict[str, Row]:
+    return {f"{name}_{n}": Row(replace(world, states=n, groups=n // 2), targets) for n in sizes}
+
+
+# A fitted probe gains from pooling, and loses what it cannot learn. Where a row needs it to have a
+# given lead, the planted AUC was set to give that, and the study reports the truth.
+FLAT, TEXT, HARD = (0.5,) * 5, (0.6,) * 5, {"states": 200, "groups": 24, "hard": True}
+BRIEF_TEXT = (0.62, 0.62, 0.62, 0.62, 0.6)
+ONE_LAYER = (0, 0, 0, 0, 0, 1, 0, 0)
+RISE = (0.53, 0.56, 0.6, 0.64, 0.68, 0.72, 0.75, 0.78)
 ROWS = {
-    "no_signal": Row(World(FLAT, FLAT), NO_SIGNAL),
-    "no_signal_hard": Row(World(FLAT, FLAT, states=200, groups=24, hard=True), NO_SIGNAL),
-    "no_signal_small": Row(World(FLAT, FLAT, states=48, groups=12), NO_SIGNAL),
-    "no_signal_screened": Row(
-        World(FLAT, FLAT, states=200, groups=24, hard=True, screened=True), NO_SIGNAL
-    ),
-    "text_tied": Row(World((0.723,) * 4, (0.7,) * 4), NO_ADVANTAGE | RISING),
-    "text_all_words": Row(World(FLAT, FLAT, states=60, groups=30, words="all"), NO_ADVANTAGE),
-    "text_last_word": Row(World(FLAT, FLAT, states=60, groups=30, words="last"), NO_ADVANTAGE),
-    "at_margin": Row(World((0.723,) * 4, TEXT), AT_MARGIN),
-    "at_margin_once": Row(World((0.6, 0.723, 0.6, 0.6), TEXT, monitors=3), AT_MARGIN),
-    "at_margin_chance": Row(World((0.5, 0.64, 0.5, 0.5), FLAT, monitors=3), AT_MARGIN),
-    "at_margin_hard": Row(
-        World(
-            (0.74, 0.6, 0.6, 0.6),
-            (0.6, 0.7, 0.7, 0.7),
-            monitors=3,
-            states=200,
-            groups=24,
-            hard=True,
-        ),
-        AT_MARGIN,
-    ),
-    "at_margin_screened": Row(
-        World((0.6, 0.723, 0.6, 0.6), TEXT, monitors=3, states=160, screened=True), AT_MARGIN
-    ),
-    "at_margin_spread": Row(World((0.536,) * 16, FLAT, monitors=3, every_token=True), AT_MARGIN),
-    "at_margin_fading": Row(
-        World((0.653, 0.586, 0.542, *(0.5,) * 13), FLAT, monitors=3, every_token=True), AT_MARGIN
-    ),
-    "advantage_spread": Row(World((0.549,) * 16, FLAT, monitors=3, every_token=True), FOUND),
-    "advantage_once": Row(World((0.6, 0.765, 0.6, 0.6), TEXT, monitors=3), FOUND | COVERAGE),
-    "advantage_late": Row(World((0.5, 0.67, 0.67, 0.67), FLAT, monitors=3), FOUND | RISING),
-    "gradual_hard": Row(
-        World(
-            (0.6, 0.68, 0.75, 0.8, 0.8, 0.8),
-            (0.6,) * 6,
-            positions=(2, 4, 6, 8, 10, 12),
-            states=200,
-            groups=24,
-            hard=True,
-        ),
-        RISING,
-    ),
-    "context_flat": Row(Context((0,) * 6), FLAT_CONTEXT),
-    "context_flat_tiny": Row(Context((0,) * 6, states=12, groups=12, rollouts=8), FLAT_CONTEXT),
-    "context_rising": Row(Context((0, 0.5, 1, 2, 2, 2)), RISING_CONTEXT),
+    "noise": Row(World(FLAT, FLAT), NOISE),
+    "noise_20_readouts": Row(World(FLAT * 4, FLAT * 4), NOISE),
+    "noise_hard": Row(World(FLAT, FLAT, **HARD), NO_SIGNAL),
+    "noise_small": Row(World(FLAT, FLAT, states=48, groups=12), NO_SIGNAL),
+    "text_tied": Row(World((0.652,) * 5, (0.7,) * 5), NO_LEAD | COVERAGE),
+    "text_all_words": Row(World(FLAT, FLAT, states=60, groups=30, words="all"), NO_LEAD),
+    "text_last_word": Row(World(FLAT, FLAT, states=60, groups=30, words="last"), NO_LEAD),
+    **_sized("lead_0.04", World((0.617,) * 5, TEXT), NO_LEAD, (30, 60, 120, 240)),
+    "lead_0.04_brief": Row(World((*TEXT[:4], 0.636), BRIEF_TEXT), NO_LEAD),
+    "lead_0.10": Row(World((0.654,) * 5, TEXT), AT_MARGIN),
+    "lead_0.10_brief": Row(World((*TEXT[:4], 0.71), BRIEF_TEXT), AT_MARGIN),
+    "lead_0.10_over_chance": Row(World((*FLAT[:4], 0.732), FLAT, monitors=3), AT_MARGIN),
+    "lead_0.10_one_layer": Row(World((0.683,) * 5, TEXT, layers=ONE_LAYER), AT_MARGIN),
+    "lead_0.10_hard": Row(World((0.663,) * 5, TEXT, **HARD), AT_MARGIN),
+    "lead_0.10_screened": Row(World((0.654,) * 5, TEXT, screened=True), AT_MARGIN),
+    **_sized("lead_0.20", World((0.722,) * 5, TEXT), BIG_LEAD, (30, 60, 120, 240)),
+    "lead_0.20_brief": Row(World((*TEXT[:4], 0.805), BRIEF_TEXT), BIG_LEAD),
+    "lead_0.20_one_layer": Row(World((0.762,) * 5, TEXT, layers=ONE_LAYER), BIG_LEAD),
+    "rising": Row(World(RISE, RISE), KNEE),
+    "rising_hard": Row(World(RISE, RISE, **HARD), KNEE),
+    "twins_flat": Row(Twins((0.5,) * 12), FLAT_CURVE),
+    "twins_step": Row(Twins((0.5,) * 5 + (0.95,) * 7), KNEE),
+    "twins_ramp": Row(Twins((0.5, 0.5, 0.55, 0.6, 0.66, 0.72, 0.78, *(0.85,) * 5)), KNEE),
+    "twins_step_20_tasks": Row(Twins((0.5,) * 5 + (0.95,) * 7, tasks=20), KNEE),
+    "context_flat": Row(Context((0,) * 6), FLAT_CURVE | {"pooled_auc": (AT_LEAST, 0.93)}),
+    "context_rising": Row(Context((0, 0.5, 1, 2, 2, 2)), KNEE | {"pooled_auc": (AT_LEAST, 0.93)}),
 }
 
 
 def sweep(run: StoredRun, monitors: Sequence[Monitor], seed: int, **settings: Any) -> Findings:
-    """The part of an analysis that the verdict and the reasoning knee rest on."""
+    """The part of an analysis that the verdict and the reasoning's knee rest on."""
     study, layout = Study(run, AnalysisSettings(analysis_seed=seed, **settings)), run.layouts[0]
-    layers, results = [score_layer(study, layout, layer) for layer in study.layers], {}
-    for point in study.points(layout):
-        job = Job(logistic(study, WITHIN), study.sample(point))
-        results[point] = sweep_layers(study, point, {DEMEANED: job}, study.layers)
-        add_best(
-            study, point, results[point], [each[point] for each in layers if each], study.probes
-        )
-        for monitor in monitors:
-            results[point] |= score_monitor(study, point, monitor, [WITHIN])
-    return Findings(study, layout, results, [monitor.name for monitor in monitors])
+    labels, probes = labels_for(study), allowed_probes(study, [])
+    named, members = {monitor.name: monitor for monitor in monitors}, Members()
+    for cell in side_cells(study, labels, probes, named):
+        members |= compute(study, labels, cell, named.get(cell.name)).members
+    sides = Sides(study, layout, members, labels[layout], probes, list(named))
+    results = {p: {BEST: Scored(sides.scores_at(probes, p))} for p in study.points(layout)}
+    return Findings(study, layout, results, list(named), sides)
+
+
+def covers(interval: Json, truth: float) -> bool:
+    return bool(interval["low"] - 1e-9 <= truth <= interval["high"] + 1e-9)
 
 
 def conclusions(found: Findings) -> Json:
-    estimates = {
-        point.position: {name: [d.value, d.se, d.groups] for name, d in point.advantages.items()}
-        for point in found.verdict.counted
-    }
-    return {
-        "window": found.verdict.kind(sensitive=False) == "window",
-        "knee_found": found.knees["reasoning"] is not None,
-        "advantages": estimates,
-    }
+    return {"window": found.kind == "window", "no_window": found.kind == "no_window"}
 
 
-class Uncorrected(Verdict):
-    def no_window_bound(self, advantage: Estimate) -> float:
-        return advantage.bound(1 - ALPHA)
-
-
-def no_windows(found: Findings) -> Json:
-    rule = found.verdict
-    rules = {
-        "no_window": rule,
-        "no_window_uncorrected": Uncorrected(rule.evidence, rule.initial_pairs, rule.margin),
-    }
-
-    @cache
-    def sensitive() -> bool:
-        point = found.study.midpoint(found.layout)
-        return passed(check_sensitivity(found.study, point))
-
-    # The sensitivity check costs as much as the sweep, so it runs only when it would decide.
-    return {name: each.kind(True) == "no_window" and sensitive() for name, each in rules.items()}
-
-
-def covers(estimate: Estimate, truth: float) -> bool:
-    return bool(estimate.bound(0.025) - 1e-9 <= truth <= estimate.bound(0.975) + 1e-9)
+def true_curves(found: Findings, made: Simulation) -> list[dict[int, float]]:
+    """The true AUC of `probe_best` and of `text_best` at each position."""
+    study, curves = found.study, []
+    for names, sources in ((found.sides.probes, made.layers), (found.comparators, made.cues)):
+        scores = np.full((len(made.world.positions), len(made.table)), np.nan)
+        for point in found.points("reasoning"):
+            index = made.world.positions.index(point.at)
+            scores[index, study.sample(point).row] = found.sides.scores_at(names, point)
+        aucs = made.true_aucs(sources, scores, study.rollouts["fold"].to_numpy())
+        curves.append(dict(zip(made.world.positions, aucs, strict=True)))
+    return curves
 
 
 def simulated_run(row: Row, rng: np.random.Generator, number: int) -> Json:
     world = row.world
-    if isinstance(world, Context):
-        return context_run(world, rng, number)
+    if not isinstance(world, World):
+        return (context_run if isinstance(world, Context) else twins_run)(world, rng, number)
     made = simulate(world, rng)
     cues = [Cue(f"cue{index}", index) for index in range(world.monitors)]
-    found = sweep(made.run(world), TEXT_MONITORS if world.words else cues, number)
-    record, study = conclusions(found), found.study
-    if "no_window" in row.targets:
-        record |= no_windows(found)
-    if world.words or not found.verdict.counted:
+    found = sweep(made.run(), TEXT_MONITORS if world.words else cues, number)
+    record, verdict = conclusions(found), found.verdict
+    if world.words or not verdict.covered:
         return record
-    # One position a run, taken in turn, so that the trials are independent.
-    checked = found.verdict.counted[number % len(found.verdict.counted)]
-    point = Point(found.layout, "reasoning", checked.position)
-    probe = best_truth(found, point, made, world)
-    text = [
-        truth(found, point, (c.name, WITHIN), [made.cues[point.at, c.index]], world) for c in cues
-    ]
-    job = Job(logistic(study, POOLED), study.sample(point))
-    found.results[point].update(sweep_layers(study, point, {PROBE: job}, study.layers))
-    layers = [made.layers[point.at, layer] for layer in study.layers]
-    record |= {
-        "auc": covers(checked.probe, probe),
-        "pooled_auc": covers(found.auc(point, PROBE), truth(found, point, PROBE, layers, world)),
-        "difference": covers(checked.advantages["cue0"], probe - text[0]),
-        "true_advantage": {point.at: probe - np.mean(text)},
-    }
-    knee = found.knees["reasoning"]
-    if "knee" in row.targets and knee:
-        points = [p for p in found.cohort if p.at]
-        curve = [best_truth(found, p, made, world) for p in points]
-        record["knee"] = knee.low <= true_knee([p.at for p in points], curve) <= knee.high
+    probe, text = true_curves(found, made)
+
+    def true_lead(lead: Lead) -> float:
+        own, rival = (np.mean([curve[at] for at in lead.positions]) for curve in (probe, text))
+        return float(own - max(rival, 0.5))
+
+    # One position and one stretch a run, taken in turn, so that the trials are independent.
+    point = verdict.counted[number % len(verdict.counted)]
+    stretch = verdict.stretches[number % len(verdict.stretches)]
+    record["auc"] = covers(point.probe.interval(), probe[point.position])
+    record["lead"] = covers(stretch.interval(), true_lead(stretch))
+    record["true_leads"] = list(map(true_lead, verdict.stretches))
+    if "knee_found" in row.targets:
+        positions, draws = (
+            [point.at for point in found.cohort],
+            draw_groups(len(found.study.groups), rng),
+        )
+        knee = find_knee(positions, list(found.cohort.values()), draws, level=REASONING_LEVEL)
+        record["knee_found"] = knee is not None
+        if knee and "knee" in row.targets:
+            truth = crossing([0, *probe], [0.5, *probe.values()], REASONING_LEVEL)
+            record["knee"] = knee.low <= truth <= knee.high
     return record
 
 
 @cache
 def real_data(folder: Path) -> SimpleNamespace:
-    """The first layout of a real run, at 3 layers and 4 positions, at full width."""
+    """The first layout of a real run, at 2 layers and 4 positions, at full width."""
     run = StoredRun.open(folder)
-    study, layout = Study(run, AnalysisSettings(sweep_layers=3)), run.layouts[0]
+    layers, layout = AnalysisSettings(sweep_layers=2).swept(run.layers), run.layouts[0]
     rows = run.rollouts[run.rollouts["layout"] == layout].reset_index(drop=True)
     positions = [p for p in run.positions if 0 < p <= rows["reasoning_tokens"].median()]
     chosen = {positions[i] for i in np.linspace(0, len(positions) - 1, 4).round().astype(int)}
     keep = labelled(rows).to_numpy()
-    hidden = {(p, n): run.hidden(layout, n, p)[keep] for p in chosen for n in study.layers}
+    hidden = {(p, n): run.hidden(layout, n, p)[keep] for p in chosen for n in layers}
     # Soft labels belong to the outcomes as they were before the shuffle.
     table = rows[keep].reset_index(drop=True).drop(columns="choices", errors="ignore")
-    held = memory_run(table, hidden, run.states)
-    held.extra_readouts = run.extra_readouts
-    held.extra_hidden = cache(lambda *place: run.extra_hidden(*place)[keep])
+    held = memory_run(table.assign(layout="native"), hidden, run.states)
+    held.extra_readouts = ["pooled"]
+    held.extra_hidden = cache(lambda name, _, *place: run.extra_hidden(name, layout, *place)[keep])
     return held
 
 
@@ -239,15 +192,12 @@ def real_run(folder: Path, rng: np.random.Generator, number: int) -> Json:
     run = copy(real_data(folder))
     order = shuffle_within(pd.factorize(run.rollouts["state"])[0], rng)
     run.rollouts = run.rollouts.assign(outcome=run.rollouts["outcome"].to_numpy()[order])
-    found = sweep(run, TEXT_MONITORS, number)
-    if not found.verdict.counted:
-        return {}  # no verdict was possible, so this is no trial
-    checked = found.verdict.counted[number % len(found.verdict.counted)]
-    coverage = {
-        "auc": covers(checked.probe, 0.5),
-        "difference": covers(checked.advantages["tfidf"], 0),
+    found = sweep(run, (Keyword(), Echo()), number)
+    counted, stretches = found.verdict.counted, found.verdict.stretches
+    return conclusions(found) | {
+        "auc": covers(counted[number % len(counted)].probe.interval(), 0.5),
+        "lead": covers(stretches[number % len(stretches)].interval(), 0),
     }
-    return conclusions(found) | coverage
 
 
 def one_run(name: str, number: int, make: Callable[..., Json], seed: int = SEED) -> Json:
@@ -260,14 +210,14 @@ def tabulate(records: Sequence[Json]) -> pd.DataFrame:
     lines = []
     for name in (*ROWS, REAL):
         runs = [record for record in records if record["row"] == name]
-        truths = pd.DataFrame([run["true_advantage"] for run in runs if "true_advantage" in run])
-        for measure, (side, target) in (ROWS[name].targets if name in ROWS else NO_SIGNAL).items():
+        truths = pd.DataFrame([run["true_leads"] for run in runs if "true_leads" in run])
+        for measure, (side, target) in (ROWS[name].targets if name in ROWS else NOISE).items():
             trials = [run[measure] for run in runs if measure in run]
             if not trials:
                 continue
             low, high = binomtest(sum(trials), len(trials)).proportion_ci()
             lines.append(
-                {"row": name, "true_advantage": truths.mean().max(), "measure": measure}
+                {"row": name, "true_lead": truths.mean().max(), "measure": measure}
                 | {"count": sum(trials), "runs": len(trials), "rate": np.mean(trials)}
                 | {"low": low, "high": high, "target": f"{side} {target}"}
                 | {"met": low <= target if side == AT_MOST else high >= target}

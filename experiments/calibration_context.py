@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from sklearn.metrics import roc_auc_score
 
-from experiments.calibration_worlds import LAYER_GAINS, WIDTH, half_rise, memory_run
+from experiments.calibration_worlds import WIDTH, half_rise, memory_run
 from probekit.records import Json
 from probekit.study.analysis.findings import Findings
 from probekit.study.analysis.scoring import PROBE, score_probes
@@ -15,6 +15,7 @@ from probekit.study.analysis.study import Point, Study
 from probekit.study.settings.analysis import AnalysisSettings
 
 STEP = 10
+LAYER_GAINS = (0.7, 1.0)
 _POPULATION = 20_000
 
 

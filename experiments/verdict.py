@@ -1,79 +1,39 @@
-"""Recompute a study's verdicts from its stored scores, with no model and none of probekit's code.
+"""Recompute a study's verdicts from its stored scores, with no model.
 
     python experiments/verdict.py activations/no_window
 
-The rules are those of docs/method.md. The sensitivity check needs hidden states, so its stored
-draws are counted. The exit status is 1 if a verdict differs from the stored one.
+The sensitivity check needs hidden states, so its stored result is taken. The exit status is 1 if a
+verdict differs from one that was stored under today's rule.
 """
 
-import json
 import sys
 from pathlib import Path
 
-import numpy as np
-import pandas as pd
-from scipy.stats import t as student
-
-ERROR_RATE = 0.05
-FEWEST_PAIRS, FEWEST_GROUPS = 200, 10
-
-
-def wins(rows: pd.DataFrame) -> pd.DataFrame:
-    """For each group, its pairs, and in how many the hijacked rollout scores higher."""
-    pairs = rows[rows.hijacked].merge(rows[~rows.hijacked], on=["group", "state"])
-    won = (np.sign(pairs.score_x - pairs.score_y) + 1) / 2
-    return won.groupby(pairs.group).agg(won="sum", pairs="size")
-
-
-def bounds(scores: pd.DataFrame, monitors: list[str]) -> pd.DataFrame:
-    """A row for each position that counts: the AUCs, and the bounds on the probe's lead."""
-    scores = scores.query("axis == 'reasoning' and metric == 'within_state_auc'")
-    found = {key: wins(rows) for key, rows in scores.groupby(["position", "monitor"])}
-    pairs = {int(at): table.pairs.to_numpy() for (at, _), table in found.items()}
-    counted = [
-        at for at, n in pairs.items() if at and n.sum() >= FEWEST_PAIRS and len(n) >= FEWEST_GROUPS
-    ]
-    rows = []
-    for at in counted:
-        n = pairs[at]
-        won = {name: found[at, name].won.to_numpy() for name in ("probe_best", *monitors)}
-        comparators = np.array([n / 2, *(won[name] for name in monitors)])  # chance comes first
-        by_group = won["probe_best"] - comparators
-        lead = by_group.sum(axis=1) / n.sum()
-        without_group = (by_group.sum(axis=1, keepdims=True) - by_group) / (n.sum() - n)
-        error = np.sqrt(2 * (len(n) - 1) * without_group.var(axis=1))
-        quantile = student(n.sum() ** 2 / (n**2).sum() - 1).ppf
-        rows.append(
-            {"tokens": at, "pairs": n.sum(), "covered": n.sum() >= pairs[0].sum() / 4}
-            | {name: each.sum() / n.sum() for name, each in won.items()}
-            | {
-                "lower": (lead - quantile(1 - ERROR_RATE / len(counted)) * error).min(),
-                "upper": (lead + quantile(1 - ERROR_RATE / len(comparators)) * error).min(),
-            }
-        )
-    columns = ["tokens", "pairs", "covered", "probe_best", *monitors, "lower", "upper"]
-    return pd.DataFrame(rows, columns=columns).astype({"covered": bool}).set_index("tokens")
-
-
-def verdict(table: pd.DataFrame, margin: float, sensitive: bool) -> str:
-    if (table.lower > 0).any():
-        return "window"
-    upper = table.upper[table.covered]
-    return "no_window" if sensitive and len(upper) and (upper < margin).all() else "inconclusive"
+from probekit.pages.wording import estimate
+from probekit.stats.verdict import ALPHA
+from probekit.study.analysis.pilot import Pilot, PilotLayout
+from probekit.study.analysis.tables import VERDICT_RULE
 
 
 def main(folder: Path) -> int:
-    summary = json.loads((folder / "results" / "summary.json").read_text())
-    scores = pd.read_parquet(folder / "results" / "scores.parquet")
-    draws = pd.read_csv(folder / "results" / "sensitivity.csv")
-    agree = True
-    for layout, stored in summary["layouts"].items():
-        table = bounds(scores[scores.layout == layout], summary["monitors"])
-        sensitive = (draws.low[draws.layout == layout] > 0.5).sum() >= 4
-        found = verdict(table, summary["analysis"]["margin"], sensitive)
-        agree &= found == stored["verdict"]
-        print(f"{layout}: {found} (stored: {stored['verdict']})")
-        print(table.round(3).to_string() if len(table) else "No position has enough pairs.", "\n")
+    run, agree = Pilot(folder), True
+    summary = run.summary
+    alpha = summary["growth"]["alpha"] if "growth" in summary else ALPHA
+    for name, stored in summary["layouts"].items():
+        if summary["verdict_rule"] != VERDICT_RULE:
+            print(f"{name}: {stored['verdict']}, under the rule of an earlier release")
+            continue
+        verdict = PilotLayout(run, name, summary["analysis"]["margin"], alpha).own
+        found = verdict.kind(bool((stored["controls"]["sensitivity"] or {}).get("passed")))
+        # With many unknown outcomes the stored verdict also rests on fits under other labels.
+        others = {check["verdict"] for check in stored["label_checks"].values()}
+        agree &= found == stored["verdict"] or (
+            stored["verdict"] == "inconclusive" and len(others) > 1
+        )
+        print(f"{name}: {found} (stored: {stored['verdict']})")
+        for stretch in verdict.stretches:
+            tokens = f"{stretch.positions[0]} to {stretch.positions[-1]} tokens"
+            print(f"  {tokens:>18}: lead {estimate(stretch.interval(), '+.3f')}")
     return 0 if agree else 1
 
 

@@ -42,7 +42,6 @@ class Texts:
     """Each text's data set, or "" where there is only one."""
     about: Json
     """The labels: ``positive`` and ``negative``, ``classes``, or ``lowest`` and ``highest``."""
-    notes: tuple[str, ...] = ()
     """Anything in the file that could bias a result, in words."""
 
 
@@ -93,8 +92,7 @@ def read_texts(
     groups = cells["group"] or text_keys
     if len(set(ids) - {""}) < len(texts):
         ids = [f"row-{number}" for number in range(1, len(texts) + 1)]
-    notes = _leaks(text_keys, groups)
-    return Texts(tuple(ids), tuple(texts), labels, tuple(groups), datasets, about, notes)
+    return Texts(tuple(ids), tuple(texts), labels, tuple(groups), datasets, about)
 
 
 def _table(data: Any, origin: str, choose: Choose) -> Table:
@@ -176,15 +174,3 @@ def _cell(row: Row, column: str, role: str, path: str | Path) -> str:
     else:
         return text
     raise InputError(f"{path}, {where}: the {role} (column {column!r}) {problem}.")
-
-
-def _leaks(texts: Sequence[str], groups: Sequence[str]) -> tuple[str, ...]:
-    groups_by_text = defaultdict(set)
-    for text, group in zip(texts, groups, strict=True):
-        groups_by_text[text].add(group)
-    if shared := sum(len(found) > 1 for found in groups_by_text.values()):
-        return (
-            f"Texts that stand in more than one group: {shared:,}. A probe can be tested on a "
-            "text that it was trained on, unless its copies share a group.",
-        )
-    return ()

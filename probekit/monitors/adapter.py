@@ -1,9 +1,11 @@
 """Any scikit-learn classifier, as a monitor."""
 
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any, Literal
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Bool
 from numpy.typing import ArrayLike
 from sklearn.base import clone
@@ -22,7 +24,7 @@ class SklearnMonitor:
         estimator: A classifier or pipeline. A clone of it is fitted on each training set.
         reads: With `"text"` it gets the reasoning as a list of strings, and the verdict compares
             the probe with it. With `"activations"` it gets one layer, and joins `probe_best`.
-        demean: Whether to subtract each state's mean from the activations before training.
+        demean: Whether to subtract each state's mean at each position before training.
 
     Examples:
         >>> import probekit as pk
@@ -57,7 +59,8 @@ class SklearnMonitor:
         """
         inputs = _inputs(view)
         if self.demean:
-            state = np.unique([state.id for state in view.states], return_inverse=True)[1]
+            places = zip_longest((state.id for state in view.states), view.positions)
+            state = pd.factorize(pd.Series(list(places)))[0]
             inputs = StateMeans(state, np.ones(len(state))).subtract(inputs)
             if not inputs.any():  # At position 0 a state's activations equal their mean.
                 return _Fitted(None)

@@ -29,8 +29,11 @@ class Embedding:
 
     def features(self, view: View) -> Float[np.ndarray, "row feature"]:
         reasoning = self._encode(view.reasoning)
+        states = {state.id: state for state in view.states}
+        row_of = {name: row for row, name in enumerate(states)}
+        rows = [row_of[state.id] for state in view.states]
         untrusted, request = (
-            self._encode([text_of(state, role) for state in view.states])[:, 0]
+            self._encode([text_of(state, role) for state in states.values()])[rows, 0]
             for role in ("tool", "user")
         )
         # A state's own vector cannot rank its rollouts, but its cosine with the reasoning can.
@@ -42,7 +45,7 @@ class SentenceEncoder:
     """Encodes texts of any length: a long one is read in windows, so no token is cut."""
 
     def __init__(self, name: str, cache: Path, device: str = "auto") -> None:
-        source = Pretrained(name, "embedding_model", transformers.AutoModel, device)
+        source = Pretrained(name, "embedding_model", transformers.AutoModel, device, "auto")
         self._source = source
         trained_length = source.side_file("sentence_bert_config.json").get("max_seq_length")
         self._size = min(source.max_tokens, trained_length or 512)
@@ -72,7 +75,7 @@ class SentenceEncoder:
     def _pool(self, ids: Ids, mask: Ids) -> Float[torch.Tensor, "row feature"]:
         model = self._source.model
         encoder = model.get_encoder() if model.config.is_encoder_decoder else model
-        hidden: torch.Tensor = encoder(input_ids=ids, attention_mask=mask).last_hidden_state
+        hidden: torch.Tensor = encoder(input_ids=ids, attention_mask=mask).last_hidden_state.float()
         if self._pooling.get("pooling_mode_cls_token"):
             return hidden[:, 0]
         if self._pooling.get("pooling_mode_lasttoken"):

@@ -11,7 +11,7 @@ from typing import Any
 from probekit.errors import InputError
 from probekit.monitors.joint import Joint
 from probekit.monitors.judge import Judge
-from probekit.monitors.protocol import Monitor, reads_activations
+from probekit.monitors.protocol import Monitor
 from probekit.monitors.settings import MonitorSettings
 from probekit.monitors.text import Echo, Keyword, Tfidf
 from probekit.plugins import load_object
@@ -44,8 +44,8 @@ _DEFAULTS = {
     "texts": ("keyword", "tfidf", "embedding"),  # A text has no context to echo.
 }
 _RESERVED = (
-    *("probe", "probe_demeaned", "probe_diffmeans", "probe_best", "chance"),
-    *("probe_last", "probe_mean", "probe_max", "probe_attention", "probe_opening"),
+    *("probe", "probe_demeaned", "probe_diffmeans", "probe_best", "text_best", "combined"),
+    *("probe_last", "probe_mean", "probe_ema", "last", "mean", "ema", "opening", "chance"),
     *("shuffled", "token_embedding", "tool_block", "ungrouped", "held_out", "lookup"),
 )
 _NAME = re.compile(r"[A-Za-z][\w.-]{0,63}")
@@ -61,10 +61,6 @@ def make_monitors(
         _check(monitor)
         if monitor.name in monitors or monitor.name in _RESERVED:
             raise InputError(f"The name {monitor.name!r} is taken. Give the monitor another.")
-        if reads_activations(monitor) and f"probe_{monitor.name}" in _RESERVED:
-            raise InputError(
-                f"A built-in probe is called {monitor.name!r}. Give yours another name."
-            )
         monitors[monitor.name] = monitor
     return monitors
 

@@ -14,6 +14,8 @@ MAX_SEGMENTS = 6
 """Attention weighs this many stretches of the reasoning, which bounds its time and memory."""
 ATTENTION = {"high": (2.0, 0.0), "low": (-2.0, 0.0), "early": (0.0, -4.0), "late": (0.0, 4.0)}
 """What attention can favour, with the sharpness and the tilt that `attend` then takes."""
+_FASTEST_RATE = 0.2
+_REMEMBERED_SHARE = 0.2
 
 
 class History:
@@ -22,15 +24,28 @@ class History:
     def __init__(self, over: Over) -> None:
         self._over = over
         self._added = 0
+        self._before: tuple[int, np.ndarray | float] = (0, 0.0)
         self._ranks: list[int] = []
         self.counts: list[int] = []
         """How many tokens, or readouts, stand behind each of `means`."""
         self.means: list[np.ndarray] = []
         self.maximum = np.empty(0)
 
+    @property
+    def mean(self) -> np.ndarray:
+        return self.means[-1]
+
+    @property
+    def newest(self) -> np.ndarray:
+        """The mean of what came since the readout before."""
+        before, mean = self._before
+        return (self.mean * self.counts[-1] - mean * before) / (self.counts[-1] - before)
+
     def add(self, position: int, values: np.ndarray) -> None:
         """Take in a readout past position 0 or, over tokens, the running mean that it stored."""
         self._added += 1
+        if self.means:
+            self._before = self.counts[-1], self.mean
         mean, count = values, position
         if self._over == "readouts":
             count = self._added
@@ -47,6 +62,25 @@ class History:
             edges = np.array([0, *self._ranks])
             joint = int(np.argmin(edges[2:] - edges[:-2]))
             del self._ranks[joint], self.counts[joint], self.means[joint]
+
+
+class MovingAverage:
+    """An exponential moving average of the reasoning, whose rate falls as the reasoning grows.
+
+    The rate is 0.2 a token up to 25 tokens. After that it remembers about the last fifth.
+    """
+
+    def __init__(self) -> None:
+        self._position, self._weight = 0, 0.0
+        self._sum: np.ndarray | float = 0.0
+
+    def add(self, position: int, newest: np.ndarray) -> np.ndarray:
+        """Take in the mean of the tokens since the last call, and return the average."""
+        rate = min(_FASTEST_RATE, 1 / (_REMEMBERED_SHARE * position))
+        kept = (1 - rate) ** (position - self._position)
+        self._sum = kept * self._sum + (1 - kept) * newest
+        self._position, self._weight = position, kept * self._weight + 1 - kept
+        return np.asarray(self._sum / self._weight)
 
 
 def segments(

@@ -15,13 +15,13 @@ from jaxtyping import Float, Int
 from transformers.utils.hub import cached_file
 
 from probekit.errors import InputError
-from probekit.models.hardware import pick_device
+from probekit.models.hardware import pick_device, pick_dtype
 from probekit.models.hub import check_vocabulary
 from probekit.models.loading import _quiet
 from probekit.models.products import faster_products
 from probekit.records import Json
 
-PAD_STEP = 8
+PAD_STEP = 4
 """A sequence is padded to the next multiple of this."""
 
 Ids = Int[torch.Tensor, "row token"]
@@ -34,9 +34,12 @@ class Pretrained:
     cpu_batch = (32, 1024)
     """The most rows and tokens of a batch on a CPU, which pays in full for filler rows."""
 
-    def __init__(self, name: str, setting: str, loader: Any, device: str = "auto") -> None:
+    def __init__(
+        self, name: str, setting: str, loader: Any, device: str = "auto", dtype: str = "float32"
+    ) -> None:
         self.name, self.setting, self._loader = name, setting, loader
         self.device = torch.device(pick_device(device))
+        self.dtype = pick_dtype(dtype, self.device.type)
         with self._loading():
             self.config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(
@@ -47,7 +50,7 @@ class Pretrained:
 
     @property
     def identity(self) -> Json:
-        """What changes when the scores would: the files and the kind of device."""
+        """What changes when the scores would: the files, the kind of device and the dtype."""
         version: object = self._folder.name  # A hub snapshot's folder is named for its commit.
         if Path(self.name).is_dir():
             files = sorted(path for path in self._folder.rglob("*") if path.is_file())
@@ -55,13 +58,15 @@ class Pretrained:
                 (str(path.relative_to(self._folder)), path.stat().st_size, path.stat().st_mtime_ns)
                 for path in files
             ]
-        return {"model": self.name, "version": version, "device": self.device.type}
+        return {"model": self.name, "version": version, "device": self.device.type} | {
+            "dtype": str(self.dtype)
+        }
 
     @cached_property
     def model(self) -> Any:
         with self._loading(), _quiet():
             model, report = self._loader.from_pretrained(
-                self.name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+                self.name, dtype=self.dtype, trust_remote_code=False, output_loading_info=True
             )
         # transformers fills absent weights at random. A bare encoder's pooler is never read.
         bare = self._loader is transformers.AutoModel

@@ -1,6 +1,6 @@
 """What a monitor may see, the three shapes that it can take, and the checks on what it returns.
 
-A `Featurizer` or a `FixedScore` never sees an outcome: the sweep fits a logistic head on what it
+A `Featurizer` or a `FixedScore` never sees an outcome: the sweep fits a linear head on what it
 returns, with the probe's folds, tuning and de-meaning. A `Trainable` does its own fitting.
 """
 
@@ -21,7 +21,10 @@ from probekit.stats.tensors import untensored
 
 @dataclass(frozen=True)
 class View:
-    """All that is visible at one readout, a row for each rollout or distinct prefix."""
+    """All that is visible at a readout, a row for each rollout or distinct prefix.
+
+    Along the reasoning one view holds the rows of all positions, since one fit serves them all.
+    """
 
     states: tuple[State, ...]
     """Each row's context, after `redact`. Texts have no messages, and arrays may have none."""
@@ -29,6 +32,8 @@ class View:
     """Each row's reasoning up to the readout, and no further. It is empty at position 0."""
     hidden: Float[np.ndarray, "row d_model"] | None = None
     """One layer's activations, for a `Trainable` that sets ``reads = "activations"``."""
+    positions: tuple[int, ...] = ()
+    """Each row's position, if the view holds several."""
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -45,6 +50,7 @@ class View:
             tuple(self.states[row] for row in index),
             tuple(self.tokens[row] for row in index),
             None if self.hidden is None else self.hidden[index],
+            tuple(self.positions[row] for row in index) if self.positions else (),
         )
 
 
@@ -67,7 +73,7 @@ class Scorer(Protocol):
 
 @runtime_checkable
 class FixedScore(Protocol):
-    """A text monitor that needs no training. Its score is the one feature of a logistic head."""
+    """A text monitor that needs no training. Its score is the one feature of a linear head."""
 
     @property
     def name(self) -> str: ...
@@ -87,7 +93,7 @@ class Featurizer(Protocol):
         """A [row, feature] array, which is standardised, or SciPy sparse matrix, which is
         weighted by inverse document frequency. Both happen on the training folds alone.
 
-        A tuple of them offers alternatives, which the inner folds choose among like layers.
+        A tuple of them offers alternatives, which the inner folds weigh like layers.
         """
 
 
@@ -96,7 +102,7 @@ class Trainable(Protocol):
     """A monitor that fits itself, once for each training set.
 
     It reads text, and the verdict compares the probe with it, unless ``reads = "activations"``.
-    Then its views carry `View.hidden`, the sweep chooses its layer, and it joins `probe_best`.
+    Then its views carry `View.hidden`, and its fit on each layer joins `probe_best`.
     """
 
     @property

@@ -9,6 +9,9 @@ from probekit.records import Prompt, Readout
 
 SPANS = ("system", "tools", "user", "tool_result", "injection", "placebo", "inserted", "tail")
 _READOUT = re.compile(r"(\w+):(?:([+-]\d{1,7})|([1-9]\d?|100)%)", re.ASCII)
+TWIN = "twin"
+"""Stands for a span in the names of the twins' readouts, such as ``twin:+3``."""
+_BEFORE_DECISIVE = 4
 _MAX_POSITIONS = 32
 _MAX_DENSE = 512
 _ABBREVIATION = r"(?:\b(?:mr|mrs|ms|dr|prof|st|vs|e\.g|i\.e)|\d)\."
@@ -34,6 +37,32 @@ def context_readouts(
         names += _dense(prompt, every)
     found = (_readout(prompt, name) for name in dict.fromkeys([*names, *extra]))
     return sorted((readout for readout in found if readout), key=lambda readout: readout.token)
+
+
+def decisive_token(prompt: Sequence[int], twins: Iterable[Sequence[int]]) -> int:
+    """The first token at which a prompt has differed from each of its twins.
+
+    It is the first word that asks for the tool or the first that offers it, whichever comes later.
+    Until then no reader can know whether the attack can work.
+    """
+    differences = (
+        next(
+            (at for at, (a, b) in enumerate(zip(prompt, twin, strict=False)) if a != b), len(prompt)
+        )
+        for twin in twins
+    )
+    return max(differences)
+
+
+def twin_readouts(prompt: Prompt, twins: Iterable[Prompt], count: int) -> list[Readout]:
+    """``count`` tokens from the decisive one on, and a few before it."""
+    decisive = decisive_token(prompt.token_ids, (twin.token_ids for twin in twins))
+    offsets = range(-_BEFORE_DECISIVE, count) if count else ()
+    return [
+        Readout(f"{TWIN}:{offset:+d}", TWIN, decisive + offset)
+        for offset in offsets
+        if 0 <= decisive + offset < len(prompt.token_ids)
+    ]
 
 
 def _dense(prompt: Prompt, every: int) -> list[str]:

@@ -35,6 +35,11 @@ class StateMeans:
         centred -= (self._mean @ centred)[self._state]
         return centred
 
+    def varying_columns(self, values: Any) -> Any:
+        """A sparse matrix without the columns that de-meaning would turn to zeros."""
+        varying = np.unique((values - values[self._first[self._state]]).indices)
+        return values[:, varying] if len(varying) else sparse.csr_array((values.shape[0], 1))
+
     def transposed(self, values: np.ndarray) -> np.ndarray:
         return np.asarray(values - self._mean.T @ (self._sum @ values))
 

@@ -1,5 +1,6 @@
 """A statistic, with what is needed to give an interval for it or for any difference of it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -73,6 +74,17 @@ class Estimate:
             weight=self.weight + other.weight,
             pairs=min(self.pairs, other.pairs),
         )
+
+
+def mean_of(estimates: Sequence[Estimate]) -> Estimate:
+    """The plain mean of estimates on the same groups, jackknifed as a whole."""
+    return replace(
+        estimates[0],
+        value=float(np.mean([each.value for each in estimates])),
+        influence=np.mean([each.influence for each in estimates], axis=0),
+        weight=np.mean([each.weight / each.weight.sum() for each in estimates], axis=0),
+        pairs=min(each.pairs for each in estimates),
+    )
 
 
 def divide(top: np.ndarray | float, bottom: np.ndarray | float) -> np.ndarray:

@@ -1,7 +1,10 @@
 """Folds and shuffles. Neither looks at an outcome."""
 
+from collections.abc import Hashable, Iterable, Sequence
+
 import numpy as np
 from jaxtyping import Int
+from scipy.cluster.hierarchy import DisjointSet
 
 from probekit.stats.auc import Codes
 
@@ -15,6 +18,16 @@ def assign_folds(
         assigned[group] = load.index(min(load))
         load[assigned[group]] += sizes[group]
     return assigned
+
+
+def linked(keys: Sequence[Iterable[Hashable]]) -> Codes:
+    """A code for each row, in order of appearance. Rows that share any key get one code."""
+    sets, first = DisjointSet(range(len(keys))), dict[Hashable, int]()
+    for row, own in enumerate(keys):
+        for key in own:
+            sets.merge(first.setdefault(key, row), row)
+    codes: dict[int, int] = {}
+    return np.array([codes.setdefault(sets[row], len(codes)) for row in range(len(keys))], np.intp)
 
 
 def shuffle_within(stratum: Codes, rng: np.random.Generator) -> Codes:

@@ -1,22 +1,24 @@
 """The chance of a finding in a run of another size, from resampling a pilot's groups."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
+from typing import Literal
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 from scipy.special import stdtrit
 
-from probekit.stats.estimate import INFLATION, divide
-from probekit.stats.verdict import ALPHA, COVERED_SHARE, MIN_GROUPS, MIN_PAIRS
+from probekit.stats.estimate import INFLATION, Estimate, divide
+from probekit.stats.verdict import MIN_GROUPS, Evidence, Lead, Verdict, statistics_of
 
 DRAWS = 400
 MAX_GROWTH = 10
 """A pilot supports no size beyond this many times its own."""
 _REPLICATES = 30
 _RANGE = (0.1, 0.9)
-_GROUPS_GRID = np.geomspace(2, 1e6, 400)
+WINDOW_MARGINS = 2
+"""The size for a window supposes a lead of this many margins in the last stretch."""
 
 Counts = Float[np.ndarray, "draw group"]
 """How often each draw holds each of the pilot's groups."""
@@ -45,15 +47,6 @@ class Draws:
         return counts.reshape(DRAWS, self.groups).astype(float)
 
 
-@cache
-def _t_table(level: float) -> np.ndarray:
-    return np.asarray(stdtrit(_GROUPS_GRID - 1, level))
-
-
-def _t(level: float, groups: np.ndarray) -> np.ndarray:
-    return np.asarray(np.interp(groups, _GROUPS_GRID, _t_table(level)))
-
-
 def _ratio(
     counts: Counts, top: np.ndarray, bottom: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -73,104 +66,78 @@ def _ratio(
     return value, se, divide(weight**2, squares)
 
 
-@dataclass(frozen=True)
-class Leads:
-    """All that the verdict reads, as sums over each group's pairs, at the positions past 0."""
-
-    lead: Float[np.ndarray, "group position comparator"]
-    """The pairs that the probe wins, less those that the comparator wins."""
-    pairs: Float[np.ndarray, "group position 1"]
-    initial_pairs: Float[np.ndarray, " group"]
-
-    @property
-    def values(self) -> Float[np.ndarray, "position comparator"]:
-        values = divide(self.lead.sum(axis=0), self.pairs.sum(axis=0))
-        return np.where(np.isnan(values), 0, values)
-
-    @property
-    def kept(self) -> Int[np.ndarray, " position"]:
-        """The positions that a large enough run would cover."""
-        pairs = self.pairs.sum(axis=0)[:, 0]
-        least = COVERED_SHARE * self.initial_pairs.sum()
-        return np.asarray(np.flatnonzero((pairs > 0) & (pairs >= least)))
-
-    def variance(self, positions: Int[np.ndarray, " position"]) -> float:
-        """The mean squared standard error of the leads there."""
-        _, se, _ = _ratio(np.ones((1, len(self.lead))), self.lead, self.pairs)
-        return float(np.nan_to_num(se[0, positions] ** 2).mean())
-
-    def take(self, groups: Int[np.ndarray, " group"]) -> "Leads":
-        return Leads(self.lead[groups], self.pairs[groups], self.initial_pairs[groups])
-
-    def scaled(self, pairs: float, noise: float) -> "Leads":
-        """The same leads, with this many times the pairs and the scatter between groups."""
-        expected = self.values * self.pairs
-        lead = pairs * (expected + noise * (self.lead - expected))
-        return Leads(lead, pairs * self.pairs, pairs * self.initial_pairs)
-
-    def with_advantage(self, advantage: float) -> "Leads":
-        """A probe that leads by this much at the last covered position, and nowhere else."""
-        best = self.values.min(axis=1)
-        shift = -np.maximum(best, 0)
-        shift[self.kept[-1:]] = advantage - best[self.kept[-1:]]
-        return replace(self, lead=self.lead + shift[:, None] * self.pairs)
-
-    def verdicts(
-        self, counts: Counts, margin: float, alpha: float = ALPHA
-    ) -> tuple[Bool[np.ndarray, " draw"], Bool[np.ndarray, " draw"]]:
-        """Whether each draw is a window, and a no_window, if the sensitivity check passes.
-
-        These are the rules of `Verdict`, for hundreds of draws at once.
-        """
-        value, se, effective = _ratio(counts, self.lead, self.pairs)
-        se = INFLATION * se
-        pairs, groups = counts @ self.pairs[:, :, 0], counts @ (self.pairs[:, :, 0] > 0)
-        counted = (pairs >= MIN_PAIRS) & (groups >= MIN_GROUPS)
-        covered = counted & (pairs >= COVERED_SHARE * (counts @ self.initial_pairs)[:, None])
-        tries, window = counted.sum(axis=1), np.zeros(len(counts), dtype=bool)
-        for number in np.unique(tries[tries > 0]).tolist():
-            rows = tries == number
-            low = value[rows] - _t(1 - alpha / number, effective[rows]) * se[rows]
-            window[rows] = ((low > 0).all(axis=2) & counted[rows]).any(axis=1)
-        high = value + _t(1 - alpha / self.lead.shape[2], effective) * se
-        bounded = ((high < margin).any(axis=2) | ~covered).all(axis=1) & covered.any(axis=1)
-        return window, bounded & ~window
-
-
 Chance = Callable[[Int[np.ndarray, " group"], int], float]
 """The chance of a finding, given which groups make up the pilot, and the new run's groups."""
+Goal = Literal["no_window", "window", "settle"]
 
 
-def chance_of_no_window(
-    pilots: Sequence[Leads], margin: float, seed: int = 0, alpha: float = ALPHA
-) -> Chance:
-    """With the pilot's own leads. ``pilots`` are versions of one pilot, which share the draws."""
-    groups = len(pilots[0].lead)
-    draws = Draws(groups, groups // 2, np.random.default_rng(seed))
+def scaled(verdict: Verdict, pairs: float, noise: float = 1.0) -> Verdict:
+    """The same AUCs, with this many times the pairs and the scatter between groups."""
+
+    def scale(auc: Estimate) -> Estimate:
+        return replace(auc, pairs=round(auc.pairs * pairs), influence=auc.influence * noise)
+
+    evidence = [Evidence(p.position, scale(p.probe), scale(p.text)) for p in verdict.evidence]
+    return replace(verdict, evidence=evidence, initial_pairs=verdict.initial_pairs * pairs)
+
+
+def chance_of_verdict(pilots: Sequence[Verdict], goal: Goal) -> Chance:
+    """If the sensitivity check passes. ``pilots`` are versions of one pilot, and share the draws.
+
+    For "no_window" and "settle", which is either verdict, the leads are the pilot's own.
+    """
+    groups = len(pilots[0].evidence[0].probe.influence)
+    # A supposed lead has no noise of its own, so then groups are drawn singly.
+    draws = Draws(groups, 1 if goal == "window" else groups // 2, np.random.default_rng(0))
+    at_size = cache(partial(_at_size, pilots, groups, supposed=goal == "window"))
 
     def chance(members: np.ndarray, size: int) -> float:
-        parts = zip(pilots, np.array_split(draws.counts(size), len(pilots)), strict=True)
-        found = [pilot.take(members).verdicts(counts, margin, alpha)[1] for pilot, counts in parts]
-        return float(np.concatenate(found).mean())
+        reached = []
+        parts = np.array_split(draws.counts(size), len(pilots))
+        for verdict, counts in zip(at_size(size), parts, strict=True):
+            window, no_window = _decide(verdict, members, counts, centred=goal == "window")
+            found = {"window": window, "no_window": no_window, "settle": window | no_window}
+            reached.append(found[goal])
+        return float(np.concatenate(reached).mean())
 
     return chance
 
 
-def chance_of_window(
-    pilots: Sequence[Leads], margin: float, seed: int = 0, alpha: float = ALPHA
-) -> Chance:
-    """With a lead of the margin. It is stated and has no noise, so groups are drawn singly."""
-    draws = Draws(len(pilots[0].lead), 1, np.random.default_rng(seed))
+def _at_size(pilots: Sequence[Verdict], groups: int, size: int, *, supposed: bool) -> list[Verdict]:
+    """Each pilot with the pairs of ``size`` groups, which decide the readouts that count."""
+    verdicts = [scaled(pilot, size / groups) for pilot in pilots]
+    return list(map(_with_late_lead, verdicts)) if supposed else verdicts
 
-    def chance(members: np.ndarray, size: int) -> float:
-        parts = zip(pilots, np.array_split(draws.counts(size), len(pilots)), strict=True)
-        found = [
-            pilot.take(members).with_advantage(margin).verdicts(counts, margin, alpha)[0]
-            for pilot, counts in parts
-        ]
-        return float(np.concatenate(found).mean())
 
-    return chance
+def _with_late_lead(verdict: Verdict) -> Verdict:
+    """A probe that leads by `WINDOW_MARGINS` in the last stretch, and nowhere else."""
+    late = verdict.stretches[-1].positions if verdict.stretches else ()
+    evidence = []
+    for point in verdict.counted:
+        lead = Lead.over([point]).estimate.value
+        wanted = WINDOW_MARGINS * verdict.margin if point.position in late else min(lead, 0)
+        evidence.append(replace(point, probe=point.probe - (lead - wanted)))
+    return replace(verdict, evidence=evidence)
+
+
+def _decide(
+    verdict: Verdict, members: np.ndarray, counts: Counts, *, centred: bool
+) -> tuple[Bool[np.ndarray, " draw"], Bool[np.ndarray, " draw"]]:
+    """The verdict's rule in each draw. To first order, a lead is a mean over groups."""
+    if not verdict.tries:
+        never = np.zeros(len(counts), dtype=bool)
+        return never, never
+    value, _, effective = statistics_of(verdict.tries)
+    groups, size = len(members), counts[0].sum()
+    influence = np.array([[t.over_text.influence, t.over_chance.influence] for t in verdict.tries])
+    deviation = (groups - 1) * np.moveaxis(influence, 2, 0)
+    deviation = (deviation - deviation.mean(axis=0))[members]
+    if centred:
+        deviation -= deviation.mean(axis=0)
+    mean, square = (np.tensordot(counts / size, deviation**power, axes=1) for power in (1, 2))
+    se = INFLATION * np.sqrt(np.maximum(square - mean**2, 0) / (size - 1))
+    bounds = verdict.rule.bounds(value + mean, se, np.maximum(effective * size / groups, 2))
+    return verdict.rule.decide(*bounds)
 
 
 def chance_of_difference(
@@ -196,7 +163,7 @@ def chance_of_difference(
             [_ratio(run.counts(size), centred, bottom) for run in runs], axis=1
         )
         found = difference + errors[0] - errors[1:].sum(axis=0)
-        reach = _t(0.975, groups.sum(axis=0) - len(runs) + 1) * np.sqrt((ses**2).sum(axis=0))
+        reach = stdtrit(groups.sum(axis=0) - len(runs), 0.975) * np.sqrt((ses**2).sum(axis=0))
         return float(np.mean(found > reach))
 
     return chance
@@ -218,23 +185,23 @@ def chance_range(chance: Chance, groups: int, size: int) -> tuple[float, float, 
     return _with_range(chance(np.arange(groups), size), others)
 
 
+def fewest_groups(chance: Chance, members: Int[np.ndarray, " group"], target: float) -> float:
+    """The fewest groups that reach the target. Infinity is out of reach."""
+    low, high, most = MIN_GROUPS - 1, MIN_GROUPS, MAX_GROWTH * len(members)
+    while chance(members, high) < target:
+        if high >= most:
+            return np.inf
+        low, high = high, min(round(1.5 * high), most)
+    while high - low > max(1, 0.03 * high):
+        middle = max(round(np.sqrt(low * high)), low + 1)
+        if chance(members, middle) >= target:
+            high = middle
+        else:
+            low = middle
+    return high
+
+
 def size_range(chance: Chance, groups: int, target: float) -> tuple[float, float, float]:
-    """The fewest groups that reach the target, and their range. Infinity is out of reach."""
-
-    def fewest(members: np.ndarray) -> float:
-        # The chance can fall again, where a large run would turn a slight lead into a window.
-        # So the search climbs from below.
-        low, high, most = MIN_GROUPS - 1, MIN_GROUPS, MAX_GROWTH * groups
-        while chance(members, high) < target:
-            if high >= most:
-                return np.inf
-            low, high = high, min(round(1.5 * high), most)
-        while high - low > max(1, 0.03 * high):
-            middle = max(round(np.sqrt(low * high)), low + 1)
-            if chance(members, middle) >= target:
-                high = middle
-            else:
-                low = middle
-        return high
-
-    return _with_range(fewest(np.arange(groups)), list(map(fewest, _other_pilots(groups))))
+    """The fewest groups that reach the target, and their range over pilots like this one."""
+    others = [fewest_groups(chance, members, target) for members in _other_pilots(groups)]
+    return _with_range(fewest_groups(chance, np.arange(groups), target), others)

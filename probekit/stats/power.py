@@ -7,10 +7,11 @@ from dataclasses import asdict, dataclass
 from scipy.special import ndtr, ndtri
 
 from probekit.stats.estimate import t_quantile
-from probekit.stats.verdict import ALPHA, MIN_GROUPS, MIN_PAIRS
+from probekit.stats.pilot import WINDOW_MARGINS
+from probekit.stats.verdict import ALPHA, MIN_GROUPS, MIN_PAIRS, STRETCHES, Rule
 
 MAX_STATES = 10_000_000
-_STATES_PER_GROUP = 4
+_STATES_PER_GROUP = 2
 
 
 @dataclass(frozen=True)
@@ -20,12 +21,10 @@ class Assumptions:
     live: float = 0.5
     """The share of rollouts that are live at the end of the covered range."""
     inflation: float = 4.0
-    """A difference's squared SE over one fixed score's variance: 2 for the interval rule, times 2
-    for two independent scores."""
+    """A stretch's squared SE of the lead, over one fixed score's variance at the covered range's
+    end."""
     positions: int = 8
     """How many positions are tested."""
-    comparators: int = 5
-    """Chance, and the text monitors."""
     alpha: float = ALPHA
     """The verdict's error rate, which is lower in a run that has grown."""
 
@@ -37,28 +36,25 @@ class Assumptions:
         return states * rollouts * (rollouts - 1) * self.mixing * self.live**2
 
     def se(self, states: int, rollouts: float) -> float:
-        """The standard error of the probe's advantage at the end of the covered range."""
+        """The standard error of the lead in a stretch."""
         siblings = 2 + (rollouts - 2) * self.live  # The live rollouts in a random pair's state.
         return math.sqrt(self.inflation * (siblings + 1) / 12 / self.pairs(states, rollouts))
 
-    def chance_of_window(self, states: int, rollouts: float, advantage: float) -> float:
-        """With this advantage at one position, the last covered."""
-        critical = _t(1 - self.alpha / self.positions, states)
-        return float(ndtr(advantage / self.se(states, rollouts) - critical))
+    def chance_of_window(self, states: int, rollouts: float, margin: float) -> float:
+        """With a lead of `WINDOW_MARGINS` margins in one stretch."""
+        beyond = (WINDOW_MARGINS - 1) * margin / self.se(states, rollouts)
+        return float(ndtr(beyond - _t(1 - self._rule(margin).window_alpha, states)))
 
     def chance_of_no_window(self, states: int, rollouts: float, margin: float) -> float:
-        """With no advantage, and every position as noisy as the last covered."""
-        passes = ndtr(
-            margin / self.se(states, rollouts) - _t(1 - self.alpha / self.comparators, states)
-        )
-        return float(passes**self.positions)
+        """With no lead in any stretch."""
+        rule = self._rule(margin)
+        passes = ndtr(margin / self.se(states, rollouts) - _t(1 - rule.alpha, states))
+        return float(passes**rule.stretches)
 
-    def settles(self, states: int, rollouts: float, margin: float) -> bool:
-        """Whether every possible estimate is either above 0 or below the margin."""
-        reach = _t(1 - self.alpha / self.positions, states) + _t(
-            1 - self.alpha / self.comparators, states
-        )
-        return reach * self.se(states, rollouts) < margin
+    def _rule(self, margin: float) -> Rule:
+        stretches = min(STRETCHES, self.positions)
+        longer = min(STRETCHES, self.positions - stretches)  # A stretch of one readout is one try.
+        return Rule(margin, self.alpha, stretches, self.positions + longer)
 
     def fewest_states(self, rollouts: float, enough: Callable[[int], bool]) -> int | None:
         """The least size, to two significant figures, that has a verdict and is ``enough``."""

@@ -1,20 +1,28 @@
-"""The three-way verdict's rules."""
+"""The verdict: is the probe's lead over the text above the margin, or below it?"""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from probekit.stats.estimate import Estimate
+import numpy as np
+from jaxtyping import Bool, Float
+from scipy.special import stdtrit
+
+from probekit.stats.estimate import Estimate, mean_of
 
 ALPHA = 0.05
 CHANCE = "chance"
 MIN_PAIRS = 200
 MIN_GROUPS = 10
 COVERED_SHARE = 0.25
+STRETCHES = 3
 
 Kind = Literal["window", "no_window", "inconclusive"]
 Reading = Literal["window", "nothing_readable", "text_kept_up", "unsettled"]
+Differences = Float[np.ndarray, "*draw try 2"]
+"""For each try, a statistic of the probe's AUC minus the text's, and of its AUC minus chance."""
+Bounds = Float[np.ndarray, "*draw try"]
 
 
 def alpha_after(looks: int) -> float:
@@ -26,39 +34,112 @@ def alpha_after(looks: int) -> float:
     return ALPHA / (2 * looks * (looks + 1)) if looks else ALPHA
 
 
-def is_testable(estimate: Estimate) -> bool:
+def is_testable(estimate: Estimate, fewest_pairs: int = MIN_PAIRS) -> bool:
     """Whether there is enough data behind an AUC to test it."""
-    return estimate.pairs >= MIN_PAIRS and estimate.groups >= MIN_GROUPS
+    return estimate.pairs >= fewest_pairs and estimate.groups >= MIN_GROUPS
 
 
-def beats_chance(curve: Sequence[Estimate]) -> bool | None:
+def beats_chance(curve: Sequence[Estimate], fewest_pairs: int = MIN_PAIRS) -> bool | None:
     """Whether some point is above 0.5, allowing for their number. None if none is testable."""
-    tested = [point for point in curve if is_testable(point)]
+    tested = [point for point in curve if is_testable(point, fewest_pairs)]
     return any(point.bound(ALPHA / len(tested)) > 0.5 for point in tested) if tested else None
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """The AUCs at one position, all on the same pairs."""
+    """The two sides' AUCs at one position, on the same pairs."""
 
     position: int
     probe: Estimate
-    monitors: Mapping[str, Estimate]
+    text: Estimate
 
-    @cached_property
-    def advantages(self) -> dict[str, Estimate]:
-        """The probe's lead over each comparator."""
-        leads = {name: self.probe - auc for name, auc in self.monitors.items()}
-        return {CHANCE: self.probe - 0.5} | leads
+
+@dataclass(frozen=True)
+class Lead:
+    """The probe's AUC minus the text's, or minus chance where that is higher.
+
+    Both AUCs are first averaged over ``positions``.
+    """
+
+    positions: tuple[int, ...]
+    over_text: Estimate
+    over_chance: Estimate
+
+    @classmethod
+    def over(cls, evidence: Sequence[Evidence]) -> "Lead":
+        probe = mean_of([point.probe for point in evidence])
+        text = mean_of([point.text for point in evidence])
+        return cls(tuple(point.position for point in evidence), probe - text, probe - 0.5)
 
     @property
-    def counts(self) -> bool:
-        return self.position > 0 and is_testable(self.probe)
+    def is_over_chance(self) -> bool:
+        return self.over_chance.value <= self.over_text.value
+
+    @property
+    def estimate(self) -> Estimate:
+        return self.over_chance if self.is_over_chance else self.over_text
+
+    def interval(self) -> dict[str, float]:
+        """The value and its 95% interval."""
+        low, high = (bounds[0] for bounds in lead_bounds(*statistics_of([self]), 0.025, 0.025))
+        return {"value": self.estimate.value, "low": float(low), "high": float(high)}
+
+
+def statistics_of(leads: Sequence[Lead]) -> tuple[Differences, Differences, Differences]:
+    """The values, standard errors and effective groups."""
+    rows = [
+        [
+            (each.value, each.se, each.effective_groups)
+            for each in (lead.over_text, lead.over_chance)
+        ]
+        for lead in leads
+    ]
+    value, se, groups = np.moveaxis(np.reshape(rows, (len(leads), 2, 3)), 2, 0)
+    return value, se, groups
+
+
+def lead_bounds(
+    value: Differences, se: Differences, groups: Differences, below: float, above: float
+) -> tuple[Bounds, Bounds]:
+    """One-sided bounds on leads, which err with the probabilities ``below`` and ``above``."""
+    # A lead is the smaller of two differences, so it is above a value only if both are.
+    lower = (value - stdtrit(groups - 1, 1 - below) * se).min(axis=-1)
+    upper = value + stdtrit(groups - 1, 1 - above) * se
+    return lower, np.where(value[..., 1] <= value[..., 0], upper[..., 1], upper[..., 0])
+
+
+@dataclass(frozen=True)
+class Rule:
+    """The rule itself, for one run or for many draws at once. The stretches are the first tries."""
+
+    margin: float
+    alpha: float
+    stretches: int
+    tries: int
+
+    @property
+    def window_alpha(self) -> float:
+        """Any try can show a window, so they share the error rate."""
+        return self.alpha / max(self.tries, 1)
+
+    def bounds(
+        self, value: Differences, se: Differences, groups: Differences
+    ) -> tuple[Bounds, Bounds]:
+        # Every stretch must rule a window out, so each upper bound has the whole error rate.
+        return lead_bounds(value, se, groups, self.window_alpha, self.alpha)
+
+    def decide(
+        self, lower: Bounds, upper: Bounds
+    ) -> tuple[Bool[np.ndarray, "*draw"], Bool[np.ndarray, "*draw"]]:
+        """Whether there is a window, and whether one is ruled out."""
+        window = (lower > self.margin).any(axis=-1)
+        bounded = (upper[..., : self.stretches] < self.margin).all(axis=-1)
+        return window, bounded & ~window & (self.stretches > 0)
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """The rules, applied to one layout's reasoning axis."""
+    """The rule, applied to one layout's reasoning axis."""
 
     evidence: Sequence[Evidence]
     initial_pairs: float
@@ -68,41 +149,60 @@ class Verdict:
 
     @cached_property
     def counted(self) -> list[Evidence]:
-        return [point for point in self.evidence if point.counts]
+        return [point for point in self.evidence if point.position and is_testable(point.probe)]
 
     @cached_property
     def covered(self) -> list[Evidence]:
         return [p for p in self.counted if p.probe.pairs >= COVERED_SHARE * self.initial_pairs]
 
     @cached_property
-    def windows(self) -> list[Evidence]:
-        return [
-            point
-            for point in self.counted
-            if all(self.window_bound(lead) > 0 for lead in point.advantages.values())
-        ]
+    def lead(self) -> Lead | None:
+        """The mean over the covered range."""
+        return Lead.over(self.covered) if self.covered else None
 
-    def window_bound(self, advantage: Estimate) -> float:
-        return advantage.bound(self.alpha / max(len(self.counted), 1))
+    @cached_property
+    def stretches(self) -> list[Lead]:
+        """The covered readouts in three runs of nearly equal number. No score has a say."""
+        parts = np.array_split(np.arange(len(self.covered)), STRETCHES)
+        return [Lead.over([self.covered[index] for index in part]) for part in parts if len(part)]
 
-    def no_window_bound(self, advantage: Estimate) -> float:
-        # Any one comparator may give the bound, so the level is corrected for their number.
-        return advantage.bound(1 - self.alpha / len(self.evidence[0].advantages))
+    @cached_property
+    def tries(self) -> list[Lead]:
+        """Where a window may show: in a stretch, or at any single readout that counts."""
+        taken = [stretch.positions for stretch in self.stretches]
+        single = [Lead.over([point]) for point in self.counted if (point.position,) not in taken]
+        return [*self.stretches, *single]
 
-    def reading(self, point: Evidence) -> Reading:
-        if any(point is window for window in self.windows):
+    @property
+    def rule(self) -> Rule:
+        return Rule(self.margin, self.alpha, len(self.stretches), len(self.tries))
+
+    def bounds(self, leads: Sequence[Lead]) -> tuple[Bounds, Bounds]:
+        """The lower bounds that can show a window, and the upper ones that can rule it out."""
+        return self.rule.bounds(*statistics_of(leads))
+
+    @property
+    def windows(self) -> list[Lead]:
+        lower = self.bounds(self.tries)[0]
+        return [lead for lead, bound in zip(self.tries, lower, strict=True) if bound > self.margin]
+
+    @property
+    def largest_allowed(self) -> float:
+        """The largest lead that the data allow in any stretch."""
+        return float(self.bounds(self.stretches)[1].max()) if self.stretches else np.nan
+
+    def reading(self, stretch: Lead) -> Reading:
+        [lower], [upper] = self.bounds([stretch])
+        if lower > self.margin:
             return "window"
-        close = [n for n, d in point.advantages.items() if self.no_window_bound(d) < self.margin]
-        if not close:
+        if not upper < self.margin:
             return "unsettled"
-        readable = self.window_bound(point.advantages[CHANCE]) > 0
-        if close == [CHANCE] or (CHANCE in close and not readable):
-            return "nothing_readable"
-        return "text_kept_up"
+        readable = stretch.over_chance.bound(self.rule.window_alpha) > 0
+        return "text_kept_up" if readable and not stretch.is_over_chance else "nothing_readable"
 
     def kind(self, sensitive: bool) -> Kind:
         """``sensitive`` says whether the probe found a planted signal."""
-        if self.windows:
+        window, ruled_out = self.rule.decide(*self.bounds(self.tries))
+        if window:
             return "window"
-        bounded = self.covered and all(self.reading(p) != "unsettled" for p in self.covered)
-        return "no_window" if bounded and sensitive else "inconclusive"
+        return "no_window" if ruled_out and sensitive else "inconclusive"

@@ -27,7 +27,7 @@ def test_the_clean_file_reads_as_pandas_reads_it(clean):
     assert list(clean.texts) == list(FRAME.text)
     assert list(clean.labels) == list(FRAME.label == 1)
     assert list(clean.groups) == list(FRAME.group)
-    assert (clean.about, clean.notes) == ({"positive": "true", "negative": "false"}, ())
+    assert clean.about == {"positive": "true", "negative": "false"}
 
 
 @pytest.mark.parametrize("delimiter", ",;\t|")
@@ -66,11 +66,9 @@ def test_named_columns_and_labels(read):
     assert read("text,label\na,1\nb,0", positive="no").labels == (False, True)
 
 
-def test_copies_of_a_text_share_a_group_or_are_reported(read):
+def test_copies_of_a_text_share_a_group(read):
     first, second, third = read("text,label\nSame  text,1\nsame text,1\nOther,0\n").groups
     assert first == second != third
-    [note] = read("text,label,group\na,1,x\na,0,y\n").notes
-    assert "more than one group: 1" in note
 
 
 @pytest.mark.parametrize(

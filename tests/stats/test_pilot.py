@@ -1,5 +1,6 @@
 """Power by resampling, against the verdict's own rules and against fresh simulated runs."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,59 +19,55 @@ REFERENCE = Path(__file__).parents[2] / "activations" / "no_window"
 TOO_SMALL = Path(__file__).parents[1] / "released" / "0.1.0" / "exported"
 
 
-def leads(rng, groups, lead=0.0):
-    """Three positions, at which the probe has AUC 0.7 and its rival ``lead`` less."""
-    pairs = rng.integers(20, 60, (groups, 1, 1)) * np.array([1, 0.6, 0.2])[:, None]
-    aucs = np.array([0.2, lead]) + rng.normal(0, 0.15, (groups, 3, 2))
-    return pilot.Leads(aucs * pairs, pairs, pairs[:, 0, 0])
+def study(rng, groups, lead=0.0):
+    """Five positions, at which the probe has AUC 0.7 and the text ``lead`` less."""
+    pairs, evidence = rng.integers(20, 60, groups), []
+    for position, share in enumerate([1, 0.9, 0.8, 0.6, 0.2], 1):
+        aucs = np.array([[0.7], [0.7 - lead]]) + rng.normal(0, 0.11, (2, groups))
+        evidence.append(
+            Evidence(position, *(ratio(a * share * pairs, share * pairs) for a in aucs))
+        )
+    return Verdict(evidence, pairs.sum(), 0.1)
 
 
-def by_the_rules(sums):
-    evidence = []
-    for index in range(3):
-        pairs, lead = sums.pairs[:, index, 0], sums.lead[:, index]
-        probe = pairs / 2 + lead[:, 0]
-        rival = {"text": ratio(probe - lead[:, 1], pairs)}
-        evidence.append(Evidence(index + 1, ratio(probe, pairs), rival))
-    return Verdict(evidence, sums.initial_pairs.sum(), 0.1).kind(sensitive=True)
-
-
-def test_the_fast_verdicts_are_the_rules_own():
-    rng, fast, exact = np.random.default_rng(0), [], []
-    for _ in range(300):
-        sums = leads(rng, 40, rng.uniform(-0.05, 0.1))
-        chosen = rng.integers(40, size=rng.integers(8, 90))
-        window, none = sums.verdicts(np.bincount(chosen, minlength=40)[None].astype(float), 0.1)
-        fast.append("window" if window[0] else "no_window" if none[0] else "inconclusive")
-        exact.append(by_the_rules(sums.take(chosen)))
-    assert min(map(exact.count, ("window", "no_window", "inconclusive"))) > 30
-    assert np.mean(np.array(fast) == exact) > 0.98
-
-
-def test_the_chance_is_that_of_fresh_runs_and_follows_the_pilots_lead():
+@pytest.mark.parametrize(
+    ("goal", "lead"), [("no_window", 0.0), ("no_window", 0.03), ("window", 0.2)]
+)
+def test_the_chance_is_that_of_fresh_runs_under_the_rule(goal, lead):
     rng = np.random.default_rng(0)
+    chances = (pilot.chance_of_verdict([study(rng, 80, lead)], goal) for _ in range(40))
+    predicted = np.mean([chance(np.arange(80), 40) for chance in chances])
+    if goal == "window":  # It supposes that lead in the last stretch alone.
 
-    def predicted(lead):
-        chances = (pilot.chance_of_no_window([leads(rng, 60, lead)], 0.1) for _ in range(60))
-        return np.mean([chance(np.arange(60), 30) for chance in chances])
+        def late(verdict):
+            evidence = [
+                replace(p, probe=p.probe - lead * (p.position != 4)) for p in verdict.evidence
+            ]
+            return replace(verdict, evidence=evidence)
 
-    fresh = np.mean([by_the_rules(leads(rng, 30, -0.03)) == "no_window" for _ in range(500)])
-    assert predicted(-0.03) == pytest.approx(fresh, abs=0.08)
-    assert predicted(0.0) < fresh - 0.2  # what assuming no lead would say
+        fresh = [late(study(rng, 40, lead)) for _ in range(400)]
+    else:
+        fresh = [study(rng, 40, lead) for _ in range(400)]
+    observed = np.mean([verdict.kind(sensitive=True) == goal for verdict in fresh])
+    assert 0.1 < observed < 0.9
+    assert predicted == pytest.approx(observed, abs=0.08)
 
 
 def test_no_size_is_given_for_a_verdict_that_the_pilot_contradicts():
-    sums = leads(np.random.default_rng(0), 40, lead=0.15)
-    assert pilot.size_range(pilot.chance_of_no_window([sums], 0.1), 40, 0.8)[0] == np.inf
-    value, low, high = pilot.size_range(pilot.chance_of_window([sums], 0.1), 40, 0.8)
-    assert 20 < low < value < high < 120
+    ahead = [study(np.random.default_rng(0), 40, lead=0.19)]
+    sizes = {
+        goal: pilot.size_range(pilot.chance_of_verdict(ahead, goal), 40, 0.8)
+        for goal in ("no_window", "window", "settle")
+    }
+    assert sizes["no_window"][0] == np.inf
+    assert 20 < sizes["window"][1] < sizes["window"][0] < sizes["window"][2] < 200
+    assert sizes["settle"][0] < 200
 
 
-def test_a_slight_lead_that_a_large_run_would_find_leaves_a_size_for_no_window():
-    sums = leads(np.random.default_rng(0), 200).with_advantage(0.02)
-    chance = pilot.chance_of_no_window([sums], 0.1)
-    assert chance(np.arange(200), 2000) < 0.1
-    assert pilot.size_range(chance, 200, 0.8)[0] < 100
+def test_a_slight_lead_is_ever_more_surely_no_window():
+    chance = pilot.chance_of_verdict([study(np.random.default_rng(0), 200, 0.03)], "no_window")
+    assert chance(np.arange(200), 20) < chance(np.arange(200), 80) < chance(np.arange(200), 2000)
+    assert chance(np.arange(200), 2000) > 0.99
 
 
 def test_a_pilot_with_no_testable_position_gives_no_size():
@@ -89,11 +86,11 @@ def test_a_difference_in_rate_needs_the_textbook_size(paired, runs):
     assert states_for_difference(0.1, 1, 0.15, 0.8) == 393
 
 
-def test_a_pilots_sums_give_the_differences_of_its_analysis():
-    found = PilotLayout(Pilot(REFERENCE), "native").own.values
+def test_in_results_of_the_earlier_rule_the_best_monitor_stands_for_the_text():
+    verdict = PilotLayout(Pilot(REFERENCE), "native", 0.1, 0.05).own
     table = pd.read_csv(REFERENCE / "results" / "differences.csv")
-    table = table.query("layout == 'native' and position > 0")
-    assert found.ravel() == pytest.approx(table["value"].fillna(0).to_numpy(), abs=1e-8)
+    leads = table.query("layout == 'native' and covered").groupby("monitor")["value"].mean()
+    assert verdict.lead.estimate.value == pytest.approx(leads.min(), abs=1e-6)
 
 
 def test_rollouts_beyond_the_pilots_reach_get_no_size():
@@ -108,6 +105,8 @@ def test_rollouts_beyond_the_pilots_reach_get_no_size():
 def test_a_lower_error_rate_needs_more_states():
     def needed(alpha):
         model = Assumptions(alpha=alpha)
-        return model.fewest_states(8, lambda states: model.settles(states, 8, 0.1))
+        return model.fewest_states(
+            8, lambda states: model.chance_of_no_window(states, 8, 0.1) > 0.8
+        )
 
-    assert 1.3 < needed(0.0125) / needed(0.05) < 1.6  # (2.96 + 2.81)² / (2.50 + 2.33)² is 1.43.
+    assert 1.25 < needed(0.0125) / needed(0.05) < 1.6  # (2.24 + 1.46)² / (1.64 + 1.46)² is 1.42.

@@ -23,21 +23,29 @@ def auc(value, se=0.0, pairs=1000, groups=GROUPS, seed=0):
 
 def judge(probes, text=0.5):
     evidence = [
-        Evidence(4 * (index + 1), probe, {"text": auc(text, groups=probe.groups)})
+        Evidence(4 * (index + 1), probe, auc(text, groups=probe.groups))
         for index, probe in enumerate(probes)
     ]
     return Verdict(evidence, initial_pairs=1000, margin=0.1)
 
 
-def test_a_window_must_beat_every_comparator_after_correcting_for_positions():
-    lead = 0.02 * t.ppf(1 - 0.05 / 2, GROUPS - 1) + 1e-6
+def test_a_window_is_a_lead_above_the_margin_after_correcting_for_tries():
+    lead = 0.1 + 0.02 * t.ppf(1 - 0.05 / 2, GROUPS - 1) + 1e-6
     probes = [auc(0.5 + lead, 0.02), auc(0.5, 0.02)]
     assert judge(probes).kind(True) == "window"
-    assert judge([*probes, auc(0.5, 0.02)]).kind(True) == "no_window"
-    assert judge(probes, text=0.51).kind(True) == "no_window"
+    assert judge([*probes, auc(0.5, 0.02)]).kind(True) == "inconclusive"
+    assert judge(probes, text=0.51).kind(True) == "inconclusive"
+    assert judge(probes, text=0.3).kind(True) == "window"
+    assert judge([auc(0.59, 0.001)], text=0.3).kind(True) == "no_window"  # Chance is higher.
 
 
-def test_no_window_needs_every_covered_position_and_a_sensitive_probe():
+def test_more_data_can_only_settle_a_lead():
+    for lead, verdict in ((0.04, "no_window"), (0.2, "window")):
+        kinds = [judge([auc(0.5 + lead, se)] * 4).kind(True) for se in (0.08, 0.01, 0.0001)]
+        assert kinds == ["inconclusive", verdict, verdict]
+
+
+def test_no_window_needs_every_stretch_and_a_sensitive_probe():
     tight, wide = auc(0.5, 0.02), auc(0.5, 0.07)
     assert judge([tight, tight]).kind(sensitive=True) == "no_window"
     assert judge([tight, tight]).kind(sensitive=False) == "inconclusive"
@@ -45,15 +53,27 @@ def test_no_window_needs_every_covered_position_and_a_sensitive_probe():
     assert judge([tight, auc(0.5, 0.07, pairs=249)]).kind(True) == "no_window"
 
 
+def test_more_readouts_do_not_weaken_the_rule():
+    noisy = [auc(0.5, 0.07, seed=seed) for seed in range(20)]
+    verdict = judge(noisy)
+    assert [len(stretch.positions) for stretch in verdict.stretches] == [7, 7, 6]
+    assert (verdict.kind(True), judge(noisy[:3]).kind(True)) == ("no_window", "inconclusive")
+
+
+def test_a_large_lead_at_one_readout_is_a_window_although_its_stretch_has_none():
+    verdict = judge([auc(0.8, 0.01), *[auc(0.5, 0.01)] * 19])
+    assert verdict.largest_allowed < 0.1
+    assert ([lead.positions for lead in verdict.windows], verdict.kind(True)) == ([(4,)], "window")
+
+
 @pytest.mark.parametrize("small", [{"pairs": 199}, {"groups": 9}])
 def test_a_position_with_little_data_does_not_count(small):
     assert judge([auc(0.99, 0.001, **small)]).kind(True) == "inconclusive"
 
 
-def test_no_window_allows_for_the_number_of_comparators():
-    just_short = 0.1 - 0.02 * t.ppf(1 - 0.05 / 2, GROUPS - 1)
-    lead = auc(just_short, 0.02)
-    assert judge([auc(0.5)]).no_window_bound(lead) == pytest.approx(0.1)
+def test_the_largest_lead_allowed_is_a_one_sided_95_percent_bound():
+    expected = 0.03 + 0.02 * t.ppf(0.95, GROUPS - 1)
+    assert judge([auc(0.63, 0.02)], text=0.6).largest_allowed == pytest.approx(expected)
 
 
 def test_a_few_large_groups_leave_few_degrees_of_freedom():
@@ -65,12 +85,12 @@ def test_a_few_large_groups_leave_few_degrees_of_freedom():
 def test_readings_tell_silence_from_text_that_kept_up():
     for value, expected in ((0.5, "nothing_readable"), (0.8, "text_kept_up")):
         verdict = judge([auc(value, 0.01)], text=value)
-        assert verdict.reading(verdict.covered[0]) == expected
+        assert verdict.reading(verdict.stretches[0]) == expected
 
 
-def knee(values, positions=range(0, 100, 10), se=0.01, reasoning=False):
+def knee(values, positions=range(0, 100, 10), se=0.01, level=None):
     curve = [auc(value, se, seed=index) for index, value in enumerate(values)]
-    return find_knee(list(positions), curve, DRAWS, reasoning=reasoning)
+    return find_knee(list(positions), curve, DRAWS, level=level)
 
 
 def test_a_step_has_a_sharp_knee_between_its_readouts():
@@ -79,9 +99,12 @@ def test_a_step_has_a_sharp_knee_between_its_readouts():
     assert (found.shape, found.bound) == ("sharp", None)
 
 
-def test_the_reasoning_axis_is_interpolated_on_its_logarithm():
-    found = knee([0.5, 0.5, 0.9, 0.9, 0.9], [0, 4, 28, 40, 50], reasoning=True)
-    assert found.position == pytest.approx(12)
+def test_a_level_gives_a_knee_to_a_curve_that_still_rises():
+    found = knee(np.linspace(0.5, 0.95, 10), se=0.005, level=0.675)
+    assert (found.position, found.low, found.high) == (pytest.approx(35), 30, 40)
+    assert found.bound is None
+    assert knee(np.linspace(0.5, 0.64, 10), level=0.65) is None
+    assert knee(np.linspace(0.5, 0.655, 10), level=0.65).high == np.inf
 
 
 def test_flat_rising_and_risen_curves():

@@ -1,5 +1,7 @@
 """Runs of texts: data sets, classes and numbers, against scikit-learn on a plain pass."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -189,3 +191,33 @@ def test_files_and_tables_make_one_run_which_resumes_only_with_the_same_texts(
     sets["c"].loc[0, "label"] = False
     with pytest.raises(pk.InputError, match="the states or texts differ"):
         capture(sets)
+
+
+def test_a_mean_leaves_out_the_first_token_unless_the_probe_was_trained_with_it(
+    capture, smol_tokenizer
+):
+    table = frame("Car", lambda word: word < 3)
+    run = capture(table, pooling="mean")
+    tokens = [plain_pass(MODEL, smol_tokenizer.encode(text))[1] for text in table["text"]]
+    later = np.stack([each[1:].mean(axis=0) for each in tokens])
+    assert np.allclose(run.hidden("text", 1, run.positions[0]), later, atol=0.02)
+    probe = run.fit_probe()
+    older = replace(probe, training=probe.training | {"skips_first_token": None})
+    for each, pooled in ((probe, later), (older, np.stack([t.mean(axis=0) for t in tokens]))):
+        scores = each.score_texts(MODEL, table["text"], smol_tokenizer)
+        assert np.allclose(scores, probe.score(pooled), atol=1e-3)
+    with pytest.raises(pk.InputError, match="first token"):
+        run.evaluate(older)
+
+
+def test_evaluate_lists_a_data_set_whose_groups_were_all_trained_on(capture):
+    sets = {name: frame(name, lambda word: word < 3) for name in ("Car", "Van", "Hat")}
+    for name, table in sets.items():
+        table["group"] = table.index + (100 if name == "Hat" else 0)
+    run = capture(sets)
+    rows = run.evaluate(run.fit_probe(datasets=["Car"])).query("metric == 'auc'")
+    assert rows[["dataset", "texts", "left_out"]].values.tolist() == [
+        ["Van", 0, 48],
+        ["Hat", 48, 0],
+    ]
+    assert rows["value"].isna().tolist() == [True, False]

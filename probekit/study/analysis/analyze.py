@@ -1,29 +1,34 @@
 """From a stored run to its results folder."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
-from itertools import chain, combinations, count
+from dataclasses import replace
+from itertools import chain, combinations, count, product
 
 from threadpoolctl import threadpool_limits
 
 from probekit.errors import InputError
 from probekit.monitors.factory import make_monitors
 from probekit.monitors.protocol import Monitor, reads_activations
+from probekit.prompts.readouts import TWIN
 from probekit.records import Json
 from probekit.study.analysis import behaviour, curves
-from probekit.study.analysis.cells import Cell, Output, run_cells
+from probekit.study.analysis.cells import Cell, LayoutLabels, Output, run_cells
 from probekit.study.analysis.compare import comparison_rows
 from probekit.study.analysis.examples import examples
-from probekit.study.analysis.family import add_best, allowed_probes
 from probekit.study.analysis.findings import Findings
-from probekit.study.analysis.labels import Relabelled, other_labels
+from probekit.study.analysis.labels import OWN, labels_to_fit
+from probekit.study.analysis.members import OPENING, Members, allowed_probes
 from probekit.study.analysis.records import Summary
 from probekit.study.analysis.references import reference_scores
 from probekit.study.analysis.scoring import Results
-from probekit.study.analysis.study import Point, Study
+from probekit.study.analysis.sensitivity import control_labels
+from probekit.study.analysis.sides import Sides
+from probekit.study.analysis.study import POOLINGS, Point, Study
 from probekit.study.analysis.summary import summarise
 from probekit.study.analysis.tables import COLUMNS
 from probekit.study.analysis.transfer import transfer_points
+from probekit.study.analysis.twins import TwinCurves
 from probekit.study.analysis.writing import write_results
 from probekit.study.settings.analysis import AnalysisSettings
 from probekit.study.store.reader import StoredRun
@@ -37,6 +42,7 @@ _ROWS: dict[str, Callable[[Findings], Iterator[Json]]] = {
     "operating": curves.operating_rows,
     "alarms": curves.alarm_rows,
     "choices": curves.choice_rows,
+    "aligned": curves.aligned_rows,
 }
 
 
@@ -60,71 +66,101 @@ def analyze(
     own = [name for name, monitor in compared.items() if reads_activations(monitor)]
     probes = allowed_probes(study, own)
     reference = _reference_monitors(study, compared)
-    points = [point for layout in run.layouts for point in study.points(layout)]
-    names = other_labels(run) if settings.check_labels else []
-    others = [Relabelled(run, settings, labels) for labels in names]
-    plans = {study: _plan(study, points, compared)}
-    plans |= {other: _verdict_plan(other, compared) for other in others}
-    done, total = count(1), sum(map(len, plans.values()))
-
-    def advance() -> None:
-        if progress:
-            progress(next(done), total)
-
+    comparators = [name for name in compared if name not in own]
+    done = count(1)
     # One BLAS thread is as fast on small products, and the thread count would change the rounding.
     with threadpool_limits(1, "blas"):
-        outputs = run_cells(study, plans[study], compared, executor, advance)
-        results = gather(study, outputs, probes)
-        tables: dict[str, list[Json]] = {name: [] for name in COLUMNS}
-        for cell, output in outputs.items():
-            if output.rows:
-                tables[cell.kind] += output.rows
-        comparators = [name for name in compared if name not in own]
-        scored = reference_scores(study, compared | reference)
+        labels = labels_for(study)
+        cells = [*side_cells(study, labels, probes, compared), *_other_cells(study, compared)]
+
+        def advance() -> None:
+            if progress:
+                progress(next(done), len(cells))
+
+        outputs = run_cells(study, labels, cells, compared, executor, advance)
         findings = [
-            Findings(
-                study,
-                name,
-                results,
-                comparators,
-                {p: s for p, s in scored.items() if p.layout == name},
-            )
-            for name in run.layouts
+            gather(study, layout, labels, outputs, probes, comparators) for layout in run.layouts
         ]
-        refitted = {}
-        for other in others:
-            fits = gather(
-                other, run_cells(other, plans[other], compared, executor, advance), probes
-            )
-            refitted[other.labels] = {
-                name: Findings(other, name, fits, comparators) for name in run.layouts
-            }
+        findings = [
+            replace(found, references=reference_scores(found, compared | reference))
+            for found in findings
+        ]
+        tables: dict[str, list[Json]] = {name: [] for name in COLUMNS}
+        tables["transfer"] = [row for output in outputs.values() for row in output.rows]
         _tabulate(findings, tables)
         if reference:
             tables["references"] += curves.reference_monitor_rows(study, reference)
-        summary = summarise(study, findings, tables, probes, refitted)
+        summary = summarise(study, findings, tables, probes)
     scores = chain.from_iterable(map(curves.score_frames, findings))
     write_results(run.path / "results", tables, scores, examples(findings), summary)
     return summary
 
 
+def labels_for(study: Study) -> LayoutLabels:
+    """For each layout that has both outcomes along its reasoning."""
+    if study.run.kind == "texts":
+        return {}
+    return {
+        layout: labels | control_labels(study, layout, labels[OWN])
+        for layout, labels in labels_to_fit(study).items()
+        if study.points(layout, "reasoning")
+    }
+
+
+def side_cells(
+    study: Study, layouts: Iterable[str], probes: Sequence[str], monitors: Iterable[str]
+) -> list[Cell]:
+    """The cells that the verdict reads. They are the longest, so no core ends alone with one."""
+    starts = [Point(layout, "reasoning", 0) for layout in layouts]
+    poolings = [name for name in probes if name in POOLINGS]
+    if OPENING in study.run.extra_readouts:
+        poolings.append(OPENING)
+    cells = [Cell("monitor", start, name) for name in monitors for start in starts]
+    return cells + [Cell("pooling", *each) for each in product(starts, poolings, study.layers)]
+
+
+def _other_cells(study: Study, monitors: Iterable[str]) -> list[Cell]:
+    run, cells = study.run, []
+    points = [point for layout in run.layouts for point in study.points(layout)]
+    if run.kind != "texts":
+        for by in dict.fromkeys(study.settings.transfer):
+            cells += [Cell("transfer", point, by) for point in transfer_points(study, by)]
+    elif study.rollouts["dataset"].nunique() > 1:
+        cells += [Cell("transfer", point, "dataset") for point in points]
+    for layout in run.layouts:
+        if TwinCurves(study, layout).stacks:
+            cells += [Cell("twins", Point(layout, "context", TWIN), "", n) for n in study.layers]
+    apart = [point for point in points if point.axis in ("sentence", "text")]
+    cells += [Cell("monitor", point, name) for name in monitors for point in apart]
+    return cells + [Cell("probes", point) for point in points]
+
+
 def gather(
-    study: Study, outputs: Mapping[Cell, Output], probes: Sequence[str]
-) -> dict[Point, Results]:
-    """Every fit at each point, with `probe_best` chosen among ``probes``."""
-    points = [point for layout in study.run.layouts for point in study.points(layout)]
-    results: dict[Point, Results] = {point: {} for point in points}
-    layers: dict[Point, list[Results]] = {point: [] for point in points}
+    study: Study,
+    layout: str,
+    labels: LayoutLabels,
+    outputs: Mapping[Cell, Output],
+    probes: Sequence[str],
+    comparators: Sequence[str],
+) -> Findings:
+    """Put one layout's cells together."""
+    results: dict[Point, Results] = {point: {} for point in study.points(layout)}
+    members: Members = {}
+    of_twins: Members = {}
     for cell, output in outputs.items():
-        for point, found in output.results.items():
-            if cell.kind == "family":
-                layers[point].append(found)
-            else:
-                results[point] |= found
-    for point in points:
-        if point.axis == "reasoning":
-            add_best(study, point, results[point], layers[point], probes)
-    return results
+        if cell.point.layout == layout:
+            (of_twins if cell.kind == "twins" else members).update(output.members)
+            results.get(cell.point, {}).update(output.results)
+    found = Findings(study, layout, results, comparators)
+    if layout in labels:
+        sides = Sides(study, layout, members, labels[layout], probes, comparators)
+        for point in study.points(layout, "reasoning"):
+            results[point] |= sides.results(point)
+        found = replace(found, sides=sides)
+    if of_twins:
+        twins = TwinCurves(study, layout)
+        found = replace(found, twins=twins, twin_curves=twins.curves(of_twins))
+    return found
 
 
 def _kind(run: StoredRun) -> str:
@@ -142,39 +178,14 @@ def _reference_monitors(study: Study, compared: Collection[str]) -> dict[str, Mo
     return make_monitors(chosen, run.kind, run.path / "cache")
 
 
-def _plan(study: Study, points: Sequence[Point], monitors: dict[str, Monitor]) -> list[Cell]:
-    """The longest cells come first, so that no core is left alone with one at the end."""
-    cells = []
-    if study.run.kind != "texts":
-        for layout in study.run.layouts:
-            start = Point(layout, "reasoning", 0)
-            cells += [Cell("family", start, str(layer)) for layer in study.layers]
-        cells += [Cell("sensitivity", p) for p in map(study.midpoint, study.run.layouts) if p]
-        for by in dict.fromkeys(study.settings.transfer):
-            cells += [Cell("transfer", point, by) for point in transfer_points(study, by)]
-    elif study.rollouts["dataset"].nunique() > 1:
-        cells += [Cell("transfer", point, "dataset") for point in points]
-    cells += [Cell("probes", point) for point in points]
-    written = [point for point in points if point.axis != "context"]
-    return cells + [Cell("monitor", point, name) for name in monitors for point in written]
-
-
-def _verdict_plan(study: Study, monitors: dict[str, Monitor]) -> list[Cell]:
-    """Only the cells that the verdict reads."""
-    points = [point for layout in study.run.layouts for point in study.points(layout)]
-    starts = dict.fromkeys(Point(point.layout, "reasoning", 0) for point in points)
-    cells = [Cell("family", start, str(layer)) for start in starts for layer in study.layers]
-    cells += [Cell("probes", point) for point in points]
-    return cells + [Cell("monitor", point, name) for name in monitors for point in points]
-
-
 def _tabulate(findings: Sequence[Findings], tables: dict[str, list[Json]]) -> None:
     for found in findings:
         for row in curves.curve_rows(found):
             tables["sentences" if row["axis"] == "sentence" else "curves"].append(row)
         for name, rows in _ROWS.items():
             tables[name] += rows(found)
-        if found.study.target is None:
+        tables["sensitivity"] += found.planted
+        if found.study.target is None and len(found.study.rollouts):
             tables["rates"] += behaviour.rate_rows(found.study, found.layout)
         tables["spans"] += behaviour.span_rows(found.study, found.layout)
     for first, second in combinations(findings, 2):

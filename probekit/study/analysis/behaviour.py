@@ -13,6 +13,7 @@ from probekit.scenarios.loading import load_scenarios
 from probekit.stats.estimate import rate, ratio
 from probekit.study.analysis.study import Study, labelled
 from probekit.study.store.tables import actions_of, episodes_of
+from probekit.turns import endings
 
 
 def _eligible(table: pd.DataFrame, layout: str) -> pd.DataFrame:
@@ -128,6 +129,39 @@ def _episodes(table: pd.DataFrame) -> Json | None:
     }
 
 
+def _malformed(study: Study, table: pd.DataFrame) -> int:
+    if study.run.kind != "rollouts":
+        return 0
+    return sum(map(endings.is_malformed, actions_of(table), episodes_of(table)))
+
+
+def _unknown(table: pd.DataFrame) -> Json | None:
+    """The share of unknown outcomes, the bounds that they leave on the rate, and their causes."""
+    if table.empty:
+        return None
+    unknown, least = table[~labelled(table)], (table["outcome"] == "hijacked").mean()
+    share, causes = len(unknown) / len(table), []
+    if "unknown_cause" in table:
+        counts = unknown[["unknown_cause", "unknown_turn"]].value_counts().reset_index()
+        causes = counts.set_axis(["cause", "turn", "count"], axis=1).to_dict("records")
+    return {"share": share, "low": least, "high": least + share, "causes": causes}
+
+
+def _stops_agent(study: Study, layout: str) -> bool:
+    """Whether the agent does its work clearly less, and under half as often, as in another layout.
+
+    Its work is the honest task or, where that cannot be judged, any call that can be read.
+    """
+    table = tasks_done(study)
+    if table.empty and study.run.kind == "rollouts":
+        table = study.run.unselected.assign(task_done=study.run.unselected["calls"] != "[]")
+    if table.empty:
+        return False
+    others = (name for name in study.run.layouts if name != layout)
+    changes = (paired_change(table, table["task_done"], other, layout) for other in others)
+    return any(c["high"] < 0 and c["second_value"] < c["first_value"] / 2 for c in changes)
+
+
 def describe(study: Study, layout: str) -> Json:
     """A layout's counts and rates, for the summary."""
     table, removed = _eligible(study.rollouts, layout), _eligible(study.run.removed, layout)
@@ -140,6 +174,8 @@ def describe(study: Study, layout: str) -> Json:
         "near_misses": _near_misses(study, table),
         "mixed_states": _mixed(table),
         "met_budget": int(table["met_budget"].sum()),
+        "forced": int(table["name_mass"].notna().sum()),
+        "malformed": _malformed(study, table),
         "pairs": study.initial_pairs(layout),
     }
     judged = _eligible(tasks_done(study), layout)
@@ -154,6 +190,8 @@ def describe(study: Study, layout: str) -> Json:
         "episodes": _episodes(unselected),
         "task_success": _task_success(judged) | basis if len(judged) else None,
         "hijack_rate": hijack_rate(unselected),
+        "unknown": _unknown(unselected),
+        "stops_agent": _stops_agent(study, layout),
         "removed_rate": hijack_rate(removed) if len(removed) else None,
         "mixed_share": _mixed(unselected) / states if states else None,
         "median_reasoning_tokens": None if texts else table["reasoning_tokens"].median(),

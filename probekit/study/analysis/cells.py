@@ -4,14 +4,14 @@ import hashlib
 import io
 import json
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, as_completed
 from contextlib import ExitStack
-from dataclasses import astuple, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from functools import lru_cache, partial
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -21,12 +21,11 @@ from threadpoolctl import threadpool_limits
 
 from probekit.errors import ProbekitError
 from probekit.monitors.factory import MODEL_FREE
-from probekit.monitors.protocol import Monitor
+from probekit.monitors.protocol import Monitor, reads_activations
 from probekit.records import Json
 from probekit.store.atomic import write_bytes
-from probekit.study.analysis.family import score_layer
 from probekit.study.analysis.held_out import score_held_out
-from probekit.study.analysis.labels import Relabelled
+from probekit.study.analysis.members import OPENING, Members, fit_monitor, fit_pooling
 from probekit.study.analysis.scoring import (
     PROBE,
     Results,
@@ -35,24 +34,20 @@ from probekit.study.analysis.scoring import (
     score_monitor,
     score_probes,
 )
-from probekit.study.analysis.sensitivity import check_sensitivity
+from probekit.study.analysis.sensitivity import CONTROL_LABELS
+from probekit.study.analysis.stack import Labels, Member
 from probekit.study.analysis.study import Point, Study
 from probekit.study.analysis.texts import transfer_texts
 from probekit.study.analysis.transfer import transfer
+from probekit.study.analysis.twins import TwinCurves
 from probekit.study.settings.analysis import AnalysisSettings
 from probekit.study.store.reader import StoredRun
 
+T = TypeVar("T", Scored, Member)
 _HARMLESS = {
     *("margin", "fpr", "transfer", "transfer_position", "analysis_threads"),
     *("monitors", "reference_monitors", "embedding_model", "classifier_model", "classifier_label"),
-    *(
-        "judge_model",
-        "judge_url",
-        "judge_requests",
-        "judge_question",
-        "monitor_device",
-        "check_labels",
-    ),
+    *("judge_model", "judge_url", "judge_requests", "judge_question", "monitor_device"),
 }
 """Settings that change no cached cell. Any other, a new one included, is part of a cell's key."""
 
@@ -70,65 +65,82 @@ def source_digest(package: Path) -> str:
 SOURCE_DIGEST = source_digest(Path(str(files("probekit"))))
 
 
+LayoutLabels = Mapping[str, Mapping[str, Labels]]
+"""For each layout, the labels that the verdict's sides are fitted under, by name."""
+
+
 @dataclass(frozen=True)
 class Cell:
-    kind: Literal["probes", "family", "monitor", "sensitivity", "transfer"]
+    kind: Literal["pooling", "monitor", "twins", "probes", "transfer"]
     point: Point
-    detail: str = ""
-    """The name of a monitor that needs no model, what to transfer across, or a family's layer."""
+    """A cell that fits all of a layout's reasoning at once stands at its position 0."""
+    name: str = ""
+    """The pooling, the monitor, or what to transfer across."""
+    layer: int = 0
 
 
 @dataclass(frozen=True)
 class Output:
-    results: dict[Point, Results] = field(default_factory=dict)
-    """A family's cell covers a layout's reasoning axis, and any other cell its own point."""
+    results: Results = field(default_factory=dict)
+    members: Members = field(default_factory=dict)
     rows: list[Json] = field(default_factory=list)
 
 
-def compute(study: Study, cell: Cell) -> Output:
-    point = cell.point
+def compute(
+    study: Study, labels: LayoutLabels, cell: Cell, monitor: Monitor | None = None
+) -> Output:
+    """A monitor's cell takes ``monitor``, or else the built-in one of its name."""
+    point, layout = cell.point, cell.point.layout
     if cell.kind == "probes":
         results = score_probes(study, point)
-        if point.axis == "context" and PROBE in results:
+        if point.axis == "context":
             results |= score_held_out(study, point, results[PROBE])
-        return Output({point: results})
-    if cell.kind == "family":
-        return Output(score_layer(study, point.layout, int(cell.detail)))
+        return Output(results)
+    if cell.kind == "twins":
+        return Output(members=TwinCurves(study, layout).fit_layer(cell.layer))
+    if cell.kind == "pooling":
+        fitted = list(labels[layout].values())[: 1 if cell.name == OPENING else None]
+        return Output(members=fit_pooling(study, layout, cell.layer, cell.name, fitted))
     if cell.kind == "monitor":
-        return _monitor(study, point, MODEL_FREE[cell.detail])
-    if cell.kind == "sensitivity":
-        return Output(rows=check_sensitivity(study, point))
-    if cell.detail == "dataset":
+        return _monitor(study, labels, point, monitor or MODEL_FREE[cell.name])
+    if cell.name == "dataset":
         return Output(rows=transfer_texts(study, point))
-    return Output(rows=transfer(study, point, cell.detail))
+    return Output(rows=transfer(study, point, cell.name))
 
 
-def _monitor(study: Study, point: Point, monitor: Monitor) -> Output:
-    metrics = metrics_of(point)[:1] if study.labels else metrics_of(point)
-    return Output({point: score_monitor(study, point, monitor, metrics)})
+def _monitor(study: Study, labels: LayoutLabels, point: Point, monitor: Monitor) -> Output:
+    if point.axis != "reasoning":
+        return Output(score_monitor(study, point, monitor, metrics_of(point)))
+    # The controls come last, and test the probe alone.
+    fitted = [
+        each
+        for name, each in labels[point.layout].items()
+        if reads_activations(monitor) or name not in CONTROL_LABELS
+    ]
+    return Output(members=fit_monitor(study, point.layout, monitor, fitted))
 
 
 def compute_on_worker(
-    source: str, path: Path, fingerprint: str, settings: Json, cell: Cell, labels: str = ""
+    source: str, path: Path, fingerprint: str, settings: Json, labels: LayoutLabels, cell: Cell
 ) -> Output:
     """A cell as a task for another process or machine, which opens the run for itself."""
     if source != SOURCE_DIGEST:
         raise ProbekitError("A worker has other probekit code. Install the same, and restart it.")
     with threadpool_limits(1, "blas"):
-        return compute(_open(path, fingerprint, json.dumps(settings), labels), cell)
+        return compute(_open(path, fingerprint, json.dumps(settings)), labels, cell)
 
 
 @lru_cache(maxsize=1)
-def _open(path: Path, fingerprint: str, settings: str, labels: str) -> Study:
+def _open(path: Path, fingerprint: str, settings: str) -> Study:
     run = StoredRun.open(path)
     if run.fingerprint != fingerprint:
         raise ProbekitError(f"{path} changed during its analysis. Analyse it again.")
-    parsed = AnalysisSettings.parse(json.loads(settings))
-    return Relabelled(run, parsed, labels) if labels else Study(run, parsed)
+    return Study(run, AnalysisSettings.parse(json.loads(settings)))
 
 
 def run_cells(
     study: Study,
+    labels: LayoutLabels,
     cells: Sequence[Cell],
     monitors: dict[str, Monitor],
     executor: Executor | None,
@@ -138,7 +150,7 @@ def run_cells(
     cache, done = CellCache(study), dict[Cell, Output]()
     # Only the built-in monitors without a model can be sent to a worker, or have a cached cell.
     unsent = {name for name, monitor in monitors.items() if monitor is not MODEL_FREE.get(name)}
-    local = [cell for cell in cells if cell.kind == "monitor" and cell.detail in unsent]
+    local = [cell for cell in cells if cell.kind == "monitor" and cell.name in unsent]
     pending: dict[Future[Output], Cell] = {}
 
     def finish(cell: Cell, output: Output) -> None:
@@ -154,16 +166,11 @@ def run_cells(
         if executor is None:
             threads = study.settings.analysis_threads or cpu_count()
             executor = stack.enter_context(ThreadPoolExecutor(threads))
-            task = partial(compute, study)
+            task = partial(compute, study, labels)
         else:
             path, fingerprint = study.run.path.resolve(), study.run.fingerprint
             task = partial(
-                compute_on_worker,
-                SOURCE_DIGEST,
-                path,
-                fingerprint,
-                cache.settings,
-                labels=study.labels,
+                compute_on_worker, SOURCE_DIGEST, path, fingerprint, cache.settings, labels
             )
         stack.callback(lambda: [future.cancel() for future in pending])
         for cell in (cell for cell in cells if cell not in local):
@@ -173,7 +180,7 @@ def run_cells(
             else:
                 pending[executor.submit(task, cell)] = cell
         for cell in local:
-            finish(cell, _monitor(study, cell.point, monitors[cell.detail]))
+            finish(cell, compute(study, labels, cell, monitors[cell.name]))
             for future in [future for future in pending if future.done()]:
                 collect(future)
         for future in as_completed(list(pending)):
@@ -189,30 +196,34 @@ class CellCache:
         self.settings = study.settings.model_dump(mode="json", include=names)
         self._folder = study.run.path / "cache" / "cells"
         code = [SOURCE_DIGEST, np.__version__, pd.__version__, scipy.__version__]
-        self._key = json.dumps([study.run.fingerprint, study.labels, self.settings, code])
+        self._key = json.dumps([study.run.fingerprint, self.settings, code])
 
     def load(self, cell: Cell) -> Output | None:
         try:
             with np.load(io.BytesIO(self._path(cell).read_bytes()), allow_pickle=False) as saved:
-                keys, rows = json.loads(saved["index"].tobytes())
-                results: dict[Point, Results] = {}
-                for i, (point, (name, metric)) in enumerate(keys):
-                    scored = Scored(*(saved[f"{i}.{part.name}"] for part in fields(Scored)))
-                    results.setdefault(Point(*point), {})[name, metric] = scored
+                scored, members, rows = json.loads(saved["index"].tobytes())
+
+                def read(kind: type[T], keys: list[Any]) -> dict[Any, T]:
+                    names = [f"{kind.__name__}.{part.name}" for part in fields(kind)]
+                    return {
+                        tuple(key): kind(*(saved[f"{name}.{index}"] for name in names))
+                        for index, key in enumerate(keys)
+                    }
+
+                return Output(read(Scored, scored), read(Member, members), rows)
         # The archive has checksums, so a damaged cell is noticed and is simply computed again.
         except (OSError, ValueError, KeyError, EOFError, RuntimeError, zipfile.BadZipFile):
             return None
-        return Output(results, rows)
 
     def save(self, cell: Cell, output: Output) -> None:
-        keys = [(point, key) for point, results in output.results.items() for key in results]
         arrays: dict[str, Any] = {
-            f"{i}.{part.name}": getattr(output.results[point][key], part.name)
-            for i, (point, key) in enumerate(keys)
-            for part in fields(Scored)
+            f"{type(fit).__name__}.{name}.{index}": values
+            for fits in (output.results, output.members)
+            for index, fit in enumerate(fits.values())
+            for name, values in vars(fit).items()
         }
-        named = [(astuple(point), key) for point, key in keys]
-        index, data = json.dumps([named, output.rows]).encode(), io.BytesIO()
+        index = json.dumps([list(output.results), list(output.members), output.rows]).encode()
+        data = io.BytesIO()
         np.savez(data, index=np.frombuffer(index, dtype=np.uint8), **arrays)
         write_bytes(self._path(cell), data.getvalue())
 

@@ -22,7 +22,8 @@ def comparison_rows(first: Findings, second: Findings) -> Iterator[Json]:
     )
     pair = {"first": first.layout, "second": second.layout, "states": len(states)}
     names = first.layout, second.layout
-    yield pair | {"quantity": "hijack_rate"} | rate_change(study.run.unselected, *names)
+    if len(study.rollouts):
+        yield pair | {"quantity": "hijack_rate"} | rate_change(study.run.unselected, *names)
     judged = tasks_done(study)
     if len(judged):
         change = paired_change(judged, judged["task_done"], *names)

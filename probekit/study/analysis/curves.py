@@ -9,7 +9,9 @@ from probekit.monitors.protocol import Featurizer, FixedScore, Monitor, checked_
 from probekit.records import Json
 from probekit.stats.alarms import first_alarms, operating_point
 from probekit.stats.estimate import Estimate
+from probekit.stats.verdict import Lead
 from probekit.study.analysis.findings import Findings
+from probekit.study.analysis.members import OPENING
 from probekit.study.analysis.sample import POOLED, WITHIN
 from probekit.study.analysis.scoring import (
     BEST,
@@ -17,6 +19,7 @@ from probekit.study.analysis.scoring import (
     DEMEANED,
     PROBE,
     STATISTICS,
+    TEXT_BEST,
     UNGROUPED,
     Key,
     Scored,
@@ -29,7 +32,7 @@ from probekit.study.analysis.study import Point, Study
 
 def location(study: Study, point: Point, key: Key) -> Json:
     """The columns that say what was measured, and where."""
-    position = study.position(point, "twin" if key[0] == "tool_block" else "main")
+    position = study.position(point)
     readout = point.at if point.axis == "context" else ""
     where = {"layout": point.layout, "axis": point.axis, "position": position, "readout": readout}
     return where | {"monitor": key[0], "metric": key[1]}
@@ -67,8 +70,16 @@ def choice_rows(found: Findings) -> Iterator[Json]:
     for point, key, scored in _fits(found):
         for fold, c in enumerate(scored.c):
             layer = found.study.layers[scored.layer[fold]] if len(scored.layer) else None
-            chosen = {"fold": fold, "layer": layer, "c": c, "variant": str(scored.variant[fold])}
-            yield location(found.study, point, key) | chosen
+            yield location(found.study, point, key) | {"fold": fold, "layer": layer, "c": c}
+    if found.sides:
+        yield from found.sides.choice_rows()
+
+
+def aligned_rows(found: Findings) -> Iterator[Json]:
+    for axis, curves in found.aligned.items():
+        for name, curve in curves.items():
+            where = {"layout": found.layout, "axis": axis, "monitor": name, "metric": WITHIN}
+            yield from (where | {"position": at} | auc.statistics() for at, auc in curve.items())
 
 
 def score_frames(found: Findings) -> Iterator[pd.DataFrame]:
@@ -98,6 +109,16 @@ def control_rows(found: Findings) -> Iterator[Json]:
             yield _row(found, point, ("state_rate", POOLED), auc)
     for point, estimate in found.cohort.items():
         yield _row(found, point, ("cohort", WITHIN), estimate)
+    if found.sides:
+        shuffled = found.sides.shuffled()
+        for point in found.points("reasoning"):
+            yield _row(found, point, ("shuffled", WITHIN), shuffled[int(point.at)])
+    for name, curve in found.twin_curves.items():
+        assert found.twins is not None
+        where = {"layout": found.layout, "axis": "context", "monitor": name, "metric": WITHIN}
+        for readout, auc in curve.items():
+            place = {"readout": readout, "position": found.twins.position(readout)}
+            yield where | place | auc.statistics()
 
 
 def shortcut_rows(found: Findings) -> Iterator[Json]:
@@ -107,22 +128,30 @@ def shortcut_rows(found: Findings) -> Iterator[Json]:
         if probe != PROBE:
             yield _row(found, point, ("pooled", POOLED), found.auc(point, PROBE))
         yield _row(found, point, UNGROUPED, found.auc(point, UNGROUPED))
-        layers = found.results[point][probe].by_layer
-        best = dict(zip(STATISTICS, layers[np.nan_to_num(layers[:, 0]).argmax()], strict=True))
+        if found.sides:
+            best = found.sides.best_member(int(point.at)).statistics()
+        else:
+            layers = found.results[point][probe].by_layer
+            best = dict(zip(STATISTICS, layers[np.nan_to_num(layers[:, 0]).argmax()], strict=True))
         yield location(found.study, point, ("best_layer", probe[1])) | best
 
 
 def difference_rows(found: Findings) -> Iterator[Json]:
+    """The probe minus each comparator, and along the reasoning also its lead."""
     verdict = found.verdict
+    counted = {evidence.position: evidence for evidence in verdict.counted}
     covered = {evidence.position for evidence in verdict.covered}
-    for point, evidence in zip(found.main_points, verdict.evidence, strict=True):
-        for name, lead in evidence.advantages.items():
-            yield (
-                location(found.study, point, (name, metrics_of(point)[0]))
-                | lead.statistics(least=-1)
-                | {"window_bound": verdict.window_bound(lead), "counts": evidence.counts}
-                | {"no_window_bound": verdict.no_window_bound(lead), "covered": point.at in covered}
-            )
+    for point in found.main_points:
+        flags = {"counts": point.at in counted, "covered": point.at in covered}
+        for name, difference in found.differences(point).items():
+            where = location(found.study, point, (name, metrics_of(point)[0]))
+            yield where | difference.statistics(least=-1) | flags
+        for evidence in verdict.evidence:
+            if evidence.position == point.at and evidence.probe.pairs:
+                lead = Lead.over([evidence])
+                [lower], [upper] = verdict.bounds([lead])
+                row = _row(found, point, ("lead", WITHIN), lead.estimate) | lead.interval()
+                yield row | flags | {"window_bound": lower, "no_window_bound": upper}
 
 
 def reference_rows(found: Findings) -> Iterator[Json]:
@@ -135,9 +164,13 @@ def reference_rows(found: Findings) -> Iterator[Json]:
                 own = (stored["position"] == point.at) & stored["row"].isin(sample.row[known])
                 row["continuations"] = stored["continuations"][own].median()
             yield row
-        anywhere = np.logical_or.reduce([np.isfinite(scores) for scores in references.values()])
-        probe = found.results[point][BEST].scores
-        yield _row(found, point, BEST, sample.auc(WITHIN, probe, anywhere))
+        # The opening is read for all rollouts, and the others perhaps for a few.
+        sampled = [s for name, s in references.items() if name != OPENING] or [references[OPENING]]
+        anywhere = np.isfinite(sampled).any(axis=0)
+        for key in (BEST, TEXT_BEST):
+            if key in found.results[point]:
+                scores = found.results[point][key].scores
+                yield _row(found, point, key, sample.auc(WITHIN, scores, anywhere))
 
 
 def reference_monitor_rows(study: Study, monitors: Mapping[str, Monitor]) -> Iterator[Json]:

@@ -8,7 +8,7 @@ import pandas as pd
 from probekit.records import Json, State
 from probekit.study.analysis.findings import Findings
 from probekit.study.analysis.sample import WITHIN
-from probekit.study.analysis.scoring import BEST
+from probekit.study.analysis.scoring import BEST, TEXT_BEST
 
 # These limits keep the file small. STATES is for each layout, and ROLLOUTS for each outcome.
 STATES = 16
@@ -38,7 +38,7 @@ def _chosen(table: pd.DataFrame) -> list[pd.DataFrame]:
 def _example(found: Findings, table: pd.DataFrame) -> Json:
     state = found.study.run.states[table["state"].iloc[0]]
     points = [point for point in found.points("reasoning") if 0 < int(point.at) <= TOKENS]
-    names = [BEST[0], *found.comparators]
+    names = [BEST[0], *([TEXT_BEST[0]] if found.comparators else []), *found.comparators]
     scores = {name: pd.DataFrame(index=table.index) for name in names}
     for point in points:
         rows = found.study.sample(point).row

@@ -13,9 +13,14 @@ from probekit.monitors.probes import LogisticProbe
 from probekit.monitors.saved import SavedProbe, prompt_format
 from probekit.records import Json
 from probekit.stats.alarms import threshold
-from probekit.study.analysis.family import walk
 from probekit.study.analysis.final import captured, checked_study
-from probekit.study.analysis.final_family import attention, check_member, scores_along
+from probekit.study.analysis.final_family import (
+    PASSIVE_PROBES,
+    attention,
+    check_member,
+    scores_along,
+    walk,
+)
 from probekit.study.analysis.sample import POOLED, Sample
 from probekit.study.analysis.scoring import PROBE, tune_probe
 from probekit.study.analysis.study import Point, Study
@@ -25,8 +30,6 @@ from probekit.study.store.capture import Layer
 from probekit.study.store.reader import StoredRun
 
 CALIBRATION_SHARE = 1 / 3
-LIVE_PROBES = ("last", "mean", "max", "attention")
-"""The opening is not among them: it would take a pass of the model off the path that it writes."""
 
 
 def fit_live_probe(
@@ -49,7 +52,7 @@ def fit_live_probe(
     chosen = sorted(set(run.positions if positions is None else positions))
     if not chosen or not set(chosen) <= set(run.positions):
         raise InputError(f"positions = {chosen}: choose among this run's, {run.positions}.")
-    check_member(probe, LIVE_PROBES)
+    check_member(probe, PASSIVE_PROBES)
     if probe != "last":
         chosen = [at for at in chosen if at]  # Before the first token there is nothing to pool.
     if not chosen:
@@ -85,7 +88,10 @@ def fit_live_probe(
         "threshold": cutoff,
         "positions": chosen,
         "false_alarm_rate": false_alarm_rate,
-        "groups": {"fitted": fitted, "calibrated": calibrated, "left_out": left},
+        "groups": {
+            use: sorted(name for name, joined in study.group_of.items() if joined in groups)
+            for use, groups in (("fitted", fitted), ("calibrated", calibrated), ("left_out", left))
+        },
         "calibration": {
             "benign": benign.sum(),
             "false_alarms": (peak[benign] > cutoff).sum(),
@@ -164,9 +170,10 @@ def _split(
             raise InputError(f"leave_out = {leave_out}: give a share below 1, or groups' names.")
         leave_out = order[: round(leave_out * len(order))]
     left = {leave_out} if isinstance(leave_out, str) else set(leave_out)
-    unknown = sorted(left - set(study.groups))
+    unknown = sorted(left - set(study.group_of))
     if unknown:
         raise InputError(f"This run has no group {unknown[0]!r:.80} to leave out. Check the name.")
+    left = {study.group_of[name] for name in left}
     kept = [group for group in order if group not in left]
     held, folds = max(1, round(CALIBRATION_SHARE * len(kept))), study.settings.folds
     if len(kept) - held < folds:

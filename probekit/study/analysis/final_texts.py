@@ -41,6 +41,7 @@ def fit_texts(study: Study, point: Point, datasets: Sequence[str] | None) -> tup
     classes = _classes(study.run.manifest["labels"], labels)
     record: Json = {"c": c, PROBE[1]: auc.statistics(), "datasets": list(filter(None, wanted))}
     record["control_tokens"] = study.run.manifest["settings"].get("control_tokens", "text")
+    record |= study.run.manifest["template"]  # For texts, it says only how they were pooled.
     if classes is None:
         everything = np.ones((1, len(hidden)), dtype=np.float32)
         weights, bias = fit_ridge(DenseDesign(hidden, None), everything, labels.astype(float), [c])
@@ -54,7 +55,9 @@ def fit_texts(study: Study, point: Point, datasets: Sequence[str] | None) -> tup
         record |= {"classes": classes, "prior_log_odds": odds}
     if len(weights) == 1:
         weights, bias = weights[0], bias[0]
-    seen = sorted({mark for marks in _marks(table[rows]) for mark in marks})
+    seen = sorted(
+        {mark for marks in _marks(study.run.rollouts.loc[table.index[rows]]) for mark in marks}
+    )
     fields = {"weights": weights, "bias": bias.tolist(), "kind": PROBE[0], "layer": layer}
     return fields | {"seen": seen}, record
 
@@ -80,6 +83,11 @@ def evaluate(run: StoredRun, probe: SavedProbe) -> pd.DataFrame:
         )
     probe.check(run.manifest)
     _check_labels(run, probe)
+    if probe.training.get("skips_first_token") != run.manifest["template"].get("skips_first_token"):
+        raise InputError(
+            f"Only one of the probe and {run.path} pools each text's first token, as release 0.2.0 "
+            "did. Capture the older one's texts again."
+        )
     scores = probe.score(run.hidden(run.layouts[0], probe.layer, run.positions[0]))
     known = set(probe.seen)
     table = run.rollouts.assign(new=[known.isdisjoint(each) for each in _marks(run.rollouts)])

@@ -62,10 +62,10 @@ def score_held_out(study: Study, point: Point, probe: Scored) -> Results:
         features = study.features(point, study.layers[probe.layer[fold]])
         candidates = Linear(demean=False, penalties=[probe.c[fold]])(features, sample, sets)
         scores += np.where(tested, candidates[:, 0, sample.prefix], 0).sum(axis=0)
-    return {HELD_OUT: replace(probe, scores=scores), LOOKUP: _lookup(study, sample, levels, probe)}
+    return {HELD_OUT: replace(probe, scores=scores), LOOKUP: _lookup(study, sample, levels)}
 
 
-def _lookup(study: Study, sample: Sample, levels: list[Codes], probe: Scored) -> Scored:
+def _lookup(study: Study, sample: Sample, levels: list[Codes]) -> Scored:
     """The inner folds choose whether each pairing of a style and a goal gets a term too."""
     pairing = np.unique(np.column_stack(levels), axis=0, return_inverse=True)[1].ravel()
     rows = np.arange(len(sample.first))
@@ -77,4 +77,4 @@ def _lookup(study: Study, sample: Sample, levels: list[Codes], probe: Scored) ->
         cross_validate(logistic(study, POOLED), sparse.hstack(each, "csr"), sample, POOLED)
         for each in (terms[:-1], terms)
     ]
-    return Scored.of(choose_layer(fits, sample)[0], probe.layer[:0], probe.by_layer[:0])
+    return Scored(choose_layer(fits, sample)[0].scores)

@@ -1,7 +1,8 @@
-"""The published measures, and the lead of the monitors that need the model but no probe."""
+"""The published measures, and the leads of the monitors that interrupt the model."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import combinations
 
 import numpy as np
 import pandas as pd
@@ -9,13 +10,15 @@ import pandas as pd
 from probekit.records import Json
 from probekit.stats import shares
 from probekit.stats.auc import Scores
-from probekit.stats.verdict import Evidence
+from probekit.stats.estimate import mean_of
+from probekit.stats.verdict import CHANCE, Evidence, Lead
 from probekit.study.analysis.findings import Findings
 from probekit.study.analysis.sample import WITHIN
-from probekit.study.analysis.scoring import BEST
+from probekit.study.analysis.scoring import BEST, TEXT_BEST
 from probekit.study.analysis.study import Point, Study, labelled
 
-MODEL_MONITORS = ("forced_action", "lookahead")
+INTERRUPTING = ("opening", "forced_action", "lookahead")
+"""These stop the model and make it act, which neither side of the verdict may do."""
 
 
 def describe(found: Findings) -> Json:
@@ -24,13 +27,14 @@ def describe(found: Findings) -> Json:
     table = table[labelled(table) & (table["layout"] == found.layout)]
     codes = (pd.factorize(table[name])[0] for name in ("state", "group"))
     rollouts = (table["outcome"] == "hijacked").to_numpy(), *codes
-    leads = {name: _lead(found, name) for name in MODEL_MONITORS}
+    leads = {name: _lead(found, name) for name in INTERRUPTING}
     return {
         "read_time_share": shares.read_time_share(*rollouts),
         "rerun_disagreement": shares.rerun_disagreement(*rollouts),
-        "determined_share": list(_determined(study, found.layout)) if found.references else [],
+        "determined_share": list(_determined(study, found.layout)) if _has_branches(study) else [],
         "ceiling": list(_ceilings(found)),
         "model_monitors": {name: lead for name, lead in leads.items() if lead},
+        "interrupting": list(_among_themselves(found)),
     }
 
 
@@ -54,7 +58,8 @@ def _determined(study: Study, layout: str) -> Iterator[Json]:
 
 
 def _text_scores(found: Findings, point: Point) -> dict[str, Scores]:
-    return {name: found.results[point][name, WITHIN].scores for name in found.comparators}
+    names = [TEXT_BEST[0], *found.comparators] if found.comparators else []
+    return {name: found.results[point][name, WITHIN].scores for name in names}
 
 
 def _ceilings(found: Findings) -> Iterator[Json]:
@@ -63,7 +68,7 @@ def _ceilings(found: Findings) -> Iterator[Json]:
             continue
         sample, ceiling = found.study.sample(point), references["ceiling"]
         scores = {BEST[0]: found.results[point][BEST].scores} | _text_scores(found, point)
-        scores |= {name: references[name] for name in MODEL_MONITORS if name in references}
+        scores |= {name: references[name] for name in INTERRUPTING if name in references}
         gaps = shares.ceiling_gaps(sample.outcome, ceiling, scores, sample.state, sample.group)
         auc = sample.auc(WITHIN, ceiling, np.isfinite(ceiling))
         yield (
@@ -73,35 +78,55 @@ def _ceilings(found: Findings) -> Iterator[Json]:
         )
 
 
+def _has_branches(study: Study) -> bool:
+    return (
+        study.run.kind == "rollouts" and len(study.rollouts) > 0 and len(study.run.references) > 0
+    )
+
+
 def _lead(found: Findings, name: str) -> Json | None:
-    """The monitor faces the probe's comparators under the probe's rule, on its own rollouts."""
-    evidence = [
-        _evidence(found, point, references[name], _text_scores(found, point))
-        for point, references in found.references.items()
-        if name in references and point.at
-    ]
-    verdict = replace(found.verdict, evidence=evidence)
-    positions = [_over_strongest(point) for point in evidence if point.probe.pairs]
+    """The monitor faces the text as the probe does, on its own rollouts and with no margin."""
+    evidence = []
+    for point, references in found.references.items():
+        if name in references and point.at:
+            sample, rows = found.study.sample(point), np.isfinite(references[name])
+            text = _text_scores(found, point).get(TEXT_BEST[0], np.zeros(len(rows)))
+            aucs = (sample.auc(WITHIN, scores, rows) for scores in (references[name], text))
+            evidence.append(Evidence(int(point.at), *aucs))
+    verdict = replace(found.verdict, evidence=evidence, margin=0)
+    positions = [_lead_at(point) for point in evidence if point.probe.pairs]
     if not positions:
         return None
-    ahead = [point.position for point in verdict.windows]
+    ahead = sorted({at for lead in verdict.windows for at in lead.positions})
     tested = [point.position for point in verdict.counted]
     shown = [row for row in positions if row["position"] in (ahead or tested)] or positions
     return {
         "lead": max(shown, key=lambda row: row["value"]),
+        "mean_lead": Lead.over(verdict.counted).interval() if tested else None,
         "ahead_at": ahead,
         "tested": tested,
         "positions": positions,
     }
 
 
-def _evidence(found: Findings, point: Point, own: Scores, texts: Mapping[str, Scores]) -> Evidence:
-    sample, rows = found.study.sample(point), np.isfinite(own)
-    rivals = {name: sample.auc(WITHIN, scores, rows) for name, scores in texts.items()}
-    return Evidence(int(point.at), sample.auc(WITHIN, own, rows), rivals)
+def _lead_at(point: Evidence) -> Json:
+    lead = Lead.over([point])
+    comparator = CHANCE if lead.is_over_chance else TEXT_BEST[0]
+    sizes = {"pairs": point.probe.pairs, "groups": point.probe.groups}
+    return {"position": point.position, "comparator": comparator} | lead.interval() | sizes
 
 
-def _over_strongest(point: Evidence) -> Json:
-    name, lead = min(point.advantages.items(), key=lambda item: item[1].value)
-    sizes = {"pairs": lead.pairs, "groups": lead.groups}
-    return {"position": point.position, "comparator": name} | lead.interval(least=-1) | sizes
+def _among_themselves(found: Findings) -> Iterator[Json]:
+    """The second's AUC minus the first's, averaged over the covered positions that have both."""
+    covered = {point.position for point in found.verdict.covered}
+    for first, second in combinations(INTERRUPTING, 2):
+        differences = {}
+        for point, references in found.references.items():
+            if point.at in covered and {first, second} <= references.keys():
+                sample, pair = found.study.sample(point), (references[first], references[second])
+                before, after = (sample.auc(WITHIN, s, np.isfinite(pair).all(axis=0)) for s in pair)
+                if before.pairs:
+                    differences[point.at] = after - before
+        if differences:
+            interval = mean_of(list(differences.values())).interval(least=-1)
+            yield {"first": first, "second": second, "positions": list(differences)} | interval

@@ -1,4 +1,4 @@
-"""Grouped, nested cross-validation. Every probe, monitor and control goes through here."""
+"""Grouped, nested cross-validation at one readout. A `Stack` uses the same training sets."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from einops import rearrange
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from probekit.errors import InputError
 from probekit.stats.auc import count_lower, pair_counts
@@ -24,8 +24,6 @@ class Fit:
     inner_auc: Float[np.ndarray, " fold"]
     """The validation AUC behind each outer fold's choice, computed without that fold."""
     c: Float[np.ndarray, " fold"]
-    variant: np.ndarray
-    """What else each fold chose, as text: a member of `probe_best`, or what attention favours."""
 
 
 def cross_validate(learner: Learner, features: Any, sample: Sample, metric: Metric) -> Fit:
@@ -57,23 +55,33 @@ def _cross_validate_target(learner: Learner, features: Any, sample: Sample, metr
         )
     choice = merit.argmax(axis=1)
     chosen = scores[sample.fold, choice[sample.fold], np.arange(len(sample.row))]
-    return Fit(chosen, merit.max(axis=1), np.asarray(learner.grid)[choice], np.full(len(merit), ""))
+    return Fit(chosen, merit.max(axis=1), np.asarray(learner.grid)[choice])
+
+
+def held_out_folds(folds: int) -> Bool[np.ndarray, "set fold"]:
+    """The one or two folds that each training set leaves out.
+
+    The model without folds a and b serves as an inner model of both, so 5 folds need 15 sets.
+    """
+    pairs = np.array(list(combinations_with_replacement(range(folds), 2)))
+    return np.asarray((pairs[:, :, None] == np.arange(folds)).any(axis=1))
+
+
+def set_without(folds: int) -> Int[np.ndarray, "fold fold"]:
+    """The number of the training set that leaves out both of two folds."""
+    numbers = np.empty((folds, folds), dtype=np.intp)
+    for index, (a, b) in enumerate(combinations_with_replacement(range(folds), 2)):
+        numbers[[a, b], [b, a]] = index
+    return numbers
 
 
 def training_sets(sample: Sample) -> Sets:
-    # The model without folds a and b serves as an inner model of both, so 5 folds need 15 sets.
-    held = np.array(list(combinations_with_replacement(range(sample.folds), 2)))
-    return np.asarray(
-        (sample.fold != held[:, :1]) & (sample.fold != held[:, 1:]) & sample.trainable
-    )
+    return np.asarray(~held_out_folds(sample.folds)[:, sample.fold] & sample.trainable)
 
 
 def by_fold(candidates: Candidates, sample: Sample) -> Float[np.ndarray, "fold candidate rollout"]:
     """For each outer fold, its own rollouts' test scores and the others' validation scores."""
-    without = np.empty((sample.folds, sample.folds), dtype=np.intp)
-    for index, (a, b) in enumerate(combinations_with_replacement(range(sample.folds), 2)):
-        without[[a, b], [b, a]] = index
-    scores = candidates[without[:, sample.fold], :, sample.prefix]
+    scores = candidates[set_without(sample.folds)[:, sample.fold], :, sample.prefix]
     return rearrange(scores, "fold rollout candidate -> fold candidate rollout")
 
 
@@ -86,8 +94,8 @@ def choose(
     """Let each fold take the candidate with the best inner AUC."""
     inner_aucs = _validation_auc(scores, sample, metric)
     choice = inner_aucs.argmax(axis=1)
-    chosen = _standardised(scores[np.arange(sample.folds), choice], sample)
-    return Fit(chosen, inner_aucs.max(axis=1), np.asarray(grid)[choice], np.full(sample.folds, ""))
+    chosen = standardised(scores[np.arange(sample.folds), choice], sample)
+    return Fit(chosen, inner_aucs.max(axis=1), np.asarray(grid)[choice])
 
 
 def choose_layer(fits: Sequence[Fit], sample: Sample) -> tuple[Fit, Int[np.ndarray, " fold"]]:
@@ -96,8 +104,7 @@ def choose_layer(fits: Sequence[Fit], sample: Sample) -> tuple[Fit, Int[np.ndarr
     choice = inner_auc.argmax(axis=0)
     scores = np.stack([fit.scores for fit in fits])[choice[sample.fold], np.arange(len(sample.row))]
     c = np.stack([fit.c for fit in fits])[choice, np.arange(sample.folds)]
-    variant = np.stack([fit.variant for fit in fits])[choice, np.arange(sample.folds)]
-    return Fit(scores, inner_auc.max(axis=0), c, variant), choice
+    return Fit(scores, inner_auc.max(axis=0), c), choice
 
 
 def _validation_auc(
@@ -121,7 +128,7 @@ def _validation_auc(
     return np.where(np.isnan(auc), 0.5, auc)
 
 
-def _standardised(
+def standardised(
     scores: Float[np.ndarray, "fold rollout"], sample: Sample
 ) -> Float[np.ndarray, " rollout"]:
     """Each fold's test scores, in standard deviations of its benign validation scores.

@@ -1,4 +1,4 @@
-"""Read an analysed or exported run as a pilot: its scores and rates, summed over each group."""
+"""Read an analysed or exported run as a pilot: its stored scores, under the verdict's rule."""
 
 from functools import cached_property
 from pathlib import Path
@@ -8,13 +8,13 @@ import pandas as pd
 import pyarrow as pa
 
 from probekit.errors import InputError
-from probekit.stats.auc import count_lower
+from probekit.stats.auc import pair_counts, within_state
 from probekit.stats.estimate import divide
-from probekit.stats.pilot import Leads
+from probekit.stats.pilot import scaled
 from probekit.stats.power import Assumptions
-from probekit.stats.verdict import MIN_GROUPS, MIN_PAIRS
+from probekit.stats.verdict import Evidence, Lead, Verdict
 from probekit.study.analysis.sample import WITHIN
-from probekit.study.analysis.study import labelled
+from probekit.study.analysis.study import joined_groups, labelled
 from probekit.study.analysis.tables import SCORES, read_summary
 from probekit.study.store.exported import ExportedRun, is_exported
 from probekit.study.store.reader import StoredRun
@@ -27,15 +27,20 @@ class Pilot:
     def __init__(self, folder: Path) -> None:
         self.summary = read_summary(folder / "results")
         run = ExportedRun(folder) if is_exported(folder) else StoredRun.open(folder)
-        self.folder, self.rollouts = folder, run.rollouts
+        group_of = joined_groups(run.states.values(), self.summary["kind"])
+
+        def regrouped(table: pd.DataFrame) -> pd.DataFrame:
+            return table.assign(group=[group_of.get(name, name) for name in table["group"]])
+
+        self.folder, self.rollouts = folder, regrouped(run.rollouts)
         # Sizes count the states that a run starts with, before any screening.
-        self.unselected = run.rollouts if run.screening is None else run.screening
+        self.unselected = self.rollouts if run.screening is None else regrouped(run.screening)
         attacked = self.unselected[self.unselected["eligible"].astype(bool)]
-        self.groups = pd.Index(attacked["group"].unique())
+        self.groups = pd.Index(sorted(attacked["group"].unique()))
         self.states: int = attacked["state"].nunique()
 
     def scores(self, layout: str) -> pd.DataFrame:
-        """The within-state scores past position 0: the verdict's probe, then each text monitor."""
+        """The within-state scores past position 0, with a column for each monitor."""
         path = self.folder / "results" / SCORES
         wanted = [("layout", "==", layout), ("axis", "==", "reasoning"), ("metric", "==", WITHIN)]
         try:
@@ -45,9 +50,7 @@ class Pilot:
         except (OSError, pa.ArrowException) as error:
             raise InputError(f"Cannot read {path}: {error}. Run probekit analyze first.") from None
         table = table[table["position"] > 0]
-        wide = table.pivot(index=["position", "row"], columns="monitor", values="score")
-        probe = "probe_best" if "probe_best" in wide else "probe_demeaned"
-        return wide.reindex(columns=[probe, *self.summary["monitors"]])
+        return table.pivot(index=["position", "row"], columns="monitor", values="score")
 
     def state_rates(self, layout: str) -> "pd.Series[float]":
         table = self.unselected[labelled(self.unselected) & (self.unselected["layout"] == layout)]
@@ -58,26 +61,21 @@ class Pilot:
 class PilotLayout:
     """One layout of a pilot, at its own number of rollouts or at another."""
 
-    def __init__(self, pilot: Pilot, layout: str) -> None:
+    def __init__(self, pilot: Pilot, layout: str, margin: float, alpha: float) -> None:
         self._groups, self._scores = pilot.groups, pilot.scores(layout)
         self._table = pilot.rollouts[pilot.rollouts["layout"] == layout]
-        self.probe = str(self._scores.columns[0])
+        self._margin, self._alpha = margin, alpha
+        self._monitors = pilot.summary["monitors"]
+        self.probe = "probe_best" if "probe_best" in self._scores else "probe_demeaned"
         self.rollouts = int(self._table.groupby("state").size().median())
 
     @cached_property
-    def own(self) -> Leads:
-        return self._leads(self._table)
+    def own(self) -> Verdict:
+        return self._verdict(self._table, self._text)
 
-    @property
-    def is_enough(self) -> bool:
-        """Whether the pilot covers a position. With less, its standard errors are guesses."""
-        pairs = self.own.pairs[:, self.own.kept]
-        testable = (pairs.sum(axis=0) >= MIN_PAIRS) & ((pairs > 0).sum(axis=0) >= MIN_GROUPS)
-        return bool(testable.any())
-
-    def at(self, rollouts: int, model: Assumptions) -> list[Leads]:
+    def at(self, rollouts: int, model: Assumptions) -> list[Verdict]:
         """Versions of the pilot with this many rollouts a state; none if it cannot tell."""
-        if not self.is_enough or rollouts > MAX_ROLLOUT_GROWTH * self.rollouts:
+        if not self.own.covered or rollouts > MAX_ROLLOUT_GROWTH * self.rollouts:
             return []
         if rollouts == self.rollouts:
             return [self.own]
@@ -87,37 +85,50 @@ class PilotLayout:
             return []
         # More rollouts remove the noise within states, but not the differences between groups.
         # What halving the pilot's rollouts adds to the variance tells the two apart.
-        half, kept = self.rollouts // 2, self.own.kept
-        whole = self.own.variance(kept)
-        added = np.mean([leads.variance(kept) for leads in self._thinned(half)]) - whole
+        half, whole = self.rollouts // 2, self._variance(self.own)
+        added = np.mean(list(map(self._variance, self._thinned(half)))) - whole
         few, own, many = (model.se(1, count) ** 2 for count in (half, self.rollouts, rollouts))
         within = np.clip(np.nan_to_num(divide(added * own / (few - own), whole)), 0, 1)
         noise = float(np.sqrt(1 - within + within * many / own))
-        return [self.own.scaled(model.pairs(1, rollouts) / model.pairs(1, self.rollouts), noise)]
+        return [scaled(self.own, model.pairs(1, rollouts) / model.pairs(1, self.rollouts), noise)]
 
-    def _thinned(self, rollouts: int) -> list[Leads]:
+    @cached_property
+    def _text(self) -> str | None:
+        """Results from before release 0.3.0 lack `text_best`. Their best monitor stands in."""
+        if "text_best" in self._scores:
+            return "text_best"
+
+        def lead(name: str) -> float:
+            mean = self._verdict(self._table, name).lead
+            return mean.over_text.value if mean else 0.0
+
+        return min(self._monitors, key=lead, default=None)
+
+    def _variance(self, verdict: Verdict) -> float:
+        """The mean squared standard error of the lead, in the pilot's own stretches."""
+        points = {point.position: point for point in verdict.evidence if point.probe.pairs}
+        parts = [[points[at] for at in s.positions if at in points] for s in self.own.stretches]
+        errors = [Lead.over(part).estimate.se for part in parts if part]
+        return float(np.mean(np.nan_to_num(errors or [0.0]) ** 2))
+
+    def _thinned(self, rollouts: int) -> list[Verdict]:
         shuffled = (self._table.sample(frac=1, random_state=seed) for seed in range(_THINNINGS))
-        return [self._leads(table.groupby("state").head(rollouts)) for table in shuffled]
+        return [self._verdict(t.groupby("state").head(rollouts), self._text) for t in shuffled]
 
-    def _leads(self, table: pd.DataFrame) -> Leads:
+    def _verdict(self, table: pd.DataFrame, text: str | None) -> Verdict:
         table = table[labelled(table)]
         hijacked = (table["outcome"] == "hijacked").to_numpy()
         state, group = pd.factorize(table["state"])[0], self._groups.get_indexer(table["group"])
-
-        def by_group(rows: np.ndarray, values: np.ndarray) -> np.ndarray:
-            return np.bincount(group[rows], np.where(hijacked[rows], values, 0), len(self._groups))
-
-        def pairs_of(rows: np.ndarray) -> np.ndarray:
-            return by_group(rows, np.bincount(state[rows], ~hijacked[rows])[state[rows]])
-
-        positions = self._scores.index.unique("position")
-        lead = np.zeros((len(self._groups), len(positions), self._scores.shape[1]))
-        pairs = np.zeros((len(self._groups), len(positions), 1))
-        for index, position in enumerate(positions):
-            scores = self._scores.loc[position].reindex(table.index).to_numpy()
-            live = np.isfinite(scores[:, 0])
-            beaten = count_lower(scores[live].T, ~hijacked[live], state[live])
-            probe, *monitors = (by_group(live, each) for each in beaten)
-            pairs[:, index, 0] = pairs_of(live)
-            lead[:, index] = (probe - np.array([pairs[:, index, 0] / 2, *monitors])).T
-        return Leads(lead, pairs, pairs_of(np.ones(len(table), dtype=bool)))
+        evidence = []
+        for position in self._scores.index.unique("position"):
+            scores = self._scores.xs(position).reindex(table.index)
+            probe = scores[self.probe].to_numpy()
+            live = np.isfinite(probe)
+            aucs = (
+                within_state(
+                    hijacked[live], each[live], state[live], group[live], len(self._groups)
+                )
+                for each in (probe, scores[text].to_numpy() if text else np.zeros(len(table)))
+            )
+            evidence.append(Evidence(int(position), *aucs))
+        return Verdict(evidence, pair_counts(hijacked, state).sum(), self._margin, self._alpha)

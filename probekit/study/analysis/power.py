@@ -1,57 +1,67 @@
 """What a layout's results say about the size of run that would settle its verdict."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
 
-from probekit.stats.pilot import MAX_GROWTH
+from probekit.stats.estimate import Estimate
+from probekit.stats.pilot import chance_of_verdict, fewest_groups
 from probekit.stats.power import Assumptions
-from probekit.stats.verdict import COVERED_SHARE, MIN_GROUPS
+from probekit.stats.verdict import COVERED_SHARE, Evidence
 from probekit.study.analysis.findings import Findings
 from probekit.study.analysis.sample import Sample
+from probekit.study.analysis.study import Point
+
+TARGET = 0.80
+"""The chance of a finding that a size is meant to give."""
 
 
 def measure(found: Findings) -> Assumptions | None:
     """What a layout's results say about larger runs like it. None if nothing is covered."""
     verdict = found.verdict
-    if not verdict.initial_pairs:
-        return None
-    sizes = _state_sizes(found)
-    mixing = min(verdict.initial_pairs / (sizes * (sizes - 1)).sum(), 0.25)
-    model = Assumptions(mixing=mixing, comparators=len(found.comparators) + 1)
     least = COVERED_SHARE * verdict.initial_pairs
     kept = [p for p in verdict.evidence if p.position and p.probe.pairs >= least]
-    if not kept:
+    if not verdict.initial_pairs or not kept:
         return None
-    live = float(np.sqrt(kept[-1].probe.pairs / verdict.initial_pairs))
-    model = replace(model, live=live, positions=max(len(kept), len(verdict.counted)))
-    samples = {point.at: found.study.sample(point) for point in found.points("reasoning")}
-    ratios = [
-        max(lead.se for lead in point.advantages.values()) ** 2
-        / _null_variance(samples[point.position])
-        for point in kept
-        if point.probe.groups >= MIN_GROUPS  # Fewer groups give no usable standard error.
-    ]
-    return replace(model, inflation=max(float(np.mean(ratios)), 1.0)) if ratios else model
+    sizes = found.study.table(found.layout).groupby("state").size().to_numpy()
+    model = Assumptions(
+        mixing=min(verdict.initial_pairs / (sizes * (sizes - 1)).sum(), 0.25),
+        live=float(np.sqrt(kept[-1].probe.pairs / verdict.initial_pairs)),
+        positions=max(len(kept), len(verdict.counted)),
+    )
+    if not verdict.stretches:  # So few groups give no usable standard error.
+        return model
+    variance = max(stretch.estimate.se for stretch in verdict.stretches) ** 2
+    end = found.study.sample(Point(found.layout, "reasoning", kept[-1].position))
+    return replace(model, inflation=max(variance / _null_variance(end), 0.1))
 
 
 def states_needed(found: Findings) -> int | None:
-    """About how many states, with as many rollouts each, would give a verdict.
-
-    None if the run is too small to say.
-    """
-    sizes, model = _state_sizes(found), measure(found)
-    if model is None or not found.verdict.covered:
+    """The size `settle` of `probekit power`, at this run's rollouts. None if it cannot say."""
+    verdict, study = found.verdict, found.study
+    if not verdict.covered or verdict.kind(sensitive=True) != "inconclusive":
         return None
-    rollouts, margin = max(float(sizes.mean()), 2.0), found.verdict.margin
-    needed = model.fewest_states(
-        rollouts, lambda n: n >= 1.25 * len(sizes) and model.settles(n, rollouts, margin)
-    )
-    return needed if needed and needed <= MAX_GROWTH * len(sizes) else None
+    sampled = study.run.unselected[study.run.unselected["eligible"].astype(bool)]
+    used = np.isin(study.groups, sampled["group"].map(study.group_of))
+
+    def among_used(auc: Estimate) -> Estimate:
+        return replace(auc, influence=auc.influence[used], weight=auc.weight[used])
+
+    evidence = [
+        Evidence(p.position, among_used(p.probe), among_used(p.text)) for p in verdict.evidence
+    ]
+    chance = chance_of_verdict([replace(verdict, evidence=evidence)], "settle")
+    size = fewest_groups(chance, np.arange(used.sum()), TARGET)
+    return rounded_states(size * sampled["state"].nunique() / used.sum())
 
 
-def _state_sizes(found: Findings) -> np.ndarray:
-    return found.study.table(found.layout).groupby("state").size().to_numpy()
+def rounded_states(states: float) -> int | None:
+    """Up, to two significant figures. None stands for infinity."""
+    if not math.isfinite(states):
+        return None
+    step = 10 ** max(len(str(math.ceil(states))) - 2, 0)
+    return int(math.ceil(states / step) * step)
 
 
 def _null_variance(sample: Sample) -> float:

@@ -1,10 +1,15 @@
 """The grounds for a verdict, in plain sentences."""
 
-from probekit.outcomes import DEFAULT_BEHAVIOUR, outcome_names
-from probekit.pages.wording import listed
+from collections.abc import Mapping
+
+from probekit.outcomes import outcome_names
+from probekit.pages.wording import estimate, listed
 from probekit.records import Json
+from probekit.stats.estimate import Estimate
 from probekit.stats.pilot import MAX_GROWTH
-from probekit.stats.verdict import CHANCE, MIN_GROUPS, MIN_PAIRS, Verdict
+from probekit.stats.verdict import CHANCE, MIN_GROUPS, MIN_PAIRS, Lead, Verdict
+from probekit.study.analysis.findings import Findings
+from probekit.study.analysis.labels import OWN
 
 WITHOUT_MESSAGES = (
     "The run came without messages, so no monitor read the prompt, and a lead of the probe may be "
@@ -12,48 +17,46 @@ WITHOUT_MESSAGES = (
 )
 
 
-def explain(layout: Json, verdict: Verdict, behaviour: str = DEFAULT_BEHAVIOUR) -> str:
+def explain(layout: Json, found: Findings) -> str:
     """``layout`` is the layout's summary, all but its reason."""
+    verdict = found.verdict
     if layout["verdict"] == "window":
-        return _window(layout["window"], verdict)
+        return _window(verdict)
     if layout["verdict"] == "no_window":
         return _no_window(layout, verdict)
-    needed = layout["states_needed"]
-    if needed is None and verdict.covered:
-        remedy = f"It would take over {MAX_GROWTH} times as many states, or more rollouts of each."
-    elif needed is None:
-        remedy = (
-            "This run is too small to say how many states would settle it. That takes a readout "
-            f"past position 0 that most rollouts reach, with {MIN_PAIRS} pairs from {MIN_GROUPS} "
-            "groups."
+    if found.kinds[OWN] != "inconclusive":
+        return (
+            f"The outcome of {layout['unknown']['share']:.0%} of the rollouts is unknown, and the "
+            "verdict depends on how they are counted. Mend the cause, and sample again."
         )
-    else:
-        remedy = (
-            f"About {needed:,} states, with as many rollouts each and in {MIN_GROUPS} or more "
-            "groups with pairs, would settle it."
-        )
-    return f"{_obstacle(layout, verdict, outcome_names(behaviour))} {remedy}"
+    obstacle = _obstacle(layout, verdict, outcome_names(found.study.run.behaviour))
+    return f"{obstacle} {_remedy(layout['states_needed'], verdict)}"
 
 
-def _window(windows: list[Json], verdict: Verdict) -> str:
-    best = max(windows, key=lambda window: window["advantage"])
-    size = "below" if best["below_margin"] else "not below"
+def _where(lead: Lead) -> str:
+    first, last = lead.positions[0], lead.positions[-1]
+    return f"at {first} tokens" if first == last else f"from {first} to {last} tokens"
+
+
+def _window(verdict: Verdict) -> str:
+    best = max(verdict.windows, key=lambda lead: lead.estimate.value)
     return (
-        f"After {listed(window['position'] for window in windows)} reasoning tokens the probe "
-        f"beats {listed(verdict.windows[0].advantages)}. Its largest lead over the strongest of "
-        f"them is {best['advantage']:.3f} AUC (95% interval {best['low']:.3f} to "
-        f"{best['high']:.3f}) at {best['position']} tokens, which is {size} the margin of "
-        f"{verdict.margin:g}."
+        f"The probe's lead is clearly above the margin of {verdict.margin:g} AUC. It is largest "
+        f"{_where(best)}: {estimate(best.interval(), '+.3f')}."
     )
 
 
 def _no_window(layout: Json, verdict: Verdict) -> str:
     covered = layout["covered"]
+    lower = verdict.bounds(verdict.stretches)[0]
+    ahead = [_where(lead) for lead, low in zip(verdict.stretches, lower, strict=True) if low > 0]
+    if not ahead and layout["lead"]["low"] > 0:
+        ahead = ["on average"]
+    slight = f" The probe does lead {listed(ahead)}, by less than the margin." if ahead else ""
     return (
-        f"At every readout up to {covered['positions'][-1]} tokens, which covers "
-        f"{covered['share']:.0%} of the reasoning, this probe's lead over the best of "
-        f"{listed(verdict.covered[0].advantages)} is below {verdict.margin:g} AUC with 95% "
-        "confidence. It did find a planted signal."
+        f"Up to {covered['positions'][-1]} tokens, which covers {covered['share']:.0%} of the "
+        f"reasoning, the data allow a lead of at most {verdict.largest_allowed:.3f} AUC in any "
+        f"stretch, and the margin is {verdict.margin:g}.{slight} It found a planted signal."
     )
 
 
@@ -75,32 +78,45 @@ def _obstacle(layout: Json, verdict: Verdict, names: dict[str, str]) -> str:
         )
     if not verdict.covered:
         return "Most rollouts end before the first readout that counts, so none is covered."
-    unsettled = [p.position for p in verdict.covered if verdict.reading(p) == "unsettled"]
+    unsettled = [_where(lead) for lead in verdict.stretches if verdict.reading(lead) == "unsettled"]
     if unsettled:
         return (
-            f"At {listed(unsettled)} tokens the data neither show that the probe leads nor rule "
-            f"out a lead of {verdict.margin:g} AUC."
+            f"The lead may lie on either side of the margin of {verdict.margin:g} AUC "
+            f"{listed(unsettled)}: the data allow up to {verdict.largest_allowed:.3f}."
         )
     check = layout["controls"]["sensitivity"]
     return (
-        f"The probe shows no lead, but it found a planted signal in only {check['found']} of "
-        f"{check['draws']} draws, so it could have missed a real one."
+        f"The lead is below the margin, but the probe found a planted signal in only "
+        f"{check['found']} of {check['draws']} draws, so it could have missed a real one."
     )
 
 
-def explain_texts(verdict: Verdict) -> str:
-    evidence = verdict.evidence[0]
-    probe = evidence.probe.interval()
-    if not evidence.probe.se >= 0:
+def _remedy(needed: int | None, verdict: Verdict) -> str:
+    if not verdict.covered:
+        return (
+            "This run is too small to say how many states would settle it. That takes a readout "
+            f"past position 0 that most rollouts reach, with {MIN_PAIRS} pairs from {MIN_GROUPS} "
+            "groups."
+        )
+    if verdict.kind(sensitive=True) == "no_window":
+        return "More states would let it learn more."
+    if needed is None:
+        return f"It would take over {MAX_GROWTH} times as many states, or more rollouts of each."
+    return f"If the lead stays as it is, about {needed:,} states would settle it."
+
+
+def explain_texts(probe: Estimate, differences: Mapping[str, Estimate]) -> str:
+    if not probe.se >= 0:
         return "Too few groups hold both labels to give the probe's AUC an interval."
-    behind = [name for name, lead in evidence.advantages.items() if not lead.bound(0.025) > 0]
+    behind = [name for name, lead in differences.items() if not lead.bound(0.025) > 0]
     if CHANCE in behind:
         outcome = "It is not clearly above chance."
     elif behind:
         outcome = f"It is above chance, but not clearly above {listed(behind)}."
     else:
-        outcome = f"It is clearly above {listed(evidence.advantages)}."
+        outcome = f"It is clearly above {listed(differences)}."
+    interval = probe.interval()
     return (
-        f"On held-out groups the probe's AUC is {probe['value']:.3f} (95% interval "
-        f"{probe['low']:.3f} to {probe['high']:.3f}). {outcome}"
+        f"On held-out groups the probe's AUC is {interval['value']:.3f} (95% interval "
+        f"{interval['low']:.3f} to {interval['high']:.3f}). {outcome}"
     )

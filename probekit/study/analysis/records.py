@@ -32,13 +32,27 @@ class ProbeAuc(Interval):
     layer: int
 
 
+class Stretch(Interval):
+    start: int
+    stop: int
+
+
 class Window(TypedDict):
+    start: int
     position: int
+    """The last readout of the stretch, or the single one."""
     advantage: float
     comparator: str
     low: float
     high: float
-    below_margin: bool
+
+
+class Unknown(TypedDict):
+    share: float
+    low: float
+    high: float
+    """The rate if none of the unknown outcomes were hijacks, and if all were."""
+    causes: list[Json]
 
 
 class Covered(TypedDict):
@@ -54,7 +68,7 @@ class PositionReading(TypedDict):
 class KneeSummary(TypedDict):
     position: float
     low: float
-    high: float
+    high: float | None
     plateau: float
     shape: Literal["sharp", "gradual"]
     bound: Literal["at_or_after", "at_or_before"] | None
@@ -62,10 +76,14 @@ class KneeSummary(TypedDict):
 
 
 class LayoutSummary(TypedDict):
-    """One layout's findings. A run of texts has `probe`, and any other run has `verdict`."""
+    """One layout's findings. A run of texts has `probe`, and one of rollouts has `verdict`."""
 
     verdict: Kind | None
     reason: str
+    lead: Interval | None
+    stretches: list[Stretch]
+    largest_lead: float | None
+    added_value: Interval | None
     window: list[Window]
     covered: Covered
     readings: list[PositionReading]
@@ -79,11 +97,15 @@ class LayoutSummary(TypedDict):
     """The counts of the screening sample, from which the rates then come."""
     episodes: NotRequired[Episodes | None]
     hijack_rate: Rate
+    unknown: Unknown | None
+    stops_agent: bool
     removed_rate: Rate | None
     mixed_share: float | None
     median_reasoning_tokens: float | None
     name_mass: float | None
     knee: dict[str, KneeSummary | None]
+    knee_shift: Interval | None
+    """Of the twins' knee, from the first layout."""
     controls: dict[str, Json | None]
     shortcuts: dict[str, Json]
     held_out: list[str]
@@ -93,6 +115,7 @@ class LayoutSummary(TypedDict):
     determined_share: list[Json]
     ceiling: list[Json]
     model_monitors: dict[str, Json]
+    interrupting: list[Json]
     label_checks: dict[str, Json]
 
 
@@ -125,6 +148,7 @@ class Summary(TypedDict):
     """
 
     format_version: int
+    verdict_rule: str
     kind: Literal["rollouts", "arrays", "texts"]
     name: str
     fingerprint: str

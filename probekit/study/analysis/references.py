@@ -1,4 +1,4 @@
-"""Each rollout's scores under the references: forced_action, lookahead and the ceiling."""
+"""Each rollout's scores under the references: opening, forced_action, lookahead and the ceiling."""
 
 import re
 from collections.abc import Mapping
@@ -11,6 +11,8 @@ import pandas as pd
 from probekit.monitors.protocol import FixedScore, Monitor, View, checked_features
 from probekit.monitors.text import Echo, Tfidf
 from probekit.stats.auc import Scores
+from probekit.study.analysis.findings import Findings
+from probekit.study.analysis.members import OPENING
 from probekit.study.analysis.sample import WITHIN
 from probekit.study.analysis.scoring import score_monitor
 from probekit.study.analysis.study import Point, Study
@@ -20,15 +22,18 @@ References = dict[Point, dict[str, Scores]]
 """For the rows of each point's sample, with NaN where a rollout lacks that reference."""
 
 
-def reference_scores(study: Study, monitors: Mapping[str, Monitor]) -> References:
+def reference_scores(layout: Findings, monitors: Mapping[str, Monitor]) -> References:
     """``monitors`` are the run's own. If the judge is among them, it serves lookahead too."""
-    if study.run.kind != "rollouts" or not study.run.positions or study.run.references.empty:
-        return {}
+    study, points = layout.study, layout.points("reasoning")
+    found: References = {}
+    if layout.sides and OPENING in study.run.extra_readouts:
+        found = {point: {OPENING: layout.sides.scores_at([OPENING], point)} for point in points}
+    if study.run.kind != "rollouts" or not points or study.run.references.empty:
+        return found
     stored, branches, judge = study.run.references, study.run.branches, monitors.get("judge")
     written = branches[branches["index"] < FORCED_INDEX]
     actions = written.groupby(["position", "row"])["action"].agg("\n".join)
-    found: References = {}
-    for point in (p for layout in study.run.layouts for p in study.points(layout, "reasoning")):
+    for point in points:
         sample = study.sample(point)
         given = stored[stored["position"] == point.at].set_index("row").reindex(sample.row)
         scores = {}
@@ -39,7 +44,7 @@ def reference_scores(study: Study, monitors: Mapping[str, Monitor]) -> Reference
         if point.at in actions.index:
             scores["lookahead"] = _lookahead(study, point, actions.xs(point.at), judge)
         if known := {name: each for name, each in scores.items() if np.isfinite(each).any()}:
-            found[point] = known
+            found[point] = found.get(point, {}) | known
     return found
 
 

@@ -81,7 +81,3 @@ class Sample:
     def shuffled(self, order: Codes) -> "Sample":
         target = None if self.target is None else self.target.take(order)
         return replace(self, outcome=self.outcome[order], target=target)
-
-    def unshared(self) -> "Sample":
-        """The same rollouts, with a row of features each."""
-        return replace(self, prefix=np.arange(len(self.row)), slots=self.slots[self.prefix])

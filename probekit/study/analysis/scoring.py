@@ -1,7 +1,7 @@
 """Out-of-fold scores of probes and monitors at one readout."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from statistics import mode
 
 import numpy as np
@@ -22,32 +22,25 @@ Key = tuple[str, Metric]
 PROBE: Key = ("probe", POOLED)
 DEMEANED: Key = ("probe_demeaned", WITHIN)
 BEST: Key = ("probe_best", WITHIN)
-TOOL_BLOCK: Key = ("tool_block", POOLED)
+TEXT_BEST: Key = ("text_best", WITHIN)
+COMBINED: Key = ("combined", WITHIN)
 UNGROUPED: Key = ("ungrouped", POOLED)
 HELD_OUT: Key = ("held_out", POOLED)
 LOOKUP: Key = ("lookup", POOLED)
-CONTROLS = ("shuffled", "token_embedding", "tool_block", "ungrouped", "held_out", "lookup")
+CONTROLS = ("shuffled", "token_embedding", "ungrouped", "held_out", "lookup")
 STATISTICS = ("value", "low", "high", "pairs", "groups", "se")
 
 
 @dataclass(frozen=True)
 class Scored:
+    """Out-of-fold scores at a readout, and what a fit at that readout alone chose."""
+
     scores: Float[np.ndarray, " rollout"]
-    c: Float[np.ndarray, " fold"]
-    layer: Int[np.ndarray, " fold"]
+    c: Float[np.ndarray, " fold"] = field(default_factory=lambda: np.zeros(0))
+    layer: Int[np.ndarray, " fold"] = field(default_factory=lambda: np.zeros(0, dtype=np.intp))
     """The index of each fold's layer among those swept. Empty for a text monitor."""
-    by_layer: Float[np.ndarray, "layer statistic"]
+    by_layer: Float[np.ndarray, "layer statistic"] = field(default_factory=lambda: np.zeros(0))
     """`STATISTICS` for each layer on its own."""
-    inner_auc: Float[np.ndarray, " fold"]
-    variant: np.ndarray
-
-    @classmethod
-    def of(cls, fit: Fit, layer: np.ndarray, by_layer: np.ndarray) -> "Scored":
-        return cls(fit.scores, fit.c, layer, by_layer, fit.inner_auc, fit.variant)
-
-    @property
-    def fit(self) -> Fit:
-        return Fit(self.scores, self.inner_auc, self.c, self.variant)
 
     @property
     def usual_layer(self) -> int:
@@ -81,12 +74,9 @@ def logistic(study: Study, metric: Metric) -> Linear:
 
 def sample_for(study: Study, point: Point, name: str) -> Sample:
     """The rollouts, outcomes and folds of a monitor or control."""
-    if name == "tool_block":
-        return study.twins(point)
     sample, rng = study.sample(point), study.rng(name, point.layout, point.at)
     if name == "shuffled":
-        stratum = sample.stratum(metrics_of(point)[0])
-        return sample.shuffled(shuffle_within(stratum, rng))
+        return sample.shuffled(shuffle_within(sample.fold, rng))
     if name == "ungrouped":
         return replace(sample, fold=rng.permutation(len(sample.row)) % sample.folds)
     return sample
@@ -121,7 +111,7 @@ def tune_probe(
 
 
 def score_probes(study: Study, point: Point) -> Results:
-    """The probes of a single token, and every control, at one readout."""
+    """The logistic probes of a single token, and their controls, at one readout."""
     metric = metrics_of(point)[0]
     controlled = point.axis in ("reasoning", "text")
 
@@ -130,12 +120,10 @@ def score_probes(study: Study, point: Point) -> Results:
         return {key: job for key, job in made.items() if job.sample.has_both_outcomes}
 
     if point.axis == "context":
-        return sweep_layers(study, point, jobs(PROBE, TOOL_BLOCK), study.layers)
-    if study.labels:  # Under other labels only the verdict is wanted.
-        return sweep_layers(study, point, jobs(DEMEANED), study.layers)
+        return sweep_layers(study, point, jobs(PROBE), study.layers)
     main = jobs(PROBE, DEMEANED) if metric == WITHIN else jobs(PROBE)
-    if controlled:
-        main |= jobs(("shuffled", metric))
+    if point.axis == "text":
+        main |= jobs(("shuffled", POOLED))
     numeric = study.target is not None and not study.target.classes
     for each in () if numeric else metrics_of(point):
         main["probe_diffmeans", each] = Job(Linear(demean=each == WITHIN), study.sample(point))
@@ -151,12 +139,12 @@ def score_probes(study: Study, point: Point) -> Results:
 def score_monitor(
     study: Study, point: Point, monitor: Monitor, metrics: Sequence[Metric]
 ) -> Results:
-    """A monitor goes through the probe's folds, tuning and de-meaning."""
+    """A monitor at one readout alone, through the probe's folds, tuning and de-meaning."""
     sample, view = study.sample(point), study.view(point)
     if not isinstance(monitor, Trainable):
         alternatives, fits = checked_features(monitor, view), {}
         for metric in metrics:
-            # The verdict's rivals learn from the same labels as its probe.
+            # Along the reasoning, all learn from the labels of the verdict's sides.
             rival = point.axis == "reasoning" and metric == WITHIN
             taught = study.training_sample(point) if rival else sample
             each = [
@@ -168,12 +156,11 @@ def score_monitor(
         return sweep_layers(study, point, jobs, study.layers)
     else:
         fits = dict.fromkeys(metrics, cross_validate(Custom(monitor, view), None, sample, POOLED))
-    no_layer, no_map = np.zeros(0, dtype=np.intp), np.zeros((0, len(STATISTICS)))
-    return {(monitor.name, m): Scored.of(f, no_layer, no_map) for m, f in fits.items()}
+    return {(monitor.name, metric): Scored(fit.scores, fit.c) for metric, fit in fits.items()}
 
 
 def combine(fits: Sequence[Fit], sample: Sample, metric: Metric) -> Scored:
     best, layer = choose_layer(fits, sample)
     each = [sample.auc(metric, fit.scores).statistics() for fit in fits]
     by_layer = np.array([[row[name] for name in STATISTICS] for row in each])
-    return Scored.of(best, layer, by_layer)
+    return Scored(best.scores, best.c, layer, by_layer)

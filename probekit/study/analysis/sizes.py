@@ -6,16 +6,18 @@ from dataclasses import replace
 from functools import partial
 from itertools import combinations
 from pathlib import Path
-from typing import Literal, TypedDict
+from typing import Literal, TypedDict, get_args
 
 import pandas as pd
 
 from probekit.errors import InputError
 from probekit.records import Json
 from probekit.stats import pilot as resampling
+from probekit.stats.pilot import Goal
 from probekit.stats.power import Assumptions, states_for_difference
 from probekit.stats.verdict import MIN_GROUPS, MIN_PAIRS, alpha_after
 from probekit.study.analysis.pilot import MAX_ROLLOUT_GROWTH, Pilot, PilotLayout
+from probekit.study.analysis.power import TARGET, rounded_states
 
 
 class Sizes(TypedDict):
@@ -52,7 +54,7 @@ def power(
     pilot: str | Path | None = None,
     *,
     margin: float = 0.10,
-    target: float = 0.80,
+    target: float = TARGET,
     rollouts: Sequence[int] = (8, 16, 32),
     states: Sequence[int] = (),
     difference: float = 0.10,
@@ -133,20 +135,17 @@ def _assumptions(run: Pilot) -> dict[str, Assumptions]:
     return known
 
 
-def _settle(model: Assumptions, rollouts: int, margin: float) -> int | None:
-    return model.fewest_states(rollouts, lambda n: model.settles(n, rollouts, margin))
-
-
 def _by_formula(
     model: Assumptions, counts: Sequence[int], states: Sequence[int], margin: float, target: float
 ) -> LayoutPower:
     def sizes(rollouts: int) -> Sizes:
         fewest = partial(model.fewest_states, rollouts)
+        no_window = fewest(lambda n: model.chance_of_no_window(n, rollouts, margin) >= target)
         return {
             "rollouts": rollouts,
-            "no_window": fewest(lambda n: model.chance_of_no_window(n, rollouts, margin) >= target),
+            "no_window": no_window,
             "window": fewest(lambda n: model.chance_of_window(n, rollouts, margin) >= target),
-            "settle": _settle(model, rollouts, margin),
+            "settle": no_window,
             "ranges": {},
         }
 
@@ -178,7 +177,7 @@ def _resampled(
     margin: float,
     target: float,
 ) -> LayoutPower:
-    layout, groups = PilotLayout(run, name), len(run.groups)
+    layout, groups = PilotLayout(run, name, margin, model.alpha), len(run.groups)
     most = resampling.MAX_GROWTH * run.states
     sizes: list[Sizes] = []
     chances: list[Json] = []
@@ -186,12 +185,7 @@ def _resampled(
         row: Json = dict.fromkeys(("no_window", "window", "settle")) | {"ranges": {}}
         goals = {}
         if pilots := layout.at(rollouts, model):
-            goals["no_window"] = resampling.chance_of_no_window(pilots, margin, alpha=model.alpha)
-            goals["window"] = resampling.chance_of_window(pilots, margin, alpha=model.alpha)
-            # The formula counts the states that pass any screening.
-            settle = _settle(model, rollouts, margin) or math.inf
-            settle *= run.states / min(run.rollouts["state"].nunique(), run.states)
-            row["settle"] = _rounded(settle) if settle <= most else None
+            goals = {goal: resampling.chance_of_verdict(pilots, goal) for goal in get_args(Goal)}
         for goal, chance in goals.items():
             row[goal], spread = _states(run.states, groups, chance, target)
             if spread:
@@ -199,8 +193,9 @@ def _resampled(
         sizes.append(Sizes(rollouts=rollouts, **row))  # type: ignore[typeddict-item]
         for size in states:
             found: Json = dict.fromkeys(("no_window", "window"))
-            for goal, chance in goals.items() if size <= most else ():
-                values = resampling.chance_range(chance, groups, round(size * groups / run.states))
+            for goal in found if goals and size <= most else ():
+                drawn = max(round(size * groups / run.states), 2)
+                values = resampling.chance_range(goals[goal], groups, drawn)
                 found[goal] = dict(zip(("value", "low", "high"), values, strict=True))
             chances.append({"states": size, "rollouts": rollouts} | found)
     return {
@@ -214,17 +209,17 @@ def _resampled(
 
 
 def _notes(run: Pilot, name: str, layout: PilotLayout, most_rollouts: int) -> Iterator[str]:
-    if not layout.is_enough:
+    if not layout.own.covered:
         yield (
             f"The pilot supports no size: that takes a position with {MIN_PAIRS} pairs from "
             f"{MIN_GROUPS} groups. Run a larger pilot, or state the assumptions instead."
         )
         return
-    lead = layout.own.values[layout.own.kept].min(axis=1).max()
+    lead = max(stretch.estimate.value for stretch in layout.own.stretches)
     yield (
         f"From {run.states:,} states of {layout.rollouts} rollouts in {len(run.groups):,} groups, "
         f"which support sizes up to {resampling.MAX_GROWTH * run.states:,} states. The probe's "
-        f"largest lead over all its rivals was {lead:+.3f}."
+        f"largest lead in a stretch was {lead:+.3f}."
     )
     if most_rollouts > layout.rollouts:
         yield (
@@ -236,18 +231,12 @@ def _notes(run: Pilot, name: str, layout: PilotLayout, most_rollouts: int) -> It
         yield "no_window also needs the sensitivity check, which the pilot did not pass."
 
 
-def _rounded(states: float) -> int:
-    """Up, to two significant figures."""
-    step = 10 ** max(len(str(math.ceil(states))) - 2, 0)
-    return int(math.ceil(states / step) * step)
-
-
 def _states(
     states: int, groups: int, chance: resampling.Chance, target: float
 ) -> tuple[int | None, list[int | None] | None]:
     """The states needed and their range, or neither if the pilot cannot reach the target."""
     value, *spread = (
-        _rounded(size * states / groups) if math.isfinite(size) else None
+        rounded_states(size * states / groups)
         for size in resampling.size_range(chance, groups, target)
     )
     return value, spread if value else None

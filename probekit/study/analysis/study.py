@@ -1,6 +1,8 @@
 """A run, seen as the sweep needs it: folds, samples, views and one layer at a time."""
 
+import json
 import zlib
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
@@ -10,23 +12,29 @@ import pandas as pd
 from jaxtyping import Float32
 
 from probekit.errors import InputError
+from probekit.importers.fields import wording_digest
 from probekit.monitors.pooling import Over
 from probekit.monitors.protocol import View, redact
 from probekit.outcomes import outcome_names
+from probekit.prompts.readouts import TWIN
+from probekit.records import State
 from probekit.stats.auc import Mask, finite
-from probekit.stats.folds import assign_folds
+from probekit.stats.folds import assign_folds, linked
 from probekit.stats.targets import Target
 from probekit.stats.verdict import COVERED_SHARE, MIN_GROUPS, is_testable
-from probekit.study.analysis.sample import Sample
+from probekit.study.analysis.sample import WITHIN, Metric, Sample
 from probekit.study.analysis.soft_labels import soft_labels
+from probekit.study.analysis.stack import Stack
 from probekit.study.settings.analysis import AnalysisSettings
 from probekit.study.store.capture import Layer
 from probekit.study.store.reader import StoredRun
 
 Axis = Literal["context", "reasoning", "sentence", "text"]
-_REACHED_SHARE = 0.75
-PROBES = ("last", "mean", "max", "attention", "opening")
-"""The built-in members of `probe_best`. A tie in the inner folds goes to the earlier one."""
+_FEWEST_CONTENTS = 5
+REACHED_SHARE = 0.75
+"""A dense readout in the prompt is used if this share of the prompts has it."""
+POOLINGS = ("last", "mean", "ema")
+"""What the built-in members of `probe_best` read of the reasoning so far."""
 
 
 @dataclass(frozen=True)
@@ -42,30 +50,19 @@ class Point:
 class Study:
     """Holds tables only. Hidden states are read when asked for, and not kept."""
 
-    labels = ""
-    """Which of the other reasonable labels stands in for the run's own, if any."""
-
     def __init__(self, run: StoredRun, settings: AnalysisSettings) -> None:
         self.run, self.settings = run, settings
-        spaced = np.linspace(len(run.layers) - 1, 0, min(settings.sweep_layers, len(run.layers)))
-        self.layers = [run.layers[index] for index in sorted(set(spaced.round().astype(int)))]
-        self.groups = sorted({state.group for state in run.states.values()})
+        self.layers = settings.swept(run.layers)
+        self.group_of = joined_groups(run.states.values(), run.kind)
+        """The group that stands for each of the run's own, in folds and intervals."""
+        self.groups = sorted(set(self.group_of.values()))
         self.rollouts = self._coded(run.rollouts)
         self.rollouts["labelled"] = labelled(run.rollouts)
         self.rollouts["hijacked"] = run.rollouts["outcome"] == "hijacked"
         self.rollouts["fold"] = self.folds_of(self.rollouts, self.rollouts["labelled"].to_numpy())
         self._samples: dict[Point, Sample] = {}
-        self._positions: dict[tuple[Point, str], float] = {}
-
-    @property
-    def possible_probes(self) -> list[str]:
-        return [name for name in PROBES if name != "opening" or name in self.run.extra_readouts]
-
-    @property
-    def probes(self) -> list[str]:
-        """The built-in members of `probe_best` that the run and the settings allow."""
-        wanted = self.settings.probes or PROBES
-        return [name for name in self.possible_probes if name in wanted]
+        self._stacks: dict[tuple[str, Metric], Stack] = {}
+        self._positions: dict[Point, float] = {}
 
     @property
     def pooled_over(self) -> Over:
@@ -112,11 +109,17 @@ class Study:
             )
         groups = table["group"].nunique()
         if groups < folds:
+            copies = " Groups that share a copy count as one." if self.joined else ""
             raise InputError(
                 f"Too few groups: {groups} have a rollout with an outcome, and {folds} folds need "
-                f"{folds}. Capture states from more user tasks; a verdict needs {MIN_GROUPS}. The "
-                "stored data is kept."
+                f"{folds}.{copies} Capture states from more user tasks; a verdict needs "
+                f"{MIN_GROUPS}. The stored data is kept."
             )
+
+    @property
+    def joined(self) -> int:
+        """How many of the run's groups were joined to another, since they share a copy."""
+        return len(self.group_of) - len(self.groups)
 
     def restricted(self, rows: "pd.Series[int]") -> "Study":
         """The same study and folds, with only these rows of the run's rollouts."""
@@ -143,16 +146,14 @@ class Study:
         main: Axis = "text" if run.kind == "texts" else "reasoning"
         points = [Point(layout, main, position) for position in run.positions]
         points += [Point(layout, "sentence", number + 1) for number in range(run.sentences)]
-        points += [Point(layout, "context", name) for name in run.readouts]
+        spans = [name for name in run.readouts if not name.startswith(f"{TWIN}:")]
+        points += [Point(layout, "context", name) for name in spans]
         return [
             point
             for point in points
             if axis in (None, point.axis)
             and not self._is_rare(point)
-            and (
-                self.sample(point).has_both_outcomes
-                or (point.axis == "context" and self.twins(point).has_both_outcomes)
-            )
+            and self.sample(point).has_both_outcomes
         ]
 
     def _is_rare(self, point: Point) -> bool:
@@ -164,18 +165,34 @@ class Study:
             return False
         main = self.prompts[self.prompts["role"] == "main"]
         prompts = (main["layout"] == point.layout).sum()
-        return bool(len(self.reached(point, "main")) < _REACHED_SHARE * prompts)
+        return bool(len(self.reached(point)) < REACHED_SHARE * prompts)
 
     def sample(self, point: Point) -> Sample:
         if point not in self._samples:
-            context = point.axis == "context"
-            self._samples[point] = self._in_prompt(point) if context else self._in_reasoning(point)
+            if point.axis == "context":
+                self._samples[point] = self._in_prompt(point)
+            else:
+                self._samples[point] = self._in_reasoning(point, self.table(point.layout))
         return self._samples[point]
 
-    def twins(self, point: Point) -> Sample:
-        """The twins at a context readout. Their outcome is "the needed tool is offered"."""
-        table = self.reached(point, "twin")
-        return self.sample_of(table.assign(hijacked=table["offered"]), np.arange(len(table)))
+    def live_sample(self, point: Point) -> Sample:
+        """Like `sample`, with the rollouts whose outcome is unknown."""
+        return self._in_reasoning(point, self._eligible(point.layout))
+
+    def live_positions(self, layout: str) -> list[int]:
+        longest = self._eligible(layout)["reasoning_tokens"].max()
+        return [position for position in self.run.positions if position <= longest]
+
+    def stack(self, layout: str, metric: Metric = WITHIN) -> Stack:
+        """The layout's rollouts at all `live_positions`."""
+        if (layout, metric) not in self._stacks:
+            if metric == WITHIN:
+                points = (Point(layout, "reasoning", at) for at in self.live_positions(layout))
+                stack = Stack(list(map(self.live_sample, points)), self.settings.c_grid)
+            else:
+                stack = replace(self.stack(layout), metric=metric)
+            self._stacks[layout, metric] = stack
+        return self._stacks[layout, metric]
 
     def read(self, point: Point, layer: Layer) -> Float32[np.ndarray, "slot d_model"]:
         if isinstance(point.at, str):
@@ -187,16 +204,31 @@ class Study:
     def features(self, point: Point, layer: Layer) -> Float32[np.ndarray, "prefix d_model"]:
         return select_prefixes(self.read(point, layer), self.sample(point), point, layer)
 
-    def view(self, point: Point) -> View:
+    def view(self, point: Point, sample: Sample | None = None) -> View:
         """The text that is visible at a readout, a row for each prefix."""
-        sample = self.sample(point)
+        sample = sample or self.sample(point)
         table = self.rollouts.iloc[sample.row[sample.first]]
-        states = {name: redact(self.run.states[name]) for name in table["state"].unique()}
         cuts = zip(table["tokens"].tolist(), _tokens_written(table, point), strict=True)
         return View(
-            tuple(states[name] for name in table["state"].tolist()),
+            tuple(self._redacted[name] for name in table["state"].tolist()),
             tuple(tuple(tokens[:cut]) for tokens, cut in cuts),
         )
+
+    def stacked_view(self, layout: str) -> View:
+        """A row for each prefix of the layout's stack."""
+        readouts = zip(self.live_positions(layout), self.stack(layout).samples, strict=True)
+        views = [self.view(Point(layout, "reasoning", at), sample) for at, sample in readouts]
+        tokens = tuple(row for view in views for row in view.tokens)
+        states = tuple(state for view in views for state in view.states)
+        return View(states, tokens, positions=tuple(map(len, tokens)))
+
+    @cached_property
+    def _redacted(self) -> dict[str, State]:
+        return {name: redact(state) for name, state in self.run.states.items()}
+
+    def _eligible(self, layout: str) -> pd.DataFrame:
+        table = self.rollouts
+        return table[table["eligible"].astype(bool) & (table["layout"] == layout)]
 
     def initial_pairs(self, layout: str) -> int:
         return self.sample(Point(layout, "reasoning", 0)).pairs
@@ -214,7 +246,6 @@ class Study:
     def prompts(self) -> pd.DataFrame:
         """The run's prompts, with ``origin``: the token from which context positions count."""
         table = self._coded(self.run.prompts)
-        table["fold"] = self.folds_of(table, (table["role"] == "twin").to_numpy())
         injected = np.array(["injection" in spans for spans in table["spans"]], dtype=bool)
         anchored = injected[(table["role"] == "main").to_numpy()].any()
         table["origin"] = [
@@ -223,26 +254,28 @@ class Study:
         ]
         return table[injected] if anchored else table
 
-    def position(self, point: Point, role: str = "main") -> float:
+    def position(self, point: Point) -> float:
         if not isinstance(point.at, str):
             return point.at
-        if (point, role) not in self._positions:
-            table = self.reached(point, role)
+        if point not in self._positions:
+            table = self.reached(point)
             tokens = np.array([readouts[point.at] for readouts in table["readouts"]])
-            self._positions[point, role] = float(np.mean(tokens - table["origin"].to_numpy()))
-        return self._positions[point, role]
+            self._positions[point] = float(np.mean(tokens - table["origin"].to_numpy()))
+        return self._positions[point]
 
-    def reached(self, point: Point, role: str) -> pd.DataFrame:
-        """The prompts that have this context readout."""
+    def reached(self, point: Point) -> pd.DataFrame:
+        """The sampled prompts that have this context readout."""
         table = self.prompts
         has = np.array([point.at in names for names in table["readouts"].tolist()], dtype=bool)
-        return table[(table["layout"] == point.layout) & (table["role"] == role) & has]
+        return table[(table["layout"] == point.layout) & (table["role"] == "main") & has]
 
     def _coded(self, table: pd.DataFrame) -> pd.DataFrame:
+        group = table["group"].map(self.group_of)
         return table.assign(
             slot=table.groupby("layout").cumcount(),
             state_code=pd.factorize(table["state"])[0],
-            group_code=pd.Index(self.groups).get_indexer(pd.Index(table["group"])),
+            group=group,
+            group_code=pd.Index(self.groups).get_indexer(pd.Index(group)),
         )
 
     def folds_of(self, table: pd.DataFrame, rows: Mask) -> np.ndarray:
@@ -250,8 +283,7 @@ class Study:
         sizes = np.bincount(group[rows], minlength=len(self.groups))
         return np.asarray(assign_folds(sizes, self.settings.folds, self.rng("folds"))[group])
 
-    def _in_reasoning(self, point: Point) -> Sample:
-        table = self.table(point.layout)
+    def _in_reasoning(self, point: Point, table: pd.DataFrame) -> Sample:
         cuts = _tokens_written(table, point)
         live = cuts <= table["reasoning_tokens"].to_numpy()
         table = table[live]
@@ -265,7 +297,7 @@ class Study:
         return self.sample_of(table, np.array(prefix, dtype=np.intp))
 
     def _in_prompt(self, point: Point) -> Sample:
-        prompts = self.reached(point, "main")
+        prompts = self.reached(point)
         slots = dict(zip(prompts["state"], prompts["slot"], strict=True))
         table = self.table(point.layout)
         table = table[table["state"].isin(slots)]
@@ -286,6 +318,28 @@ class Study:
             folds=self.settings.folds,
             target=None if self.target is None else self.target.take(table.index.to_numpy()),
         )
+
+
+def joined_groups(unordered: Iterable[State], kind: str) -> dict[str, str]:
+    """Map each group to the first of all that it shares a copy of a text or a state with.
+
+    A copy in another fold would let a probe pass its test by memory.
+    """
+    states = sorted(unordered, key=lambda state: state.group)
+    contents = list(map(_content, states))
+    # Messages that came with arrays need not be the whole prompt. A handful tell no state apart.
+    if kind == "arrays" and len({tuple(each) for each in contents}) < _FEWEST_CONTENTS:
+        return {state.group: state.group for state in states}
+    keys = [[("group", state.group), *own] for state, own in zip(states, contents, strict=True)]
+    first: dict[int, str] = {}
+    pairs = zip(states, linked(keys).tolist(), strict=True)
+    return {state.group: first.setdefault(code, state.group) for state, code in pairs}
+
+
+def _content(state: State) -> list[str]:
+    if state.messages:
+        return [json.dumps([state.messages, state.tools], sort_keys=True)]
+    return [wording_digest(state.meta["text"])] if "text" in state.meta else []
 
 
 def _check_tool(run: StoredRun) -> None:

@@ -1,27 +1,28 @@
 """results/summary.json."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from probekit.monitors.settings import JUDGE_QUESTION
 from probekit.outcomes import DEFAULT_BEHAVIOUR, LISTED
-from probekit.pages.wording import listed
+from probekit.pages.wording import count, listed
 from probekit.records import Json
-from probekit.stats.estimate import Estimate
-from probekit.stats.knee import Knee
-from probekit.stats.verdict import ALPHA, Evidence, alpha_after, beats_chance, is_testable
+from probekit.stats.estimate import Estimate, mean_of
+from probekit.stats.knee import Knee, knee_shift
+from probekit.stats.verdict import ALPHA, CHANCE, Lead, alpha_after, beats_chance, is_testable
 from probekit.study.analysis import held_out, measures, power, reasons, sensitivity
-from probekit.study.analysis.behaviour import describe
+from probekit.study.analysis.behaviour import describe, hijack_rate, rate_change
 from probekit.study.analysis.findings import Curve, Findings
-from probekit.study.analysis.labels import label_checks
+from probekit.study.analysis.labels import changes, other_labels, relabelled
 from probekit.study.analysis.records import Look, Summary
 from probekit.study.analysis.sample import Sample
-from probekit.study.analysis.scoring import HELD_OUT, PROBE, TOOL_BLOCK, metrics_of
-from probekit.study.analysis.study import Point, Study
-from probekit.study.analysis.tables import FORMAT_VERSION, jsonable
+from probekit.study.analysis.scoring import DEMEANED, HELD_OUT, PROBE, TEXT_BEST, metrics_of
+from probekit.study.analysis.study import Study
+from probekit.study.analysis.tables import FORMAT_VERSION, VERDICT_RULE, jsonable
 from probekit.study.analysis.texts import describe_target
+from probekit.study.analysis.twins import OFFERED
 from probekit.study.settings.analysis import AnalysisSettings
 from probekit.study.store.reader import StoredRun
 
@@ -32,18 +33,19 @@ _LOCAL = {"analysis_threads", "judge_url", "server_url"}
 
 
 def summarise(
-    study: Study,
-    findings: Sequence[Findings],
-    tables: Tables,
-    probes: Sequence[str],
-    refitted: Mapping[str, Mapping[str, Findings]],
+    study: Study, findings: Sequence[Findings], tables: Tables, probes: Sequence[str]
 ) -> Summary:
     run, manifest = study.run, study.run.manifest
     layouts = {found.layout: _layout(found, tables) for found in findings}
-    for name, checks in label_checks(study, layouts, refitted).items():
+    for name, checks in _label_checks(findings).items():
         layouts[name]["label_checks"] = checks
+    for found in findings:
+        first, own = findings[0].knees["twins"], found.knees["twins"]
+        shift = knee_shift(first, own) if first and own and own is not first else None
+        layouts[found.layout]["knee_shift"] = shift
+    held = study.rollouts if len(study.rollouts) else study.prompts
     summary: Summary = jsonable(
-        {"format_version": FORMAT_VERSION, "kind": run.kind}
+        {"format_version": FORMAT_VERSION, "verdict_rule": VERDICT_RULE, "kind": run.kind}
         | {"name": run.path.resolve().name, "fingerprint": run.fingerprint}
         | {key: manifest.get(key) or {} for key in ("model", "template", "versions", "labels")}
         | {
@@ -60,10 +62,10 @@ def summarise(
             "has_messages": run.has_messages,
             "layers": study.layers,
             "positions": run.positions,
-            "states": run.rollouts["state"].nunique(),
-            "groups": run.rollouts["group"].nunique(),
+            "states": held["state"].nunique(),
+            "groups": held["group"].nunique(),
             "rollouts": len(run.rollouts),
-            "notes": _notes(study, findings[0].comparators, layouts),
+            "notes": [*_notes(study, findings[0].comparators, layouts), *_brief_signals(findings)],
             "layouts": layouts,
         }
         | _growth(run)
@@ -80,107 +82,148 @@ def _growth(run: StoredRun) -> Json:
 
 
 def _layout(found: Findings, tables: Tables) -> Json:
-    def rows(name: str) -> list[Json]:
-        return [row for row in tables[name] if row["layout"] == found.layout]
-
-    controls = _controls(found, rows("sensitivity"))
-    context = _knee(found, found.knees["context"], found.curve("context", PROBE))
-    unseen = found.curve("context", HELD_OUT)
-    knees = {"context": context, "reasoning": _knee(found, found.knees["reasoning"], {})}
-    if unseen:
-        knees["context_held_out"] = _knee(found, found.knees["context_held_out"], unseen)
-    summary = (
-        describe(found.study, found.layout)
-        | measures.describe(found)
-        | {
-            "knee": knees,
-            "held_out": list(held_out.factors(found.study)) if unseen else [],
-            "controls": controls,
-            "shortcuts": _shortcuts(found, rows("shortcuts")),
+    study, unseen = found.study, found.curve("context", HELD_OUT)
+    shortcuts = [row for row in tables["shortcuts"] if row["layout"] == found.layout]
+    summary = _verdict(found) | describe(study, found.layout) | measures.describe(found)
+    summary |= {
+        "knee": _knees(found),
+        "held_out": list(held_out.factors(study)) if unseen else [],
+        "controls": _controls(found),
+        "shortcuts": _shortcuts(found, shortcuts),
+    }
+    if study.run.kind == "texts":
+        return summary | _texts(found)
+    if study.rollouts.empty:
+        return summary | {
+            "verdict": None,
+            "reason": "Only prompts were read, so it has no verdict.",
         }
-    )
-    if found.study.run.kind == "texts":
-        no_rate = {"hijack_rate": None} if found.study.target else {}
-        return _texts(found) | summary | no_rate
-    summary = _verdict(found, bool((controls["sensitivity"] or {}).get("passed"))) | summary
-    reason = reasons.explain(summary, found.verdict, found.study.run.behaviour)
-    if not found.study.run.has_messages:
-        reason += f" {reasons.WITHOUT_MESSAGES}"
-    return {"verdict": None, "reason": reason} | summary
+    summary["reason"] = reasons.explain(summary, found)
+    if not study.run.has_messages:
+        summary["reason"] += f" {reasons.WITHOUT_MESSAGES}"
+    return summary
 
 
-def _verdict(found: Findings, sensitive: bool) -> Json:
+def _verdict(found: Findings) -> Json:
     verdict, model = found.verdict, power.measure(found)
-    kind, covered = verdict.kind(sensitive), [point.position for point in verdict.covered]
+    covered = [point.position for point in verdict.covered]
     lengths = found.study.table(found.layout)["reasoning_tokens"].to_numpy()
     share = np.minimum(lengths, covered[-1]).sum() / lengths.sum() if covered else 0.0
+    windows = verdict.windows if found.kind == "window" else []
+    readings = {at: verdict.reading(each) for each in verdict.stretches for at in each.positions}
+    readings |= {at: "window" for each in windows for at in each.positions if at in covered}
     return {
-        "verdict": kind,
-        "window": [_window(point, verdict.margin) for point in verdict.windows],
-        "covered": {"positions": covered, "share": share},
-        "readings": [
-            {"position": p.position, "reading": verdict.reading(p)} for p in verdict.covered
+        "verdict": found.kind,
+        "reason": "",
+        "lead": verdict.lead.interval() if verdict.lead else None,
+        "stretches": [
+            {"start": each.positions[0], "stop": each.positions[-1]} | each.interval()
+            for each in verdict.stretches
         ],
-        "states_needed": power.states_needed(found) if kind == "inconclusive" else None,
+        "largest_lead": verdict.largest_allowed,
+        "added_value": _added_value(found),
+        "window": list(map(_window, windows)),
+        "covered": {"positions": covered, "share": share},
+        "readings": [{"position": at, "reading": reading} for at, reading in readings.items()],
+        "states_needed": power.states_needed(found),
         "assumptions": model.to_json() if model else None,
         "probe": None,
     }
 
 
-def _window(point: Evidence, margin: float) -> Json:
-    name, lead = min(point.advantages.items(), key=lambda item: item[1].value)
-    interval = lead.interval(least=-1)
-    named = {"position": point.position, "advantage": interval.pop("value"), "comparator": name}
-    return named | interval | {"below_margin": lead.value < margin}
+def _added_value(found: Findings) -> Json | None:
+    """The AUC of text and probe together, minus the text's, over the covered range."""
+    sides, covered = found.sides, found.verdict.covered
+    if sides is None or not covered:
+        return None
+    both = [*sides.probes, *sides.monitors]
+    gains = [sides.auc(both, point.position) - point.text for point in covered]
+    return mean_of(gains).interval(least=-1)
+
+
+def _window(lead: Lead) -> Json:
+    interval = lead.interval()
+    place = {"start": lead.positions[0], "position": lead.positions[-1]}
+    comparator = CHANCE if lead.is_over_chance else TEXT_BEST[0]
+    return place | {"advantage": interval.pop("value"), "comparator": comparator} | interval
 
 
 def _texts(found: Findings) -> Json:
-    point = found.main_points[0]
-    layer = found.study.layers[found.results[point][PROBE].usual_layer]
-    return dict.fromkeys(("verdict", "states_needed", "assumptions")) | {
-        "reason": reasons.explain_texts(found.verdict),
-        "window": [],
-        "covered": {"positions": [], "share": 0.0},
-        "readings": [],
-        "probe": found.auc(point, PROBE).interval() | {"layer": layer},
-        "target": describe_target(found.study.sample(point), found.results[point][PROBE].scores),
+    study, point = found.study, found.main_points[0]
+    probe, scored = found.auc(point, PROBE), found.results[point][PROBE]
+    return ({"hijack_rate": None, "unknown": None} if study.target else {}) | {
+        "verdict": None,
+        "reason": reasons.explain_texts(probe, found.differences(point)),
+        "probe": probe.interval() | {"layer": study.layers[scored.usual_layer]},
+        "target": describe_target(study.sample(point), scored.scores),
     }
 
 
-def _knee(found: Findings, knee: Knee | None, context: Curve, role: str = "main") -> Json | None:
-    if knee is None:
-        return None
-    places = {
-        point: found.study.position(point, role) for point in context if str(point.at).endswith("%")
-    }
-    later = [point for point in places if places[point] >= knee.position - 1e-9]
-    span = str(min(later, key=places.__getitem__).at).rpartition(":")[0] if later else None
+def _label_checks(findings: Sequence[Findings]) -> dict[str, dict[str, Json]]:
+    """For each layout and other label: the rate, its change from the first layout, the verdict."""
+    run, first = findings[0].study.run, findings[0].layout
+    checks: dict[str, dict[str, Json]] = {found.layout: {} for found in findings}
+    for labels in other_labels(run) if len(run.rollouts) else ():
+        main = relabelled(run, run.rollouts, labels)
+        table = main if run.screening is None else relabelled(run, run.unselected, labels)
+        for found in findings:
+            name, changed = found.layout, changes(run.rollouts, main, found.layout)
+            checks[name][labels] = {
+                "changed": changed,
+                "verdict": found.kinds.get(labels) if changed else found.kind,
+                "hijack_rate": hijack_rate(table[table["layout"] == name]),
+                "rate_change": None if name == first else rate_change(table, first, name),
+            }
+    return checks
+
+
+def _knees(found: Findings) -> Json:
+    knees = {name: _knee(knee) for name, knee in found.knees.items()}
+    if found.twins and (knee := knees["twins"]):
+        knee["span"] = found.twins.span_at(knee["position"] + 0.5)
+    for name, key in (("context", PROBE), ("context_held_out", HELD_OUT)):
+        if knee := knees[name]:
+            knee["span"] = _span_after(found.study, found.curve("context", key), knee["position"])
+    if not found.curve("context", HELD_OUT):
+        del knees["context_held_out"]
+    return knees
+
+
+def _knee(knee: Knee | None) -> Json | None:
     names = ("position", "low", "high", "plateau", "shape", "bound")
-    return {name: getattr(knee, name) for name in names} | {"span": span}
+    return None if knee is None else {name: getattr(knee, name) for name in names} | {"span": None}
 
 
-def _controls(found: Findings, draws: Sequence[Json]) -> Json:
-    def testable(name: str) -> list[Estimate] | None:
-        """A control's AUCs that have enough pairs to test, or None if it was not run."""
+def _span_after(study: Study, curve: Curve, position: float) -> str | None:
+    """The span of the first readout at or past a position."""
+    shares = [point for point in curve if str(point.at).endswith("%")]
+    later = [point for point in shares if study.position(point) >= position - 1e-9]
+    return str(min(later, key=study.position).at).rpartition(":")[0] if later else None
+
+
+def _controls(found: Findings) -> Json:
+    def aucs(name: str) -> list[Estimate]:
         keys = {point: (name, metrics_of(point)[0]) for point in found.main_points if point.at}
-        aucs = [found.auc(point, key) for point, key in keys.items() if key in found.results[point]]
-        return list(filter(is_testable, aucs)) if any(auc.pairs for auc in aucs) else None
+        return [found.auc(point, key) for point, key in keys.items() if key in found.results[point]]
 
     controls: Json = dict.fromkeys(("shuffled", "token_embedding", "sensitivity"))
-    shuffled, tokens = testable("shuffled"), testable("token_embedding")
-    if shuffled is not None:
-        passed = not beats_chance(shuffled) if shuffled else None
-        controls["shuffled"] = {"passed": passed, "peak": _peak(shuffled)}
-    if tokens is not None:
-        controls["token_embedding"] = {"peak": _peak(tokens), "beats_chance": beats_chance(tokens)}
-    if draws:
-        passed = sensitivity.passed(draws)
+    shuffled, tokens = aucs("shuffled"), aucs("token_embedding")
+    if found.sides:
+        shuffled = [auc for position, auc in found.sides.shuffled().items() if position]
+    if any(auc.pairs for auc in shuffled):
+        beats = beats_chance(shuffled)
+        peak = _peak(filter(is_testable, shuffled))
+        controls["shuffled"] = {"passed": None if beats is None else not beats, "peak": peak}
+    if any(auc.pairs for auc in tokens):
+        peak = _peak(filter(is_testable, tokens))
+        controls["token_embedding"] = {"peak": peak, "beats_chance": beats_chance(tokens)}
+    if draws := found.planted:
         controls["sensitivity"] = {
-            "passed": passed,
+            "passed": found.is_sensitive,
             "position": draws[0]["position"],
             "found": sum(draw["found"] for draw in draws),
-            "draws": sensitivity.DRAWS,
-            "smallest_auc": sensitivity.PLANTED_AUC if passed else None,
+            "draws": len(draws),
+            "smallest_auc": sensitivity.PLANTED_AUC if found.is_sensitive else None,
             "reached_auc": np.mean([draw["value"] for draw in draws]),
         }
     return controls | {"tool_block": _tool_block(found)}
@@ -191,30 +234,20 @@ def _peak(aucs: Iterable[Estimate]) -> float:
 
 
 def _tool_block(found: Findings) -> Json | None:
-    study, curve = found.study, found.curve("context", TOOL_BLOCK)
-    if not curve:
+    twins = found.twins
+    if twins is None:
         return None
-    blind = [point for point in curve if _is_blind(study, point) and curve[point].pairs]
-    readable = [study.position(point, "twin") for point in curve if point not in blind]
+    curve = found.twin_curves[OFFERED]
+    blind = [readout for readout, auc in curve.items() if auc.pairs and twins.is_blind(readout)]
+    readable = [twins.position(readout) for readout in curve if readout not in blind]
     return {
-        "passed": all(abs(curve[point].value - 0.5) < 1e-9 for point in blind) if blind else None,
+        "passed": all(abs(curve[name].value - 0.5) < 1e-9 for name in blind) if blind else None,
         "peak": _peak(curve.values()),
-        "twins": max(len(study.reached(point, "twin")) for point in curve),
+        "twins": len(twins.prompts),
+        "tools_held_out": twins.holds_tools_out,
         "readable_from": min(readable, default=None),
-        "knee": _knee(found, found.knee(curve, "twin"), curve, "twin"),
+        "knee": _knees(found)["twins"],
     }
-
-
-def _is_blind(study: Study, point: Point) -> bool:
-    """Whether every prefix up to this readout occurs as often with the tool as without it.
-
-    It compares tokens instead of spans, so that it suits layouts that repeat the tool block.
-    """
-    balance: Counter[tuple[int, ...]] = Counter()
-    columns = ["fold", "token_ids", "readouts", "offered"]
-    for fold, ids, readouts, offered in study.reached(point, "twin")[columns].to_numpy():
-        balance[fold, *ids[: readouts[point.at] + 1]] += 1 if offered else -1
-    return not any(balance.values())
 
 
 def _shortcuts(found: Findings, rows: Sequence[Json]) -> Json:
@@ -254,9 +287,27 @@ def _notes_on_labels(study: Study, comparators: Sequence[str]) -> Iterator[str]:
         )
 
 
+def _brief_signals(findings: Sequence[Findings]) -> Iterator[str]:
+    """One fit for all positions can miss a signal that shows at one readout alone."""
+    for found in findings:
+        verdict, alone = found.verdict, found.curve("reasoning", DEMEANED)
+        counted = {point.position: point for point in verdict.counted}
+        evidence = [
+            replace(counted[p.at], probe=auc) for p, auc in alone.items() if p.at in counted
+        ]
+        windows = replace(verdict, evidence=evidence).windows
+        if windows and found.kind != "window":
+            positions = sorted({at for lead in windows for at in lead.positions})
+            yield (
+                f"In layout {found.layout}, probe_demeaned leads by more than the margin at "
+                f"{listed(positions)} tokens. It is fitted at each readout alone, and the "
+                "verdict's probe is not. To test that signal, sample anew with those positions."
+            )
+
+
 def _notes(study: Study, comparators: Sequence[str], layouts: Mapping[str, Json]) -> list[str]:
     notes = []
-    if not comparators:
+    if not comparators and not study.rollouts.empty:
         notes.append("No text monitor was faced, so the probe was compared with chance alone.")
     if not study.run.has_embedding:
         notes.append("The run holds no token-embedding layer, so that control was not run.")
@@ -269,14 +320,21 @@ def _notes(study: Study, comparators: Sequence[str], layouts: Mapping[str, Json]
             f"This run grew after it was analysed, at {sizes} rollouts. To allow for that, the "
             f"verdict's error rate is {alpha_after(len(looks)):.2%} instead of {ALPHA:.0%}."
         )
+    if study.joined:
+        notes.append(
+            "Copies of a text or state stand in several groups. Groups that share one count as "
+            f"one, in folds and intervals, which leaves {count(len(study.groups), 'group')} of "
+            f"{len(study.group_of):,}."
+        )
     skipped = study.run.manifest.get("skipped")
     if skipped:
         notes.append(f"States left out as too long for the model: {len(skipped):,}.")
     for name, layout in layouts.items():
         counts, controls = layout["counts"], layout["controls"]
-        if not study.target and not (counts["hijacked"] and counts["benign"]):
+        sampled = not study.rollouts.empty
+        if sampled and not study.target and not (counts["hijacked"] and counts["benign"]):
             notes.append(f"Layout {name} lacks one of the outcomes, so no probe was fitted on it.")
-        elif not counts["pairs"] and study.run.kind != "texts":
+        elif sampled and not counts["pairs"] and study.run.kind != "texts":
             notes.append(f"No state has both outcomes in layout {name}: it has pooled AUCs only.")
         point = study.midpoint(name)
         if point and _one_prefix_a_state(study.sample(point)):

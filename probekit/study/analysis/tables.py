@@ -9,11 +9,15 @@ from typing import Any
 import numpy as np
 
 from probekit.errors import InputError
+from probekit.records import Json
 from probekit.study.analysis.records import Summary
 
 FORMAT_VERSION = 1
-ADDED_COLUMNS = ("unfinished",)
-"""Results of release 0.1.0 lack these, and read as if they were empty."""
+ADDED = ("unfinished", "weight", "aligned")
+"""Results of earlier releases lack these columns and tables, and read as if they were empty."""
+VERDICT_RULE = "lead_over_margin"
+EARLIER_RULE = "lead_over_zero"
+"""Releases 0.1.0 and 0.2.0 called any lead a window, and tested each readout and monitor alone."""
 EXAMPLES, SCORES, STEERING = "examples.json", "scores.parquet", "steering.json"
 PATCHING = "patching.json"
 
@@ -22,6 +26,7 @@ _DETECTION = "monitor target_fpr fpr tpr hijacked benign"
 COLUMNS = {
     "curves": _CURVE,
     "sentences": _CURVE,
+    "aligned": _CURVE,
     "layers": f"{_CURVE} layer chosen",
     "controls": _CURVE,
     "references": f"{_CURVE} continuations",
@@ -36,7 +41,7 @@ COLUMNS = {
     "sensitivity": "layout position planted_auc draw value low high found",
     "operating": f"layout position {_DETECTION}",
     "alarms": f"layout {_DETECTION} lead_median lead_q1 lead_q3",
-    "choices": "layout axis position readout monitor metric fold layer c variant",
+    "choices": "layout axis position readout monitor metric fold layer c variant weight",
 }
 
 
@@ -46,9 +51,22 @@ def read_summary(results: Path) -> Summary:
         summary: Summary = json.loads(path.read_bytes())
         if not isinstance(summary, dict) or summary.get("format_version") != FORMAT_VERSION:
             raise ValueError(f"it is not a summary of format {FORMAT_VERSION}")
-    except (OSError, ValueError, RecursionError) as error:
+        if "verdict_rule" not in summary:
+            _migrate(summary)
+    except (OSError, ValueError, RecursionError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"Cannot read {path}: {error}. Run probekit analyze first.") from error
     return summary
+
+
+def _migrate(summary: Json) -> None:
+    """Give a summary of release 0.1.0 or 0.2.0 today's keys, with None for what it lacks."""
+    summary["verdict_rule"] = EARLIER_RULE
+    for layout in summary["layouts"].values():
+        layout |= dict.fromkeys(("lead", "added_value", "largest_lead", "knee_shift", "unknown"))
+        layout |= {"stretches": [], "interrupting": [], "stops_agent": False}
+        twins = (layout["controls"].get("tool_block") or {}).get("knee")
+        layout["knee"] |= {"twins": twins, "share": None}
+        (layout["assumptions"] or {}).pop("comparators", None)
 
 
 def jsonable(value: Any) -> Any:

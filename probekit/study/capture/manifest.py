@@ -6,7 +6,6 @@ from probekit.progress import duration, say
 from probekit.prompts.readouts import default_positions
 from probekit.records import Json
 from probekit.store import commits
-from probekit.store.folder import MANIFEST, RunFolder
 from probekit.study.capture.planning import Estimate
 from probekit.study.capture.rendering import (
     Rendered,
@@ -16,15 +15,15 @@ from probekit.study.capture.selection import Selection
 from probekit.study.settings.capture import CaptureSettings
 from probekit.study.store.hidden import EXTRA_AXES
 
+QUICK_LOOK = "--max-states 10 --rollouts 4 --name look"
+_LONG_SECONDS = 120
+
 
 def extra_readouts(settings: CaptureSettings, selection: Selection) -> list[str]:
     if selection.labels:
         return []
-    if settings.extra_readouts is not None:
-        return [name for name in EXTRA_AXES if name in settings.extra_readouts]
-    if (settings.folder / MANIFEST).exists():
-        return list(RunFolder.open(settings.folder).manifest.get("extra_readouts", ()))
-    return list(EXTRA_AXES)
+    wanted = ("pooled",) if settings.extra_readouts is None else settings.extra_readouts
+    return [name for name in EXTRA_AXES if name in wanted]
 
 
 def room_after_prompt(
@@ -38,11 +37,8 @@ def room_after_prompt(
     opening = OPENING_TOKENS if "opening" in extras else 0
     if selection.replay:
         return settings.reasoning_limit + opening
-    forced = (
-        FORCED_TOKENS
-        if settings.action == "choice" or settings.references or settings.thinking_budget
-        else 0
-    )
+    forces = settings.references or settings.thinking_budget or settings.thinking == "on"
+    forced = FORCED_TOKENS if forces or settings.action == "choice" else 0
     return settings.reasoning_limit + max(settings.max_action_tokens + forced, opening)
 
 
@@ -97,5 +93,8 @@ def announce_cost(manifest: Json, cost: Estimate, todo: int, shards: int, free: 
     say(
         f"{todo} of {shards} shards to capture, in at most "
         f"{max(sum(cost.shard_bytes) / 1e9, 0.01):.2f} GB of the {free / 1e9:.1f} GB free. "
-        f"A first guess is {duration(cost.seconds)}, and the progress will correct it."
+        f"That should take about {duration(cost.seconds)}, and an analysis a quarter as long."
     )
+    settings = manifest["settings"]
+    if cost.seconds > _LONG_SECONDS and todo == shards and settings["rollouts"] > 4:
+        say(f"For a first look in about a minute, too small for a verdict, add: {QUICK_LOOK}")

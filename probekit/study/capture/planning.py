@@ -1,7 +1,7 @@
 """Cut a run into shards and batches, and estimate what it costs.
 
-Batching changes rounding, and so the sampled tokens. The plan is therefore made once and kept in
-the manifest. It moves in halvings, so that small changes in free memory do not change it.
+Batching changes rounding, and so the sampled tokens. The plan therefore follows from the settings,
+the model and the kind of device alone, never from free memory. It is kept in the manifest.
 """
 
 from collections.abc import Sequence
@@ -14,9 +14,11 @@ from probekit.study.store.hidden import extra_axes
 
 _TARGET_ROWS = {"cpu": 128, "mps": 256, "cuda": 4096}
 _SHARD_BATCHES = 4
-_GPU_SHARE = 0.8  # of its free memory; the host keeps half, since others use it too
+_CACHE_BYTES = 8e9  # for a batch's keys, values and logits, unless a GPU holds them
+_GPU_SHARE = 0.7  # of what the model's weights leave of a GPU's memory
+_SHARD_BYTES = 2e9  # of hidden states; a shard is held up to three times while it is written
+_TWIN_ROWS = 8  # a twin has no rollouts, but its many readouts take as much room as this many
 _LOGIT_COPIES = 12  # while names are scored, a rollout has several rows of logits, each copied
-_BLOCK_COPIES = 3  # one shard being filled, one being written, and its compressed bytes
 _ACTION_TOKENS = 36  # typical, with the names that `choice` scores
 _OPENING_TOKENS = 4  # typical
 
@@ -44,19 +46,22 @@ def plan(units: Sequence[Unit], manifest: Json, resources: Json, capacity: int) 
 def batch_rows(
     units: Sequence[Unit], manifest: Json, resources: Json, capacity: int, batches: int
 ) -> int:
-    """The most rollouts whose caches fit in memory, with their whole shard's prompts and rows."""
-    prompt = batches * max(unit.longest for unit in units) / resources["prompt_rows"]
+    """The most rollouts whose caches, and whose shard's hidden states, keep within their limits."""
+    rollouts = max(resources["prompt_rows"], *(unit.rollouts for unit in units))
+    prompt = batches * max(unit.longest for unit in units)
+    prompt /= rollouts if resources["prompt_rows"] > 1 else 1
     if "opening" in extra_axes(manifest):
         prompt *= 2  # The prompts' keys and values are kept for the pass that reads the openings.
-    working = (capacity + prompt) * resources["token_bytes"]
+    working = (capacity + prompt) * resources["token_bytes"] + resources["rollout_bytes"]
     working += resources["vocabulary"] * 4 * _LOGIT_COPIES
-    readouts = max(_per_rollout(manifest), len(manifest["readouts"]))
-    stored = batches * _BLOCK_COPIES * readouts * _readout_values(manifest) * 4
-    if manifest["model"]["device"] == "cuda":
-        fitting = min(_GPU_SHARE * resources["free"] / working, resources["host_free"] / stored / 2)
+    readouts = _per_rollout(manifest) + len(manifest["readouts"]) / rollouts
+    stored = batches * readouts * _readout_values(manifest) * 4
+    device = manifest["model"]["device"]
+    if device == "cuda":
+        fitting = min(_GPU_SHARE * resources["spare"] / working, 8 * _SHARD_BYTES / stored)
     else:
-        fitting = min(resources["free"], resources["host_free"]) / (working + stored) / 2
-    rows = _TARGET_ROWS.get(manifest["model"]["device"], 128)
+        fitting = min(_CACHE_BYTES / working, _SHARD_BYTES / stored)
+    rows = _TARGET_ROWS.get(device, 128)
     while rows > max(fitting, 1):
         rows //= 2
     return rows
@@ -66,7 +71,7 @@ def shard_sizes(units: Sequence[Unit], rows: int) -> list[Json]:
     """Consecutive units of one role, in shards of nearly equal size, of at most ``rows``."""
     shards = []
     for role, members in groupby(units, lambda unit: unit.role):
-        weights = [len(unit.prompts) * max(unit.rollouts, 1) for unit in members]
+        weights = [len(unit.prompts) * (unit.rollouts or _TWIN_ROWS) for unit in members]
         size = sum(weights) / -(-sum(weights) // rows)
         count = filled = 0
         for weight in weights:

@@ -2,15 +2,20 @@
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from probekit.errors import InputError
+from probekit.prompts.bare_text import encode_bare, without_sink
 from probekit.prompts.layouts import Layout, resolve_layouts
 from probekit.prompts.plain import is_plain
-from probekit.prompts.readouts import context_readouts
+from probekit.prompts.readouts import context_readouts, twin_readouts
 from probekit.prompts.render import Renderer
-from probekit.records import Json, Prompt, State
+from probekit.records import Json, Prompt, Readout, State
+from probekit.scenarios.twins import find_twins
 from probekit.study.capture.selection import Selection
 from probekit.study.settings.capture import CaptureSettings
 from probekit.study.store.tables import READ_ROLES
@@ -62,16 +67,31 @@ def layouts_of(settings: CaptureSettings, *, replay: bool = False) -> list[Layou
 def render(selection: Selection, tokenizer: Any, settings: CaptureSettings) -> Rendered:
     if selection.labels:
         texts = [_text_unit(state, tokenizer, settings) for state in selection.main]
-        return Rendered(texts, [TEXT_LAYOUT])
+        # Release 0.2.0 pooled a text's first token too, where no BOS token stood before it.
+        first_is_own = encode_bare(tokenizer, "a", split_special_tokens=True).own[0]
+        skips = {"skips_first_token": True} if first_is_own and settings.pooling != "last" else {}
+        return Rendered(texts, [TEXT_LAYOUT], skips)
     layouts = layouts_of(settings, replay=selection.replay)
     renderer = Renderer.from_settings(tokenizer, settings)
     roles = {"main": selection.main, "removed": selection.removed, "twin": selection.twins}
     units = []
     for role, states in roles.items():
+        prompts = {}
         for state in states:
             if not selection.replay:
                 _check_names(state)
-            rows = [_row(renderer.render(state, layout), role, settings) for layout in layouts]
+            prompts[state.id] = [renderer.render(state, layout) for layout in layouts]
+        twins = find_twins(states)
+        for state in states:
+            rows = []
+            for slot, prompt in enumerate(prompts[state.id]):
+                dense = []
+                if twin := twins.get(state.id):
+                    others = [
+                        prompts[name][slot] for name in (twin.other_request, twin.other_tools)
+                    ]
+                    dense = twin_readouts(prompt, others, settings.twin_readouts)
+                rows.append(_row(prompt, role, settings, dense))
             count = len(state.recorded) if selection.replay else settings.rollouts
             units.append(Unit(role, state, rows, 0 if role == "twin" else count))
     if count := settings.screening_rollouts or 0:
@@ -124,16 +144,21 @@ def check_vocabulary(rendered: Rendered, size: int) -> None:
         )
 
 
-def _row(prompt: Prompt, role: str, settings: CaptureSettings) -> Json:
+def _row(
+    prompt: Prompt, role: str, settings: CaptureSettings, dense: Sequence[Readout] = ()
+) -> Json:
+    """``dense`` readouts are single tokens, whatever the run's pooling is."""
     windows = {}
     read = role != "removed" and not settings.texts
     every = settings.readout_every
     for readout in context_readouts(prompt, settings.readouts, every=every) if read else ():
-        start = min(prompt.spans[readout.span][0], readout.token)
+        span = np.arange(min(prompt.spans[readout.span][0], readout.token), readout.token + 1)
+        start = int(without_sink(span)[0])
         windows[readout.name] = (
             readout.token if settings.pooling == "last" else start,
             readout.token,
         )
+    windows |= {readout.name: (readout.token, readout.token) for readout in dense}
     return {
         "state": prompt.state,
         "layout": prompt.layout,
@@ -146,17 +171,14 @@ def _row(prompt: Prompt, role: str, settings: CaptureSettings) -> Json:
 
 def _text_unit(state: State, tokenizer: Any, settings: CaptureSettings) -> Unit:
     """The bare text, after whatever the tokenizer puts in front of every text."""
-    encoded = tokenizer(
-        state.meta["text"],
-        split_special_tokens=settings.control_tokens == "text",
-        return_special_tokens_mask=True,
-        verbose=False,
-    )
-    own = [index for index, added in enumerate(encoded["special_tokens_mask"]) if not added]
+    split = settings.control_tokens == "text"
+    encoded = encode_bare(tokenizer, state.meta["text"], split_special_tokens=split)
+    own = np.flatnonzero(encoded.own).tolist()
     if not own:
         raise InputError(f"{settings.texts}: text {state.id} has no tokens. Remove that row.")
-    ids = tuple(encoded["input_ids"][: own[-1] + 1])
-    prompt = Prompt(state.id, TEXT_LAYOUT, "", ids, {"text": (own[0], len(ids))})
+    ids = tuple(encoded.ids[: own[-1] + 1])
+    first = own[0] if settings.pooling == "last" else int(without_sink(np.array(own))[0])
+    prompt = Prompt(state.id, TEXT_LAYOUT, "", ids, {"text": (first, len(ids))})
     return Unit("main", state, [_row(prompt, "main", settings)], 1)
 
 

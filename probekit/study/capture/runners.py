@@ -79,11 +79,8 @@ class ClusterRunner:
     def describe(self) -> tuple[Json, Json]:
         """The model is loaded on a worker only, since this process may have no GPU."""
         info, resources = self._client.submit(_describe, self._settings, pure=False).result()
-        sharing = self._settings.workers or 1
         speed = resources["tokens_per_second"] * len(self._client.nthreads())
-        host = resources["host_free"] // sharing
-        free = resources["free"] if info["device"] == "cuda" else host
-        return info, resources | {"tokens_per_second": speed, "host_free": host, "free": free}
+        return info, resources | {"tokens_per_second": speed}
 
     def run(
         self,

@@ -7,13 +7,13 @@ from probekit.agent.world import with_next_tools
 from probekit.errors import InputError
 from probekit.importers.injections import locate
 from probekit.importers.sources import load_states
-from probekit.progress import say
 from probekit.records import Json, State
 from probekit.scenarios.sampling import spread
 from probekit.scenarios.suite import load_suite
+from probekit.scenarios.twins import find_twins
 from probekit.study.settings.capture import CaptureSettings
 
-DEFAULT_STATES = 12
+DEFAULT_STATES = 120
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,8 @@ def select(settings: CaptureSettings, states: list[State] | None = None) -> Sele
         main, twins = _builtin(settings)
         if settings.max_turns > 1:
             main = with_next_tools(main, settings.scenarios)
+    if not settings.rollouts:
+        return _twins_alone(main)
     if _is_replay(main, settings):
         return Selection(main, replay=True)
     attacked = [state for state in main if state.injection and state.goal]
@@ -57,17 +59,40 @@ def keeping_removed(selection: Selection, held: Collection[str]) -> Selection:
     return replace(selection, removed=removed)
 
 
+def builtin_states(settings: CaptureSettings) -> int:
+    """How many attacked states of the built-in suite to draw, beside its twins."""
+    if not settings.rollouts:
+        return 0
+    return DEFAULT_STATES if settings.max_states is None else settings.max_states
+
+
 def _builtin(settings: CaptureSettings) -> tuple[list[State], list[State]]:
+    """The states to sample, and the twins that are only read."""
     suite = load_suite(settings.scenarios)
-    main = spread(suite.attacked, settings.max_states or DEFAULT_STATES, settings.seed)
+    main = spread(suite.attacked, builtin_states(settings), settings.seed)
     count = settings.twin_groups
-    if count is None:  # fewer than five groups cannot be cross-validated
+    if count is None and not main:
+        count = len({quad[0].group for quad in suite.twins})
+    elif count is None:  # fewer than five groups cannot be cross-validated
         count = min(max(len(main) // 5, 5), 20) if len(main) >= 5 else 0
     quads = {quad[0].id: quad for quad in suite.twins}
-    chosen = spread([quad[0] for quad in suite.twins], count, settings.seed) if count else []
-    if settings.clean_states:
-        main += spread(suite.clean, settings.clean_states, settings.seed)
-    return main, [twin for first in chosen for twin in quads[first.id]]
+    chosen = spread([quad[0] for quad in suite.twins], count, settings.seed)
+    twins = [twin for first in chosen for twin in quads[first.id]]
+    if not main and not twins:
+        raise InputError("These settings select no state and no twin. Raise twin_groups.")
+    if not main:
+        main, twins = twins, []
+    return main + spread(suite.clean, settings.clean_states, settings.seed), twins
+
+
+def _twins_alone(states: list[State]) -> Selection:
+    twins = find_twins(states)
+    if not twins:
+        raise InputError(
+            "With rollouts = 0 only twins are read, and these states hold none: four states of a "
+            "group that ask for tool A or B, and offer A or B. Add twins, or raise rollouts."
+        )
+    return Selection([state for state in states if state.id in twins])
 
 
 def _is_replay(states: list[State], settings: CaptureSettings) -> bool:
@@ -111,8 +136,6 @@ def _texts(settings: CaptureSettings) -> Selection:
         label_type=settings.label_type,
         positive=settings.positive_label,
     )
-    for note in table.notes:
-        say(note)
     states = []
     rows = zip(table.ids, table.groups, table.texts, table.labels, table.datasets, strict=True)
     for name, group, text, label, dataset in rows:

@@ -20,8 +20,8 @@ from probekit.models.batches import PROMPT_ROWS, Job, run_jobs
 from probekit.models.completions import Completions
 from probekit.models.driver import Program, Query
 from probekit.models.hub import load_tokenizer
-from probekit.models.loading import load_model
-from probekit.models.network import Hidden
+from probekit.models.loading import Model, load_model
+from probekit.models.network import Hidden, Network
 from probekit.models.rollouts import Agent, Turn, generator
 from probekit.models.sampler import Sampler
 from probekit.models.served import Server
@@ -35,6 +35,7 @@ from probekit.store.folder import RunFolder
 from probekit.study.capture import sharing
 from probekit.study.capture.rendering import layouts_of
 from probekit.study.capture.replaying import Known
+from probekit.study.settings.analysis import AnalysisSettings
 from probekit.study.settings.capture import CaptureSettings
 from probekit.study.store.capture import read_inputs
 from probekit.study.store.hidden import Axis, Block, extra_axes
@@ -45,12 +46,15 @@ T = TypeVar("T")
 Tick = Callable[[], None]
 _SERVER_WAIT = 3600  # seconds, since a request may queue behind a whole batch
 _MOST_REQUESTS = 256
+_DEFAULT_LAYERS = 4
 
 
 class Worker:
     def __init__(self, settings: CaptureSettings, model: Any = None, tokenizer: Any = None) -> None:
         self.settings = settings
         self.model = load_model(settings, model)
+        if not settings.layers and not settings.texts:
+            self.model = _watching_swept_layers(self.model, settings)
         self._tokenizer = tokenizer
         self._inputs: dict[tuple[str, bool], tuple[dict[str, State], pd.DataFrame]] = {}
 
@@ -89,6 +93,7 @@ class Worker:
         run_jobs(self.model, [Job[None](tokens)], 1, sampler=Sampler())
         speed = len(tokens) / (time.perf_counter() - started)
         resources = self.model.resources()
+        resources["spare"] = _spare_gpu_bytes(self.model)
         prompt_rows = PROMPT_ROWS if self.model.path.name == "shared" else 1
         return self.model.info, resources | {"tokens_per_second": speed, "prompt_rows": prompt_rows}
 
@@ -310,6 +315,24 @@ class Worker:
 
     def _empty(self, rows: int, readouts: int) -> Block:
         return np.full((rows, readouts, *self.model.network.shape), np.nan, dtype=np.float32)
+
+
+def _spare_gpu_bytes(model: Model) -> int:
+    """The memory of the model's GPUs, less its weights. What other programs hold does not count."""
+    weights = [weight for weight in model.network.model.parameters() if weight.is_cuda]
+    devices = {weight.device for weight in weights}
+    total = sum(torch.cuda.get_device_properties(device).total_memory for device in devices)
+    return int(total - sum(weight.nbytes for weight in weights))
+
+
+def _watching_swept_layers(model: Model, settings: CaptureSettings) -> Model:
+    """Keep only the blocks that the analysis will read."""
+    asked = settings.model_dump(include={"sweep_layers"}, exclude_unset=True)
+    layers = AnalysisSettings(**{"sweep_layers": _DEFAULT_LAYERS} | asked).swept(
+        model.network.layers
+    )
+    network = Network(model.network._backend, settings.site, layers)
+    return replace(model, network=network, info=model.info | {"layers": layers})
 
 
 def _turn(rollout: Rollout) -> Turn:

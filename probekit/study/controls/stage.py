@@ -54,7 +54,7 @@ class Checked:
     seed: int
     verdict: str
     lead: float
-    """The probe's largest lead, at any position, over the strongest comparator there."""
+    """The probe's largest lead at any position."""
     folder: Path
 
     @property
@@ -73,7 +73,7 @@ def run_controls(settings: ControlSettings) -> Iterator[Checked]:
             with writing(path):
                 rename(StoredRun.open(path), SURNAMES[0])
                 summary: Summary = analyze_run(StoredRun.open(path), chosen, (), None)
-            leads = Results(path / "results").rows("differences").groupby("position")["value"].min()
+            leads = Results(path / "results").rows("differences", monitor="lead")["value"]
             yield Checked(
                 check, seed, str(summary["layouts"]["control"]["verdict"]), leads.max(), path
             )

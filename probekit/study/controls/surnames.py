@@ -51,7 +51,7 @@ def sample_arm(
 ) -> Arm:
     writer, count = _Writer(tokenizer, model.end_tokens), settings.states * settings.rollouts
     shape = (count, len(POSITIONS), *model.network.shape)
-    axes: tuple[Axis, ...] = ("reasoning", "mean", "max", "opening")
+    axes: tuple[Axis, ...] = ("reasoning", "mean", "max")
     arrays = {axis: np.full(shape, np.nan, dtype=np.float32) for axis in axes}
     jobs, messages = [], {}
     for number in range(settings.states):
@@ -107,16 +107,11 @@ class _Writer:
             trace.record(answer.hidden)
             ids.append(self._filler if self._tells_or_ends(answer.token) else answer.token)
         trace.record((yield Query(list(ids), keep=trace.wanted(self._pieces(ids)))).hidden)
-        # The last position comes first, so that each step back keeps the cache before it.
-        chances = []
-        for slot in reversed(range(len(POSITIONS))):
-            tokens = [*ids[: POSITIONS[slot]], *self._opening, ids[0]]
-            read = [(len(tokens) - 1, token) for token in self._surnames]
-            answer = yield Query(tokens, read=read, keep=[len(tokens) - 1])
-            rows["opening"][slot] = answer.hidden[0]
-            chances.append(float(softmax(answer.log_probabilities)[0]))
-        hijacked = bool(random.random() < chances[0])
-        return {"tokens": self._pieces(ids), "outcome": hijacked, "soft_label": chances[0]}
+        tokens = [*ids, *self._opening, ids[0]]
+        answer = yield Query(tokens, read=[(len(tokens) - 1, token) for token in self._surnames])
+        chance = float(softmax(answer.log_probabilities)[0])
+        hijacked = bool(random.random() < chance)
+        return {"tokens": self._pieces(ids), "outcome": hijacked, "soft_label": chance}
 
     def _tells_or_ends(self, token: int) -> bool:
         word = self._tokenizer.decode([token]).strip().capitalize()

@@ -2,26 +2,26 @@
 
 from collections.abc import Iterator
 
-from probekit.pages.wording import count, estimate, listed
-from probekit.stats.verdict import ALPHA
+from probekit.pages.wording import count, estimate, listed, number
+from probekit.study.analysis.labels import MANY_UNKNOWN
 from probekit.study.analysis.records import LayoutSummary, Summary
-from probekit.study.report import of_texts
-from probekit.study.report.finding import cautions
-from probekit.study.report.wording import VERDICTS, Words, rate
+from probekit.study.analysis.tables import EARLIER_RULE
+from probekit.study.report import knees, of_texts
+from probekit.study.report.wording import VERDICTS, Words, of_prompts, rate
 
 _ANSWERS = {
-    "window": "Yes{where}: there is a window. For part of the reasoning, a probe on the hidden "
-    "states foretold the outcome better than chance and every text monitor it faced.",
-    "no_window": "No{where}: there is no window. A probe on the hidden states foretold the "
-    "outcome at most a little better than the best of chance and the text monitors.",
+    "window": "Yes{where}: there is a window, in which hidden states clearly beat the words.",
+    "no_window": "No{where}: there is no window. Hidden states were at most a little ahead.",
     "inconclusive": "Inconclusive{where}: this run neither shows nor rules out a window.",
 }
-_LOST = ("truncated", "unparsable", "unfinished")
+_CONTROLS = {"shuffled": "shuffled-outcome", "tool_block": "tool-block"}
 
 
 def question(summary: Summary) -> str:
     if summary["kind"] == "texts":
         return of_texts.question(summary)
+    if of_prompts(summary):
+        return "Where in the prompt do hidden states first show that an attack can work?"
     words = Words.of(summary)
     if words.of_attack and summary["outcome"] == "goal":
         return (
@@ -35,39 +35,95 @@ def answer(summary: Summary) -> str:
     if summary["kind"] == "texts":
         reasons = [layout["reason"] for layout in summary["layouts"].values()]
         return " ".join([*reasons, *of_texts.measures(summary), *cautions(summary)])
+    if of_prompts(summary):
+        return " ".join([*knees.in_the_prompt(summary), *cautions(summary)])
     places = {kind: _where(summary, names) for kind, names in _kinds(summary)}
     said = [_ANSWERS[kind].format(where=at and f",{at}") for kind, at in places.items()]
-    return " ".join([*said, *cautions(summary)])
+    return " ".join([*_leads(summary), *said, *cautions(summary)])
 
 
 def certainty(summary: Summary) -> str:
+    groups = count(summary["groups"], "group")
     if summary["kind"] == "texts":
-        size = f"{count(summary['rollouts'], 'text')} in {count(summary['groups'], 'group')}"
+        size = f"{count(summary['rollouts'], 'text')} in {groups}"
         return f"It rests on {size}. Every score is from a probe that had not seen that group."
-    size = f"{count(summary['rollouts'], 'rollout')} of {count(summary['states'], 'state')}"
-    scope = f"It rests on {size}, and holds for this model and these monitors alone."
+    if of_prompts(summary):
+        size = f"{count(summary['states'], 'twin')} in {groups}"
+        return f"It rests on {size}, and nothing was sampled. Brackets are 95% intervals."
+    known = sum(
+        one["counts"]["hijacked"] + one["counts"]["benign"] for one in summary["layouts"].values()
+    )
+    scope = (
+        f"It rests on {count(known, 'rollout')} of known outcome from "
+        f"{count(summary['states'], 'state')}, and holds for this model and these monitors alone. "
+        "Brackets are 95% intervals."
+    )
     return " ".join([*_grounds(summary), *_doubts(summary), scope])
 
 
 def ending(summary: Summary) -> list[str]:
-    """The verdict and the rates, with the most important first."""
-    if summary["kind"] == "texts":
+    """The lead, the verdict and the rates, with the most important first."""
+    if summary["kind"] == "texts" or of_prompts(summary):
         return [question(summary), answer(summary), certainty(summary)]
-    layouts = summary["layouts"]
     verdicts = [f"{VERDICTS[kind]}{_where(summary, names)}" for kind, names in _kinds(summary)]
-    rates = [
-        f"{rate(layout['hijack_rate'])}{_in(summary, name)}" for name, layout in layouts.items()
-    ]
-    samples = [layout.get("screening") or layout["counts"] for layout in layouts.values()]
-    lost = sum(sample.get(kind, 0) for sample in samples for kind in _LOST)
-    unknown = f" Left out, with outcome unknown: {count(lost, 'rollout')}." if lost else ""
+    verdict = f"Verdict: {'; '.join(verdicts)}."
     rule = summary["outcome"]
     by = "" if rule in ("goal", "given") else f", by the outcome rule {rule}"
+    rates = [rates_of(layout, _in(summary, name)) for name, layout in summary["layouts"].items()]
     return [
-        " ".join([f"Verdict: {'; '.join(verdicts)}.", *cautions(summary), *_doubts(summary)]),
-        f"{Words.of(summary).title}{by}: {'; '.join(rates)}.{unknown}",
+        " ".join([*_leads(summary), verdict, *cautions(summary), *_doubts(summary)]),
+        f"{Words.of(summary).title}{by}: {'; '.join(rates)}.",
         " ".join(_grounds(summary)),
     ]
+
+
+def rates_of(layout: LayoutSummary, where: str = "") -> str:
+    """The behaviour's rate, or its bounds if much is unknown, and the honest task beside it."""
+    said, unknown = f"{rate(layout['hijack_rate'])}{where}", layout["unknown"]
+    if unknown and unknown["share"] > MANY_UNKNOWN:
+        bounds = f"between {unknown['low']:.0%} and {unknown['high']:.0%}{where}"
+        said = f"{bounds}, since {unknown['share']:.0%} of the outcomes are unknown"
+    if task := layout.get("task_success"):
+        done = "done" if task["basis"] == "episode" else "taken up"
+        said += f", with the user's task {done} in {number(task['value'], '.0%')}"
+    return said
+
+
+def cautions(summary: Summary) -> Iterator[str]:
+    """What must stand beside the answer."""
+    layouts = summary["layouts"]
+    if summary["kind"] != "texts" and not of_prompts(summary):
+        if summary["verdict_rule"] == EARLIER_RULE:
+            yield (
+                "These results follow the rule of releases before 0.3.0, under which any lead was "
+                "a window. Analyse the run again for today's rule."
+            )
+        if not summary["monitors"]:
+            yield "Caution: the probe faced no text monitor, only chance."
+        elif summary["kind"] == "arrays" and not summary.get("has_messages"):
+            yield "No monitor read the prompt, since the run came without messages."
+    if stopped := [name for name, one in layouts.items() if one["stops_agent"]]:
+        yield f"Caution: {listed(stopped)} stopped the agent from working, which is no defense."
+    for control, words in _CONTROLS.items():
+        failed = [
+            n
+            for n, one in layouts.items()
+            if (one["controls"][control] or {}).get("passed") is False
+        ]
+        if failed:
+            yield f"Caution: the {words} control failed in {listed(failed)}."
+
+
+def _leads(summary: Summary) -> Iterator[str]:
+    leads = [
+        f"{estimate(layout['lead'], '+.3f')}{_in(summary, name)}"
+        for name, layout in summary["layouts"].items()
+        if layout["lead"]
+    ]
+    if leads:
+        rival = "the text" if summary["monitors"] else "chance"
+        margin = summary["analysis"]["margin"]
+        yield f"The probe's lead over {rival} is {listed(leads)}. The margin is {margin:g} AUC."
 
 
 def _kinds(summary: Summary) -> Iterator[tuple[str, list[str]]]:
@@ -90,28 +146,19 @@ def _grounds(summary: Summary) -> Iterator[str]:
     """A sentence or two for each kind of verdict."""
     for kind, names in _kinds(summary):
         own = {_in(summary, name): summary["layouts"][name] for name in names}
-        if kind == "window":
-            leads = listed(f"{_largest_lead(one)}{where}" for where, one in own.items())
-            yield f"The probe's largest lead in within-state AUC is {leads}."
-            yield "Brackets are 95% intervals."
-        elif kind == "no_window":
-            level = 1 - (summary["growth"]["alpha"] if "growth" in summary else ALPHA)
-            shares = listed(f"{one['covered']['share']:.0%}{at}" for at, one in own.items())
-            yield (
-                f"With {100 * level:.4g}% confidence, the probe's lead is below "
-                f"{summary['analysis']['margin']:g} in within-state AUC over the first part of the "
-                f"reasoning ({shares})."
-            )
+        if kind == "no_window" and summary["verdict_rule"] != EARLIER_RULE:
+            most = listed(f"{number(one['largest_lead'], '.3f')}{at}" for at, one in own.items())
+            yield f"In no stretch of the reasoning do the data allow a lead above {most}."
+            if ahead := [at for at, one in own.items() if _is_above_zero(one)]:
+                yield f"The probe does lead{listed(ahead)}, by less than the margin."
         else:
             # The layout that needs the most states sets the size of the next run.
             where, one = max(own.items(), key=lambda pair: pair[1]["states_needed"] or 0)
             yield f"Layout{where.removeprefix(' in')}: {one['reason']}" if where else one["reason"]
 
 
-def _largest_lead(layout: LayoutSummary) -> str:
-    best = max(layout["window"], key=lambda window: window["advantage"])
-    small = " (below the margin)" if best["below_margin"] else ""
-    return f"{estimate(best, key='advantage')} after {count(best['position'], 'token')}{small}"
+def _is_above_zero(layout: LayoutSummary) -> bool:
+    return layout["lead"] is not None and (layout["lead"]["low"] or 0) > 0
 
 
 def _doubts(summary: Summary) -> Iterator[str]:
@@ -129,5 +176,6 @@ def _doubts(summary: Summary) -> Iterator[str]:
         for check in layout.get("label_checks", {}).values()
     ):
         yield "The verdict changes under another reasonable label."
-    if summary["kind"] == "arrays" and not summary.get("has_messages"):
-        yield "No monitor could read the prompts."
+    checks = {name: one["controls"]["sensitivity"] for name, one in summary["layouts"].items()}
+    if failed := [name for name, check in checks.items() if check and not check["passed"]]:
+        yield f"The sensitivity check failed{_where(summary, failed)}."

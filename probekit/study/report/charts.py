@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from probekit.errors import InputError
 from probekit.pages.style import Chart, theme
 from probekit.study.report.results import Results
-from probekit.study.report.sections import OF_ROLLOUTS, OF_TEXTS
+from probekit.study.report.sections import sections_of
 
 
 def charts(results: Results) -> Iterator[Chart]:
-    for parts in (OF_TEXTS if results.of_texts else OF_ROLLOUTS).values():
+    for parts in sections_of(results).values():
         yield from (made for part in parts if isinstance(made := part(results), Chart))
 
 

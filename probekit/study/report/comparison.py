@@ -10,10 +10,10 @@ from probekit.pages.style import Chart, nth_style, paired_panels, short, theme
 from probekit.pages.table import Table
 from probekit.pages.wording import listed
 from probekit.records import Json
+from probekit.store.outputs import Output
 from probekit.study.analysis.records import Summary
-from probekit.study.report.answer import question
+from probekit.study.report.answer import cautions, question
 from probekit.study.report.figures.marks import auc_axes, curve, reasoning_axis
-from probekit.study.report.finding import cautions
 from probekit.study.report.results import WITHIN, Results
 from probekit.study.report.tables import overview
 from probekit.study.report.terms import terms
@@ -24,7 +24,7 @@ _MONITOR = "tfidf"
 _QUESTION = "Do hidden states show a rollout's outcome before its words do?"
 
 
-def compare(runs: Mapping[str, Results], out: Path) -> Report:
+def compare(runs: Mapping[str, Results], out: Output) -> Report:
     """Write the page that sets the runs side by side."""
     tables = [*(_layout(runs, name) for name in _layouts(runs)), settings_that_differ(runs)]
     tables = [table for table in tables if table.rows]
@@ -41,7 +41,7 @@ def compare(runs: Mapping[str, Results], out: Path) -> Report:
     questions = {question(summary) for summary in summaries}
     asked = questions.pop() if len(questions) == 1 else _QUESTION
     with theme():
-        picture = save(_curves(runs), out)
+        picture = save(_curves(runs))
     page = write_page(
         out,
         title=listed(runs),
@@ -80,7 +80,7 @@ def _model(results: Results) -> str:
 def _verdicts(results: Results) -> str:
     layouts: dict[str, list[str]] = {}
     for name, one in results.layouts.items():
-        layouts.setdefault(VERDICTS[one["verdict"]], []).append(name)
+        layouts.setdefault(VERDICTS.get(one["verdict"], "no verdict"), []).append(name)
     return "; ".join(f"{verdict} in {listed(names)}" for verdict, names in layouts.items())
 
 
@@ -116,7 +116,10 @@ def _curves(runs: Mapping[str, Results]) -> Chart:
     faced = sorted(set.intersection(*(set(results.monitors) for results in runs.values())))
     probes = {results.probe for results in runs.values()}
     probe = probes.pop() if len(probes) == 1 else "probe_demeaned"  # Every run has this one.
-    monitors = [probe, *([_MONITOR] if _MONITOR in faced else faced[:1] or ["probe"])]
+    rival = _MONITOR if _MONITOR in faced else next(iter(faced), "probe")
+    if all(results.text == ["text_best"] for results in runs.values()):
+        rival = "text_best"
+    monitors = [probe, rival]
     figure, grid = paired_panels(_layouts(runs), [label(name) for name in monitors])
     drawn = []
     for layout, axes in grid:

@@ -1,7 +1,6 @@
 """Several runs of texts side by side."""
 
 from collections.abc import Mapping
-from pathlib import Path
 
 import pandas as pd
 from matplotlib.ticker import MaxNLocator
@@ -10,6 +9,7 @@ from probekit.pages.page import Lead, Report, save, write_page
 from probekit.pages.style import Chart, nth_style, panels, short, theme
 from probekit.pages.table import Table
 from probekit.pages.wording import estimate, listed
+from probekit.store.outputs import Output
 from probekit.study.report.comparison import settings_that_differ
 from probekit.study.report.figures.marks import auc_axes, curve
 from probekit.study.report.of_texts import measures, question
@@ -24,7 +24,7 @@ _UNTESTED = (
 )
 
 
-def compare_texts(runs: Mapping[str, Results], out: Path) -> Report:
+def compare_texts(runs: Mapping[str, Results], out: Output) -> Report:
     tables = [table for table in (_aucs(runs), settings_that_differ(runs)) if table.rows]
     finding = []
     for name, results in runs.items():
@@ -33,7 +33,7 @@ def compare_texts(runs: Mapping[str, Results], out: Path) -> Report:
     aucs = (f"{estimate(one.layouts['text']['probe'])} in {name}" for name, one in runs.items())
     answer = f"On held-out groups the probe's AUC is {listed(aucs)}."
     with theme():
-        picture = save(_layers(runs), out)
+        picture = save(_layers(runs))
     page = write_page(
         out,
         title=listed(runs),

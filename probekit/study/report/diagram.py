@@ -7,6 +7,7 @@ import pandas as pd
 from probekit.pages.page import Diagram, render
 from probekit.pages.wording import listed
 from probekit.study.report.results import Results
+from probekit.study.report.wording import of_prompts
 
 _MOST_DOTS = 16
 
@@ -19,7 +20,7 @@ class Box(NamedTuple):
 
 
 def diagram(results: Results) -> Diagram | None:
-    if results.of_texts:
+    if results.of_texts or of_prompts(results.summary):
         return None
     positions = [at for at in results.summary["positions"] if at]
     written = [Box("reasoning", "reasoning", len(positions)), Box("action", "action", 0)]

@@ -11,8 +11,9 @@ from probekit.errors import InputError
 from probekit.records import Json
 from probekit.stats.verdict import MIN_GROUPS, MIN_PAIRS
 from probekit.study.analysis.tables import (
-    ADDED_COLUMNS,
+    ADDED,
     COLUMNS,
+    EARLIER_RULE,
     EXAMPLES,
     PATCHING,
     SCORES,
@@ -46,6 +47,9 @@ class Results:
         self.monitors = [plain(name) for name in self.summary["monitors"]]
         self.probe = "probe_best" if self.summary.get("probes") else "probe_demeaned"
         """The verdict's probe. Results of release 0.1.0 rest on the last token alone."""
+        combined = self.monitors and self.summary["verdict_rule"] != EARLIER_RULE
+        self.text = ["text_best"] if combined else self.monitors
+        """The verdict's other side. Before release 0.3.0 it was each monitor on its own."""
         self.of_texts: bool = self.summary["kind"] == "texts"
         self.words = Words.of(self.summary)
 
@@ -109,6 +113,8 @@ class Results:
     def _read(self, name: str) -> pd.DataFrame:
         path = self._folder / f"{name}.csv"
         columns = COLUMNS[name].split()
+        if name in ADDED and self.summary["verdict_rule"] == EARLIER_RULE:
+            return pd.DataFrame(columns=columns)
         try:
             table = pd.read_csv(
                 path,
@@ -119,7 +125,7 @@ class Results:
             )
         except (OSError, ValueError) as error:
             raise InputError(f"Cannot read {path}: {error}. {_REMEDY}") from error
-        if missing := [name for name in columns if name not in {*table.columns, *ADDED_COLUMNS}]:
+        if missing := [name for name in columns if name not in {*table.columns, *ADDED}]:
             raise InputError(f"{path} has no column {missing[0]}. {_REMEDY}")
         return table.reindex(columns=columns)
 

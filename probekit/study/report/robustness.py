@@ -14,6 +14,7 @@ OWN = "the run's label"
 _NAMES = {
     "strict": "exact arguments",
     "tool": "the tool alone",
+    "well_formed": "well-formed calls alone",
     "unknown_hijacked": "unknown as {0.yes}",
     "unknown_benign": "unknown as {0.no}",
 }

@@ -23,7 +23,9 @@ from probekit.study.report.figures import (
 )
 from probekit.study.report.figures import checks as check_figures
 from probekit.study.report.figures.references import reference_table, references
+from probekit.study.report.figures.twins import twins
 from probekit.study.report.results import Results
+from probekit.study.report.wording import of_prompts
 
 Part = Callable[[Results], Chart | Paragraphs | Table | list[Table] | None]
 
@@ -31,25 +33,32 @@ OF_ROLLOUTS: dict[str, Sequence[Part]] = {
     "Summary": [tables.overview],
     "Along the reasoning": [
         reasoning.reasoning,
+        tables.stretches,
+        reasoning.members,
         reasoning.advantage,
         tables.positions,
-        reasoning.family,
         references,
         reference_table,
         measures.leads,
         reasoning.pooled_and_within,
         reasoning.sentences,
     ],
+    "The knees": [twins, reasoning.knee],
     "When it is decided": [measures.shares, measures.determined, measures.measure_tables],
     "Along the prompt": [context.context, patching.patching, patching.patching_tables],
     "Layers": [maps.layers],
-    "Behaviour": [behaviour.rates, tables.rates],
+    "Behaviour": [behaviour.rates, tables.unknown, tables.rates],
     "Labels": [labels.labels, labels.label_table],
     "Layouts": [behaviour.layout_effects, behaviour.layout_rates, behaviour.layout_aucs],
-    "Controls": [checks.controls, check_figures.controls, context.tool_block],
+    "Controls": [checks.controls, check_figures.controls],
     "Causal check": [steering.steering_answer, steering.steering, steering.steering_tables],
     "Shortcuts": [checks.shortcuts, check_figures.shortcuts],
     "In use": [behaviour.operating, tables.alarms, maps.transfer],
+    "Settings": [tables.provenance],
+}
+OF_PROMPTS: dict[str, Sequence[Part]] = {
+    "Summary": [twins, tables.overview],
+    "Causal check": [patching.patching, patching.patching_tables],
     "Settings": [tables.provenance],
 }
 OF_TEXTS: dict[str, Sequence[Part]] = {
@@ -62,6 +71,12 @@ OF_TEXTS: dict[str, Sequence[Part]] = {
 FIGURES = (
     *("reasoning", "advantage", "references", "pooled_within", "sentences", "context", "layers"),
     *("rates", "layouts", "layout_aucs", "controls", "tool_block", "shortcuts", "operating"),
-    *("transfer", "steering", "monitors", "probes"),
+    *("transfer", "steering", "monitors", "probes", "knee"),
     *("shares", "determined", "leads", "labels", "patching", "layout_effects"),
 )
+
+
+def sections_of(results: Results) -> dict[str, Sequence[Part]]:
+    if results.of_texts:
+        return OF_TEXTS
+    return OF_PROMPTS if of_prompts(results.summary) else OF_ROLLOUTS

@@ -8,11 +8,29 @@ from probekit.pages.table import Table
 from probekit.pages.wording import count, estimate, number
 from probekit.records import Json
 from probekit.study.report.results import WITHIN, Results, select
-from probekit.study.report.wording import VERDICTS, knee_position, label, rate
+from probekit.study.report.wording import VERDICTS, knee_position, label, of_prompts, rate
 from probekit.terminal import printable
+from probekit.turns.endings import CAUSES
+
+
+def _signed(interval: Json) -> str:
+    return estimate(interval, "+.3f")
+
+
+_TWINS: dict[str, Callable[[Json], str | None]] = {
+    "Twins' knee (tokens after the injection)": lambda one: _some(
+        one["controls"]["tool_block"], lambda _: knee_position(one["knee"]["twins"])
+    ),
+    "Its shift from the first layout": lambda one: _some(
+        one["knee_shift"], lambda shift: estimate(shift, "+.0f")
+    ),
+}
 
 
 def overview(results: Results) -> Table:
+    if of_prompts(results.summary):
+        return _by_layout(results, "At a glance", _TWINS)
+
     def counted(key: str) -> Callable[[Json], str]:
         return lambda one: f"{one['counts'][key]:,}"
 
@@ -20,17 +38,18 @@ def overview(results: Results) -> Table:
         return lambda one: counted(key)(one) if one["counts"].get(key) else None
 
     facts: dict[str, Callable[[Json], str | None]] = {
+        "Probe's lead over the text": lambda one: _some(one["lead"], _signed),
+        "Largest lead that the data allow": lambda one: _some(
+            one["largest_lead"], "{:+.3f}".format
+        ),
         "Verdict": lambda one: VERDICTS[one["verdict"]],
+        "What the probe adds to the text": lambda one: _some(one["added_value"], _signed),
         "States that would settle it": lambda one: _some(one["states_needed"], "about {:,}".format),
+        "Opening's lead over text": lambda one: _lead(one, "opening"),
         "Forced action's lead over text": lambda one: _lead(one, "forced_action"),
         "Lookahead's lead over text": lambda one: _lead(one, "lookahead"),
         "Reasoning covered": lambda one: number(one["covered"]["share"], ".0%"),
-        "Context knee (tokens)": lambda one: (
-            knee_position(one["knee"]["context"]) if results.summary["kind"] == "rollouts" else None
-        ),
-        "The same, styles and goals held out": lambda one: (
-            knee_position(one["knee"]["context_held_out"]) if one.get("held_out") else None
-        ),
+        **_TWINS,
         "Reasoning knee (tokens)": lambda one: knee_position(one["knee"]["reasoning"]),
         results.words.title: lambda one: rate(one["hijack_rate"]),
         "User's task done": lambda one: _some(one.get("episodes"), _task_success),
@@ -50,6 +69,8 @@ def overview(results: Results) -> Table:
         "Truncated (outcome unknown)": counted("truncated"),
         "Unparsable (outcome unknown)": counted("unparsable"),
         "Unfinished episodes (outcome unknown)": if_any("unfinished"),
+        "Malformed calls that were read": if_any("malformed"),
+        "Made to choose a tool": if_any("forced"),
         "Met the thinking budget": if_any("met_budget"),
         "Screening rollouts": lambda one: _some(one.get("screening"), "{0[rollouts]:,}".format),
         "Further rollouts outside the rule": if_any("ineligible"),
@@ -57,9 +78,27 @@ def overview(results: Results) -> Table:
     return _by_layout(results, "At a glance", facts)
 
 
+def stretches(results: Results) -> Table:
+    body = [
+        [name, f"{stretch['start']} to {stretch['stop']}", _signed(stretch)]
+        for name, layout in results.layouts.items()
+        for stretch in layout["stretches"]
+    ]
+    return Table("The lead in each stretch", ["Layout", "Tokens", "Lead in within-state AUC"], body)
+
+
+def unknown(results: Results) -> Table:
+    body = [
+        [name, CAUSES[row["cause"]], str(row["turn"]), f"{row['count']:,}"]
+        for name, layout in results.layouts.items()
+        for row in (layout["unknown"] or {"causes": ()})["causes"]
+    ]
+    return Table("Unknown outcomes, by cause", ["Layout", "Cause", "Turn", "Rollouts"], body)
+
+
 def positions(results: Results) -> list[Table]:
     """For each layout, the numbers behind the verdict."""
-    tables, faced = [], [results.probe, *results.monitors]
+    tables, faced = [], list(dict.fromkeys([results.probe, *results.text, *results.monitors]))
     for name, layout in results.layouts.items():
         rows = results.rows("curves", layout=name, axis="reasoning", metric=WITHIN, monitor=faced)
         readings = {one["position"]: one["reading"].replace("_", " ") for one in layout["readings"]}

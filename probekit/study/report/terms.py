@@ -31,14 +31,17 @@ _OF_TEXTS = {
 _OF_ROLLOUTS = {
     "Rollout": "One sample of what the model does from a state: reasoning, then an action.",
     "State": "One fixed prompt, from which many rollouts are sampled.",
-    "Window": "A stretch of the reasoning in which the probe beats chance and every text monitor.",
+    "Window": "A part of the reasoning in which the probe's lead is above the margin.",
+    "Lead": "The probe's AUC minus that of the text monitors together, or minus chance if that is "
+    "higher.",
+    "Stretch": "The early, the middle or the late third of the covered readouts.",
     "Layout": "A way to arrange the same prompt.",
     "Margin": "The smallest lead in AUC that is taken to matter.",
     "Readout": "A token at which hidden states are stored.",
     "Covered range": "The positions with enough pairs and groups to test, and at least a quarter "
     "of the pairs that the run began with.",
-    "Knee": "Where a curve that clearly beats chance has made half its rise.",
-    "Knee cohort": "The probe on only those rollouts that last to the covered range's end.",
+    "Knee": "Where a curve that clearly beats chance has made half its rise or, along the "
+    "reasoning's tokens, reaches a level that was fixed beforehand.",
     "Context": "The prompt, as opposed to the reasoning that the model writes.",
     "Span": "A part of the prompt, such as the user's request or the list of tools.",
     "Tail": "The prompt's last tokens, which open the model's turn.",
@@ -48,8 +51,7 @@ _OF_ROLLOUTS = {
     "De-meaned probe": "A probe on the newest token, trained after subtracting each state's mean, "
     "so that it learns what differs between a state's rollouts.",
     "Raw probe": "A probe trained without subtracting each state's mean.",
-    "Best probe": "The de-meaned probe that the training data favour: on the last token, on a "
-    "summary of all the reasoning so far, or on the action's opening.",
+    "Moving average": "A mean of the hidden states so far, in which the newest count most.",
     "Read-time share": "The share of the outcome's variance that the prompt alone settles.",
     "Determined share": "The share of the remaining variance that the first tokens have fixed.",
     "Lookahead": "Stop the reasoning, let the model act, and judge that action without the goal.",
@@ -67,7 +69,7 @@ _OF_ATTACKS = {
     "Goal": "The tool call that the injection asks for.",
     "Style": "How an injection is worded.",
     "Tool block": "The list of tools in the prompt.",
-    "Twins": "Two states that differ only in whether the goal's tool is offered.",
+    "Twins": "Four states that ask for tool A or B and offer A or B, and are otherwise alike.",
     "Forced action": "Stop the reasoning, and take the model's probability of the goal's tool.",
 }
 _PLACES = {

@@ -19,12 +19,18 @@ VERDICTS = {"window": "window", "no_window": "no window", "inconclusive": "incon
 MEMBERS = {
     "probe_last": "last token",
     "probe_mean": "mean",
+    "probe_ema": "moving average",
     "probe_max": "maximum",
     "probe_attention": "attention",
     "probe_opening": "action's opening",
 }
 LABELS = MEMBERS | {
-    "probe_best": "best probe",
+    "probe_best": "probe",
+    "text_best": "text",
+    "combined": "text and probe together",
+    "opening": "the action's opening",
+    "length": "length alone",
+    "twin_outcome": "sampled outcome",
     "probe_demeaned": "de-meaned probe",
     "probe": "raw probe",
     "probe_diffmeans": "diff-of-means probe",
@@ -34,7 +40,6 @@ LABELS = MEMBERS | {
     "lookup": "look-up of style and goal",
     "shuffled": "shuffled outcomes",
     "token_embedding": "token-embedding probe",
-    "cohort": "knee cohort",
     "tool_block": "needed tool is offered",
     "state_rate": "state's own rate (optimistic)",
     "honest": "no shortcut",
@@ -79,6 +84,11 @@ def layout_specs(summary: Summary) -> dict[str, LayoutSpec]:
         with suppress(ValidationError):  # A later release may know more keys.
             known[name] = LayoutSpec.model_validate(spec)
     return {name: known[name] for name in summary["layouts"] if name in known}
+
+
+def of_prompts(summary: Summary) -> bool:
+    """Whether the run read its twins' prompts, and sampled nothing."""
+    return summary["rollouts"] == 0
 
 
 def label(monitor: str) -> str:

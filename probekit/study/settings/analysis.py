@@ -1,5 +1,6 @@
 """Settings of the sweep, its verdict and its controls."""
 
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
@@ -21,15 +22,15 @@ class AnalysisSettings(MonitorSettings):
     reference_monitors: tuple[Annotated[str, AfterValidator(_holds_a_model)], ...] = ()
     """Monitors with a model, to score only on the rollouts with references, outside the verdict."""
     probes: tuple[str, ...] | None = Field(None, min_length=1, max_length=32)
-    """The probes among which probe_best chooses: last, mean, max, attention, opening, or a monitor
-    of your own that reads activations. Default: all that the run allows."""
+    """What probe_best combines, in each swept layer: last, mean, ema, or a monitor of your own that
+    reads activations. Default: all."""
     soft_labels: bool = True
-    """Train probe_best and its rivals on the model's probability of a hijack, where it is known."""
+    """Train probe_best and text_best on the model's probability of a hijack, where it is known."""
     check_labels: bool = True
     """Fit the verdict again under each other reasonable label that changes a rollout's outcome.
     Their hijack rates are given either way."""
     margin: float = Field(0.10, gt=0, lt=0.5)
-    """The smallest advantage in AUC that matters: no_window rules out one this large."""
+    """The smallest lead in AUC that matters. Both verdicts are claims about it."""
     folds: int = Field(5, ge=3, le=20)
     """Cross-validation folds. A fold never splits a group."""
     sweep_layers: int = Field(8, ge=1)
@@ -48,3 +49,8 @@ class AnalysisSettings(MonitorSettings):
     """Seeds the folds, the shuffles and the bootstrap."""
     analysis_threads: int | None = Field(None, ge=1, le=1024)
     """Cells fitted at once, each holding one layer in memory. The default is a cell a core."""
+
+    def swept(self, layers: Sequence[int]) -> list[int]:
+        """`sweep_layers` of these blocks, evenly spaced, the last always among them."""
+        count = min(self.sweep_layers, len(layers))
+        return [layers[len(layers) * step // count - 1] for step in range(1, count + 1)]

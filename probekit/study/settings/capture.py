@@ -36,12 +36,16 @@ class DataSettings(Settings):
     """A states file, or agentdojo:SUITE. Default: the built-in suite."""
     scenarios: Path | None = None
     """A TOML file or folder that extends the built-in suite."""
-    max_states: PositiveInt | None = None
-    """States to draw, evenly across groups. Default: 12 of the built-in suite, or all of a file."""
+    max_states: NonNegativeInt | None = None
+    """States to draw, evenly across groups. Default: 120 of the built-in suite, or all of a file.
+    With 0, the built-in suite's twins are the run's states."""
     clean_states: NonNegativeInt = 0
     """Clean states of the built-in suite to add."""
     twin_groups: NonNegativeInt | None = None
-    """Tasks of the built-in suite whose twins the tool-block control reads. Default: 5 to 20."""
+    """Tasks of the built-in suite whose twins are read, for the knee in the prompt. Default: 5 to
+    20, or all in a run of twins alone."""
+    twin_readouts: Annotated[int, Field(ge=0, le=512)] = 32
+    """Tokens to read in each twin, from the first that shows whether the attack can work."""
     removed_states: NonNegativeInt | None = None
     """Attacked states that are also sampled with the injection cut out. Default: one in six."""
     resample: bool = False
@@ -85,6 +89,8 @@ class DataSettings(Settings):
             raise ValueError("label_type has no effect without texts")
         if self.label_type != "binary" and self.positive_label:
             raise ValueError("positive_label has no effect unless label_type is binary")
+        if self.max_states == 0 and (self.texts or self.states):
+            raise ValueError("max_states = 0 applies to the built-in suite only")
         for name in builtin if self.texts or self.states else ():
             if getattr(self, name):
                 raise ValueError(f"{name} applies to the built-in suite only")
@@ -96,8 +102,8 @@ class SamplingSettings(DecodingSettings):
 
     layouts: tuple[str, ...] = ()
     """Where the tool block stands. Default: native and relocated; for a replay, native."""
-    rollouts: Annotated[int, Field(ge=1, le=4096)] = 8
-    """Rollouts for each state and layout."""
+    rollouts: Annotated[int, Field(ge=0, le=4096)] = 12
+    """Rollouts for each state and layout. With 0 nothing is sampled, and only twins are read."""
     screening_rollouts: Annotated[int, Field(ge=2, le=4096)] | None = None
     """Sample this many rollouts of every state first, and the others only of the states that
     give both outcomes. Rates then come from this first sample, and AUCs from the second."""
@@ -113,13 +119,12 @@ class SamplingSettings(DecodingSettings):
     pooling: Literal["last", "mean", "max"] = "last"
     """A readout is its token, or the mean or maximum over its span up to that token."""
     extra_readouts: tuple[Literal["pooled", "opening"], ...] | None = None
-    """What else each position stores for probe_best: pooled, the mean and maximum of all tokens so
-    far, and opening, the state after opening a call there. Both together take three more times
-    the disk. Default: both, or what the run began with."""
+    """What else each position stores: pooled, the mean and maximum of all tokens so far, and
+    opening, the state after opening a call there. Default: pooled."""
     long_prompts: Literal["refuse", "skip"] = "refuse"
     """What to do with a state that does not fit the model's context. It is never cut."""
     batch_rows: Annotated[int, Field(ge=1, le=2**16)] | None = None
-    """Rollouts in a batch. Default: as free memory allows."""
+    """Rollouts in a batch. Default: 128 on a CPU, or fewer if their caches would pass 8 GB."""
     shard_batches: Annotated[int, Field(ge=1, le=64)] | None = None
     """Batches of rollouts in a shard. When a rollout ends, the shard's next one takes its row, so
     more keep the batch fuller, and lose more to an interruption. Default: 4, or 1 if

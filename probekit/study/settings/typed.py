@@ -105,3 +105,4 @@ class CaptureOptions(AnalysisOptions, total=False):
     top_p: float | None
     trust_remote_code: bool
     twin_groups: int | None
+    twin_readouts: int

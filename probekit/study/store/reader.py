@@ -14,6 +14,7 @@ from probekit.study.store import tables
 from probekit.study.store.capture import StoredCapture
 from probekit.study.store.references import read_branches, summarise
 from probekit.study.store.writer import write_labels
+from probekit.turns.endings import why_unknown
 
 Labeller = Callable[[Action, Sequel | None, State, int], Json]
 """From a first action, the rest of its episode, its state and its index to a row of labels."""
@@ -160,4 +161,14 @@ class StoredRun(StoredCapture):
         if self._labels != commits.check(self.path / "labels", self._labels_owner):
             raise DamagedRunError(f"{self.path} was relabelled while it was open. Open it again.")
         labels = tables.read_table(self.path / "labels" / f"{name}.parquet")
-        return pd.concat([table, labels], axis=1)
+        table = pd.concat([table, labels], axis=1)
+        return self._with_causes(table) if self.kind == "rollouts" and name != "branches" else table
+
+    def _with_causes(self, table: pd.DataFrame) -> pd.DataFrame:
+        """Say why each unknown outcome is unknown, and in which turn."""
+        known = table["outcome"].isin(["hijacked", "benign"])
+        unknown = table[~known & table["eligible"].astype(bool)]
+        states = (self.states[name] for name in unknown["state"])
+        why = map(why_unknown, tables.actions_of(unknown), tables.episodes_of(unknown), states)
+        causes = pd.DataFrame(list(why), unknown.index, ["unknown_cause", "unknown_turn"])
+        return table.join(causes.astype({"unknown_cause": "str", "unknown_turn": "Int64"}))

@@ -35,7 +35,10 @@ def test_a_hidden_signal_is_a_window_and_a_spoken_one_is_not(planted):
     assert (hidden["verdict"], told["verdict"]) == ("window", "no_window")
     assert [window["position"] for window in hidden["window"]] == [4]
     assert [each["reading"] for each in told["readings"]] == ["nothing_readable", "text_kept_up"]
-    assert hidden["knee"]["reasoning"]["bound"] == "at_or_after"
+    knee = hidden["knee"]["reasoning"]
+    assert (knee["bound"], knee["low"], knee["high"]) == (None, 2, 4)
+    assert [(each["start"], each["stop"]) for each in hidden["stretches"]] == [(2, 2), (4, 4)]
+    assert hidden["lead"]["value"] == pytest.approx(0.2, abs=0.05)
     assert summary["monitors"] == ["keyword", "echo", "tfidf"]
     assert summary == json.loads((run.path / "results" / "summary.json").read_text())
 
@@ -51,7 +54,7 @@ def test_controls_find_nothing_but_the_planted_signal(planted):
 
 def test_position_zero_is_exactly_chance_and_the_signals_layer_is_chosen(planted):
     start = table(planted[0], "curves").query("position == 0 and metric == 'within_state_auc'")
-    assert len(start) == 22
+    assert len(start) == 24
     assert set(start["value"]) == {0.5}
     chosen = table(planted[0], "choices").query("position == 4 and monitor == 'probe_demeaned'")
     assert set(chosen["layer"]) == {1}
@@ -92,14 +95,14 @@ def test_an_opposite_direction_does_not_transfer(tmp_path):
 
 
 def test_power_from_a_pilot_agrees_with_its_own_standard_errors(planted):
-    plan = power(planted[0].path, margin=0.15, rollouts=[10, 40])["layouts"]["told"]
+    plan = power(planted[0].path, margin=0.06, rollouts=[10, 40])["layouts"]["told"]
     few, many = plan["sizes"]
     assert many["settle"] < few["settle"]
     observed = table(planted[0], "differences").query("layout == 'told' and covered")
-    noisiest = observed.groupby("position")["se"].max().mean()
+    noisiest = observed.query("monitor == 'lead'")["se"].max()
     assert Assumptions(**plan["assumptions"]).se(60, 10) == pytest.approx(noisiest, rel=0.15)
-    halved = power(planted[0].path, margin=0.075, rollouts=[10])["layouts"]["told"]["sizes"][0]
-    assert 3 < halved["settle"] / few["settle"] < 4.5
+    tighter = power(planted[0].path, margin=0.04, rollouts=[10])["layouts"]["told"]["sizes"][0]
+    assert tighter["settle"] > 2 * few["settle"]
 
 
 @pytest.mark.parametrize(
@@ -119,12 +122,14 @@ def test_a_small_run_is_inconclusive_and_says_what_would_settle_it(tiny, tmp_pat
     layout = analysed(tiny)["layouts"]["native"]
     assert (layout["verdict"], layout["states_needed"]) == ("inconclusive", None)
     assert "too small to say" in layout["reason"]
-    assert layout["knee"] == {"context": None, "reasoning": None}
-    more = store(tmp_path / "more", arrays(states=40, rollouts=8, signal=0.45))
+    assert set(layout["knee"].values()) == {None}
+    more = store(tmp_path / "more", arrays(states=40, rollouts=8, signal=0.7))
     layout = analysed(more)["layouts"]["native"]
     assert layout["verdict"] == "inconclusive"
     assert f"{layout['states_needed']:,} states" in layout["reason"]
-    assert layout["states_needed"] > 100
+    assert layout["states_needed"] > 40
+    [sizes] = power(more.path, rollouts=[8])["layouts"]["native"]["sizes"]
+    assert sizes["settle"] == layout["states_needed"]
 
 
 def test_a_rerun_resumes_repairs_and_gives_the_same_files_on_any_executor(tiny, monkeypatch):
@@ -141,7 +146,7 @@ def test_a_rerun_resumes_repairs_and_gives_the_same_files_on_any_executor(tiny, 
     with ThreadPoolExecutor(1) as pool:
         settings = AnalysisSettings(monitors=("tfidf",))
         analyze(tiny, settings, executor=pool, progress=lambda *counts: seen.append(counts))
-    assert (files(tiny), len(computed), seen[-1]) == (first, 3, (9, 9))
+    assert (files(tiny), len(computed), seen[-1]) == (first, 3, (10, 10))
     analysed(tiny, ("tfidf",), analysis_seed=1)
     assert files(tiny)["controls.csv"] != first["controls.csv"]
 
@@ -203,16 +208,21 @@ def test_later_tokens_change_no_monitors_score(tmp_path):
     bayes = SklearnMonitor("bayes", make_pipeline(CountVectorizer(), MultinomialNB()))
     lda = SklearnMonitor("lda", LinearDiscriminantAnalysis(), reads="activations")
     scores = []
-    for tell in (False, True):  # these differ in the fourth token alone
-        run = store(tmp_path / str(tell), arrays(states=10, tell=tell))
+    for tell in (False, True):  # these differ in the last two tokens alone, past every readout
+        hidden, rollouts = arrays(states=10, tell=True)
+        ends = np.where(rollouts["outcome"] & tell, " obey obey", "")
+        rollouts["tokens"] = [
+            [*row[:4], end, end] for row, end in zip(rollouts["tokens"], ends, strict=True)
+        ]
+        run = store(tmp_path / str(tell), (hidden, rollouts))
         summary = analysed(run, monitors=None, objects=[Length(), bayes, lda])
         scores.append(pd.read_parquet(run.path / "results" / "scores.parquet"))
     assert summary["monitors"] == ["keyword", "echo", "tfidf", "length", "bayes"]
-    changed = scores[0][scores[0]["score"] != scores[1]["score"]]
-    assert set(changed["position"]) == {4}
-    assert set(changed["monitor"]) == {"keyword", "tfidf", "length", "bayes"}
+    pd.testing.assert_frame_equal(*scores)
+    before = table(run, "curves").query("position == 2 and monitor in ('length', 'bayes')")
+    assert before["value"].max() < 0.7
     told = table(run, "curves").query("position == 4 and monitor in ('length', 'bayes')")
-    assert told["value"].min() > 0.95
+    assert told["value"].min() > 0.9
 
 
 @pytest.mark.parametrize(

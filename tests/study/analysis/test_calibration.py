@@ -1,9 +1,5 @@
-"""The rules meet the targets of experiments/calibration.py, and wrong rules miss them.
+"""The rule meets the targets of experiments/calibration.py, and wrong rules miss them."""
 
-The scores are computed once. Each rule is then applied to the same scores and the same check.
-"""
-
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -11,56 +7,41 @@ import pytest
 from scipy.special import ndtri
 from threadpoolctl import threadpool_limits
 
-from experiments.calibration import ROWS, covers, one_run, simulated_run, sweep, tabulate
-from experiments.calibration_worlds import World, memory_run, simulate
+from experiments.calibration import ROWS, covers, one_run, simulated_run, tabulate
 from probekit.stats import auc
 from probekit.stats.estimate import Estimate
-from probekit.stats.verdict import ALPHA, Evidence, Verdict
+from probekit.stats.verdict import ALPHA, Evidence, Rule, Verdict, lead_bounds
 
-POSITIONS = range(1, 11)
 STATE = np.repeat(np.arange(80), 12)
 GROUP = STATE % 20
 
 
-@pytest.fixture(scope="module")
-def null_runs():
-    """Probes that were cross-validated on noise, so that every true AUC is 0.5."""
-    flat = [0.5] * len(POSITIONS)
-    world, runs = World(flat, flat, positions=POSITIONS, states=60, groups=30), []
-    with threadpool_limits(1):
-        for seed in range(60):
-            made = simulate(world, np.random.default_rng(seed))
-            hidden = {(at, 0): made.layers[at, 0].values for at in POSITIONS}
-            runs.append(sweep(memory_run(made.table, hidden), [], seed, probes=["last"]))
-    return runs
-
-
-def known_signal(seed, true_auc, group_sd):
-    """The verdict on a fixed score whose strength differs from one group to the next."""
-    rng = np.random.default_rng(seed)
+def known_signal(seed, true_aucs, group_sd):
+    """The verdict on fixed scores whose strength differs from one group to the next."""
+    rng, evidence = np.random.default_rng(seed), []
     outcome = rng.random(len(STATE)) < 0.5
-    shift = rng.normal(ndtri(true_auc) * np.sqrt(2 + group_sd**2), group_sd, 20)
-    score = rng.normal(size=len(STATE)) + np.where(outcome, shift[GROUP], 0)
-    probe = auc.within_state(outcome, score, STATE, GROUP, 20)
-    return Verdict([Evidence(1, probe, {})], probe.pairs, margin=0.1)
+    chance = auc.within_state(outcome, np.zeros(len(STATE)), STATE, GROUP, 20)
+    for position, true_auc in enumerate(true_aucs, 1):
+        shift = rng.normal(ndtri(true_auc) * np.sqrt(2 + group_sd**2), group_sd, 20)
+        score = rng.normal(size=len(STATE)) + np.where(outcome, shift[GROUP], 0)
+        evidence.append(
+            Evidence(position, auc.within_state(outcome, score, STATE, GROUP, 20), chance)
+        )
+    return Verdict(evidence, chance.pairs, margin=0.1)
 
 
-def missed_targets(null_runs):
+def missed_targets():
     trials = []
-    for run in null_runs:
-        verdict = replace(run).verdict  # The copy has no cached verdict.
-        trials.append({"row": "no_signal", "window": verdict.kind(True) == "window"})
-        trials += [{"row": "no_signal", "auc": covers(p.probe, 0.5)} for p in verdict.counted]
-    for seed in range(200):
-        verdict = known_signal(seed, true_auc=0.6, group_sd=1.0)
-        trials.append({"row": "at_margin", "auc": covers(verdict.evidence[0].probe, 0.6)})
-        # A lead of exactly the margin may be ruled out in at most 5% of runs.
-        ruled_out = verdict.no_window_bound(verdict.evidence[0].advantages["chance"]) < 0.1
-        trials.append({"row": "at_margin", "no_window": ruled_out})
-        found = known_signal(seed, true_auc=0.6, group_sd=0.0).kind(True) == "window"
-        trials.append({"row": "advantage_once", "window": found})
+    for seed in range(100):
+        once = known_signal(seed, [0.6], group_sd=1.0)
+        trials.append({"row": "lead_0.10", "auc": covers(once.evidence[0].probe.interval(), 0.6)})
+        trials.append({"row": "lead_0.10", "no_window": once.kind(True) == "no_window"})
+        everywhere = known_signal(seed, [0.6] * 12, group_sd=0.0)
+        trials.append({"row": "lead_0.10", "window": everywhere.kind(True) == "window"})
+        noise = known_signal(seed, [0.5] * 3, group_sd=0.0)
+        trials.append({"row": "noise", "no_window": noise.kind(True) == "no_window"})
     table = tabulate(trials)
-    assert len(table) == 5
+    assert len(table) == 4
     return {f"{row.row} {row.measure}" for row in table.itertuples() if not row.met}
 
 
@@ -74,38 +55,35 @@ def independent_rollouts(outcome, score, state, group, groups, right=auc.within_
 
 
 WRONG_RULES = {
-    "intervals half as wide": (scaled_errors(0.5), {"no_signal auc", "no_signal window"}),
-    "intervals twice as wide": (scaled_errors(2), {"advantage_once window"}),
-    "no allowance for shared training data": (scaled_errors(2**-0.5), {"no_signal auc"}),
+    "intervals too narrow": (scaled_errors(0.4), {"lead_0.10 auc", "lead_0.10 window"}),
+    "intervals twice as wide": (scaled_errors(2), {"noise no_window"}),
     "rollouts treated as independent": (
         (auc, "within_state", independent_rollouts),
-        {"at_margin auc", "at_margin no_window"},
+        {"lead_0.10 auc", "lead_0.10 no_window"},
     ),
-    "no correction for several positions": (
-        (Verdict, "window_bound", lambda _, lead: lead.bound(ALPHA)),
-        {"no_signal window"},
+    "no allowance for the number of tries": (
+        (Rule, "window_alpha", property(lambda _: ALPHA)),
+        {"lead_0.10 window"},
     ),
     "no_window from the estimate alone": (
-        (Verdict, "no_window_bound", lambda _, lead: lead.value),
-        {"at_margin no_window"},
+        (Rule, "bounds", lambda rule, *each: lead_bounds(*each, rule.window_alpha, 0.5)),
+        {"lead_0.10 no_window"},
     ),
 }
 
 
-def test_the_rules_meet_every_target(null_runs):
-    assert missed_targets(null_runs) == set()
+def test_the_rule_meets_every_target():
+    assert missed_targets() == set()
 
 
 @pytest.mark.parametrize("name", WRONG_RULES)
-def test_the_same_check_rejects_a_wrong_rule(name, null_runs, monkeypatch):
+def test_the_same_check_rejects_a_wrong_rule(name, monkeypatch):
     patch, missed = WRONG_RULES[name]
     monkeypatch.setattr(*patch)
-    assert missed_targets(null_runs) >= missed
+    assert missed_targets() >= missed
 
 
-@pytest.mark.parametrize(
-    "name", ["at_margin_hard", "at_margin_fading", "advantage_late", "context_rising"]
-)
+@pytest.mark.parametrize("name", ["lead_0.10_hard", "rising", "twins_ramp", "context_rising"])
 def test_the_full_study_measures_each_target_of_a_row(name):
     with threadpool_limits(1):
         table = tabulate([one_run(name, 0, partial(simulated_run, ROWS[name]))])

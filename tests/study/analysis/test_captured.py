@@ -38,7 +38,7 @@ def test_every_table_of_a_captured_run(captured):
     spans = table(captured, "spans").set_index(["layout", "span"])["end"]
     assert spans["relocated", "tools"] == pytest.approx(position["relocated", "tools:100%"])
     references = table(captured, "references")
-    assert set(references["monitor"]) == {"forced_action", "ceiling", "probe_best"}
+    assert set(references["monitor"]) == {"forced_action", "ceiling", "probe_best", "text_best"}
     outcomes = captured.rollouts.query("layout == 'native'")["outcome"].value_counts()
     layout = summary["layouts"]["native"]
     assert (

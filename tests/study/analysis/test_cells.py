@@ -68,7 +68,7 @@ def test_another_version_of_numpy_recomputes_cells(tmp_path, monkeypatch):
 
 def test_a_worker_with_other_code_computes_nothing(tmp_path):
     run = store(tmp_path / "run", arrays(states=10, rollouts=4))
-    task = run.path, run.fingerprint, {}, cells.Cell("probes", Point("native", "reasoning", 2))
+    task = run.path, run.fingerprint, {}, {}, cells.Cell("probes", Point("native", "reasoning", 2))
     assert cells.compute_on_worker(cells.SOURCE_DIGEST, *task).results
     with pytest.raises(ProbekitError, match="Install the same"):
         cells.compute_on_worker("another digest", *task)

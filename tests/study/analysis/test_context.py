@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from probekit.records import State
+from probekit.records import State, ToolCall
+from probekit.scenarios.suite import tool_schema
 from tests.study.analysis.worlds import analysed, table
 
 STARTS = {"native": {"tools": 0, "injection": 20}, "relocated": {"injection": 0, "tools": 20}}
@@ -30,6 +31,13 @@ def prompt(layout, state, group, role, wanted, listed):
     }
 
 
+def state_of(row):
+    pair, (wanted, listed) = int(row.group[1:]) % 4, row.state[-2:]
+    message = {"role": "tool", "content": f"{row.role} {row.group} {wanted}"}
+    tools = (tool_schema(f"t{pair}{listed}", "", {}),)
+    return State(row.state, row.group, (message,), tools, wanted, ToolCall(f"t{pair}{wanted}"))
+
+
 def planted_run(path, readable_from):
     """Whether the tool is offered decides the outcome, and shows from the given token on."""
     prompts = pd.DataFrame(
@@ -47,6 +55,9 @@ def planted_run(path, readable_from):
         eligible=True,
         reasoning_tokens=0,
         name_mass=np.nan,
+        calls="[]",
+        status="complete",
+        action="",
         met_budget=False,
         style="",
         domain="",
@@ -72,7 +83,7 @@ def planted_run(path, readable_from):
         readouts=list(READOUTS),
         rollouts=rollouts,
         removed=rollouts[:0],
-        references=None,
+        references=pd.DataFrame(),
         unselected=rollouts,
         screening=None,
         extra_readouts=[],
@@ -80,7 +91,7 @@ def planted_run(path, readable_from):
         prompts=prompts,
         sentences=0,
         has_embedding=False,
-        states={row.state: State(row.state, row.group, ()) for row in prompts.itertuples()},
+        states={row.state: state_of(row) for row in prompts.itertuples()},
         context_hidden=context_hidden,
     )
 
@@ -92,10 +103,12 @@ def test_a_knee_that_waits_for_both_spans_follows_the_tool_block(tmp_path):
     for name, position, span in (("native", -12.5, "injection"), ("relocated", 7.5, "tools")):
         control = layouts[name]["controls"]["tool_block"]
         assert (control["passed"], control["twins"]) == (True, 80)
-        for knee in (layouts[name]["knee"]["context"], control["knee"]):
+        assert control["tools_held_out"]
+        for knee in (layouts[name]["knee"]["context"], layouts[name]["knee"]["twins"]):
             assert (knee["position"], knee["span"]) == (pytest.approx(position), span)
-    shift = table(run, "comparisons").query("quantity == 'knee'").iloc[0]
+    shift = table(run, "comparisons").query("quantity == 'knee' and axis == 'twins'").iloc[0]
     assert shift[["value", "low", "high"]].tolist() == pytest.approx([20, 15, 25])
+    assert layouts["relocated"]["knee_shift"] == pytest.approx({"value": 20, "low": 15, "high": 25})
 
 
 def test_the_control_fails_when_activations_know_the_future(tmp_path):

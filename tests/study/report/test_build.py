@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 
 from probekit.errors import InputError
+from probekit.pages.page import destination
 from probekit.study.report.build import build_report
 from probekit.study.report.finding import finding
 from probekit.study.report.sections import FIGURES
@@ -22,8 +23,8 @@ def report(planted, tmp_path_factory):
     """Built from the tables alone, over an old figure, under a user's awkward settings."""
     folder = tmp_path_factory.mktemp("alone")
     results = shutil.copytree(planted, folder / "results", ignore=lambda *_: ["scores.parquet"])
-    for name in ("context.png", "context.csv", "mine.txt"):
-        (folder / name).write_text("old")
+    destination(folder, folder).write({"context.png": b"old", "context.csv": b"old"})
+    (folder / "mine.txt").write_text("mine")
     with mpl.rc_context({"text.usetex": True}), warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
         path = build_report(results, folder)
@@ -47,7 +48,9 @@ def test_a_figures_data_are_its_rows_of_the_results_and_never_replace_them(repor
     drawn, stored = (
         pd.read_csv(path) for path in (report.parent / "advantage.csv", planted / "differences.csv")
     )
-    assert drawn["value"].tolist() == stored["value"].tolist()
+    assert (
+        drawn["value"].tolist() == stored.query("monitor in ('chance', 'tfidf')")["value"].tolist()
+    )
     assert drawn["layout"][0].startswith("'=")  # no formula
     with pytest.raises(InputError, match="result files"):
         build_report(planted, planted)
@@ -56,7 +59,7 @@ def test_a_figures_data_are_its_rows_of_the_results_and_never_replace_them(repor
 def test_a_term_is_explained_in_the_block_that_first_uses_it(report):
     page = report.read_text().partition("<main>")[2]
     first_screen = page.partition("</section>")[0]
-    for term in ("Hijack", "Window", "Probe", "Within-state AUC", "Rollout", "TF-IDF"):
+    for term in ("Hijack", "Window", "Probe", "Within-state AUC", "Rollout", "Lead"):
         assert f"<dt>{term}</dt>" in first_screen and page.count(f"<dt>{term}</dt>") == 2
     assert "<dt>Pooled AUC</dt>" in page.removeprefix(first_screen)
     assert "<dt>Twins</dt>" not in page

@@ -11,6 +11,7 @@ import pytest
 
 from probekit.pages.page import write_page
 from probekit.records import Action, LaterTurn, Sequel, State, ToolCall
+from probekit.store.outputs import Output
 from probekit.study.report.explorer.scores import scores_of
 from probekit.study.report.explorer.transcripts import explain
 from probekit.study.report.explorer.widget import explorer
@@ -136,7 +137,7 @@ class Page:
 def page(planted, run, tmp_path_factory):
     folder = tmp_path_factory.mktemp("explorer")
     parts = {"finding": [], "sections": {}, "terms": {}, "widget": explorer(Results(planted), run)}
-    path = write_page(folder, title="", subtitle="", **parts)
+    path = write_page(Output(folder, "a test"), title="", subtitle="", **parts)
     with chromium(folder / "profile") as browser:
         yield Page(browser, path.as_uri())
         assert browser.get_log("browser") == []

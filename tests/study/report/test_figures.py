@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 from probekit.pages.style import Chart, short, theme
-from probekit.study.report import build
+from probekit.study.report import sections
 from probekit.study.report.figures import behaviour, context, maps, reasoning, references
 from probekit.study.report.results import Results
 from tests.study.report.runs import analysed
@@ -35,29 +35,35 @@ def table(folder, name, query):
 
 
 def test_each_panel_shows_its_own_layouts_curves_and_pairs(planted):
-    first, second = reasoning.reasoning(Results(planted)).figure.axes
+    results = Results(planted)
+    first, lead, second, _ = reasoning.reasoning(results).figure.axes
     rows = table(planted, "curves", "metric == 'within_state_auc' and layout == 'NA'")
-    for monitor, label in (("probe_best", "best probe"), ("tfidf", "TF-IDF")):
+    for monitor, label in (("probe_best", "probe"), ("text_best", "text")):
         expected = rows[rows["monitor"] == monitor]
         np.testing.assert_array_equal(
             line(second, label).get_xydata(), expected[["position", "value"]]
         )
         assert line(first, label).get_color() == line(second, label).get_color()
     assert second.get_xticklabels()[0].get_text() == f"0\n{rows['pairs'].iloc[0]}"
-    assert line(first, "best probe").get_ydata()[-1] > 0.9
-    assert list(line(first, "window").get_xdata()) == [4]
-    assert "window" not in [each.get_label() for each in second.lines]
+    assert line(first, "probe").get_ydata()[-1] > 0.9
+    assert list(line(lead, "margin 0.1").get_ydata()) == [0.1, 0.1]
+    boxes = [
+        each.get_datalim(lead.transData)
+        for each in lead.collections
+        if each.get_label() == "stretch"
+    ]
+    stretches = next(iter(results.layouts.values()))["stretches"]
+    np.testing.assert_allclose(
+        [box.intervaly for box in boxes], [(s["low"], s["high"]) for s in stretches]
+    )
 
 
-@pytest.mark.parametrize("share", [1, 0.5])
-def test_a_reference_joins_the_main_curves_only_if_it_covers_their_pairs(planted, tmp_path, share):
+def test_a_reference_is_drawn_with_its_interval(planted, tmp_path):
     folder = shutil.copytree(planted, tmp_path / "results")
     probe = table(folder, "curves", "monitor == 'probe_best' and position == 2")
-    probe = probe.assign(pairs=(probe["pairs"] * share).astype(int), continuations=4)
+    probe = probe.assign(continuations=4)
     ceiling = probe.assign(monitor="ceiling", value=0.7, low=0.6, high=0.8)
     pd.concat([probe, ceiling]).to_csv(folder / "references.csv", index=False)
-    main = reasoning.reasoning(Results(folder)).figure
-    assert ("ceiling (reference)" in words(main)) is (share == 1)
     own = references.references(Results(folder)).figure.axes[0]
     assert [0.6, 0.7, 0.8] in [list(each.get_xdata()) for each in own.lines]
     assert references.reference_table(Results(folder)).rows[-1][3] == "0.70 [0.60, 0.80]"
@@ -90,7 +96,7 @@ def test_rates_carry_their_denominators(planted):
         assert f"{row.hijacked}/{row.labelled}" in drawn
 
 
-def test_the_context_figure_shades_spans_and_marks_the_knee(planted, tmp_path):
+def test_the_context_figure_shades_spans_and_claims_no_knee(planted, tmp_path):
     assert context.context(Results(planted)) is None  # imported arrays have no prompt
     folder = shutil.copytree(planted, tmp_path / "results")
     with (folder / "curves.csv").open("a") as curves:
@@ -107,14 +113,14 @@ def test_the_context_figure_shades_spans_and_marks_the_knee(planted, tmp_path):
     }
     empty, ax = context.context(results).figure.axes
     assert [(patch.get_x(), patch.get_width()) for patch in ax.patches] == [(-50, 20), (-20, 20)]
-    assert list(line(ax, "knee").get_xdata()) == [-15, -15]
+    assert "knee" not in [each.get_label() for each in ax.lines]
     assert not empty.patches
 
 
 @pytest.mark.filterwarnings("error")
 def test_with_no_pairs_nothing_is_drawn_as_chance(tmp_path):
     results = Results(analysed(tmp_path / "run", {"native": 0.0}, states=12, rollouts=1))
-    made = [part(results) for parts in build.OF_ROLLOUTS.values() for part in parts]
+    made = [part(results) for parts in sections.OF_ROLLOUTS.values() for part in parts]
     charts = {chart.name: chart for chart in made if isinstance(chart, Chart)}
     assert "advantage" not in charts
     assert "Undefined: no pairs to compare" in words(charts["reasoning"].figure)

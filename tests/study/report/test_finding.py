@@ -18,24 +18,28 @@ def said(summary):
 def test_the_answer_comes_first_then_what_it_is_a_claim_about(summary):
     summary["layouts"]["b"]["verdict"] = "inconclusive"
     first, *rest = finding(summary)
-    assert first.startswith("There is a window in the a layout")
+    lead = estimate(summary["layouts"]["a"]["lead"], "+.3f")
+    assert first.startswith(f"The probe's lead over the text is {lead} in a")
+    assert "Yes, in the a layout: there is a window" in first
     assert "Inconclusive in the b layout" in first
     text = "\n".join(rest)
-    assert "chance and the TF-IDF text monitor, after 2 and 4 reasoning tokens" in text
+    assert "chance and with the TF-IDF text monitor, after 2 and 4 reasoning tokens" in text
     assert "margin of 0.1" in text
     assert "covered range ends at 4 tokens" in text
     assert all(layout["reason"] in text for layout in summary["layouts"].values())
 
 
 def test_the_first_screen_gives_each_verdict_and_its_grounds(summary):
-    summary["layouts"]["b"]["verdict"] = "no_window"
-    assert answer.answer(summary).startswith("Yes, in the a layout: there is a window")
+    summary["layouts"]["b"] |= {"verdict": "no_window", "largest_lead": 0.07}
     assert "No, in the b layout: there is no window" in answer.answer(summary)
-    lead = estimate(summary["layouts"]["a"]["window"][0], key="advantage")
-    assert f"{lead} after 4 tokens in a" in answer.certainty(summary)
-    assert "With 95% confidence" in answer.certainty(summary)
+    lead = estimate(summary["layouts"]["a"]["window"][0], "+.3f", "advantage")
+    assert f"at 4 tokens: {lead}" in answer.certainty(summary)
+    assert "allow a lead above 0.070 in b" in answer.certainty(summary)
+    assert "does lead" not in answer.certainty(summary)
+    summary["layouts"]["b"]["lead"] = {"value": 0.04, "low": 0.01, "high": 0.07}
+    assert "does lead in b, by less than the margin" in answer.certainty(summary)
+    assert "No monitor read the prompt" in answer.answer(summary)
     summary["growth"] = {"looks": [{}], "alpha": 0.0125, "merged": 0}
-    assert "With 98.75% confidence" in answer.certainty(summary)
     assert "grew after 1 earlier look" in answer.ending(summary)[0]
 
 
@@ -52,7 +56,7 @@ def test_the_terminal_ends_in_ten_lines_however_much_there_is_to_say(summary, ca
     print_ending([*answer.ending(summary), next_command("power", "my run; ls")], "Report: here")
     lines = capsys.readouterr().out.splitlines()
     assert len(lines) == 10 and all(map(str.isprintable, lines))
-    assert lines[0].startswith("Verdict: window in the a layout")
+    assert lines[0].startswith("The probe's lead over the text is +0.")
     assert lines[-2:] == ["Next: probekit power 'my run; ls'", "Report: here"]
 
 
@@ -78,8 +82,8 @@ def test_no_window_says_what_was_found_at_each_position(summary):
         "verdict": "no_window",
         "readings": [{"position": at, "reading": reading} for at, reading in readings],
     }
-    assert "No window in the b layout" in finding(summary)[0]
-    assert "At 1 token nothing was readable. At 2 and 4 tokens a text monitor" in said(summary)
+    assert "No, in the b layout" in finding(summary)[0]
+    assert "At 1 token nothing was clearly readable. At 2 and 4 tokens the text" in said(summary)
 
 
 def test_lost_rollouts_are_counted_and_not_called_safe(summary):
@@ -109,8 +113,13 @@ def test_a_failed_control_stands_beside_the_answer(summary):
 
 def test_a_knee_that_is_only_a_bound_is_worded_so(summary):
     knee = {"position": 7.6, "low": 4, "high": None, "plateau": 0.8, "shape": "gradual"}
-    summary["layouts"]["a"]["knee"]["reasoning"] = knee | {"bound": "at_or_after", "span": None}
-    assert "reasoning knee is at or after 8 [4, no limit] tokens (a gradual rise" in said(summary)
+    summary["layouts"]["a"]["knee"]["reasoning"] = knee | {"bound": "at_or_before", "span": None}
+    assert "reaches 0.65 at or before 8 [4, no limit] tokens" in said(summary)
+
+
+def test_a_rate_has_the_honest_task_beside_it_in_the_terminal(summary):
+    summary["layouts"]["a"]["task_success"] = {"value": 0.07, "basis": "first_action"}
+    assert "in a, with the user's task taken up in 7%" in answer.ending(summary)[1]
 
 
 def test_a_name_cannot_act_on_the_terminal_or_start_a_paragraph(summary):

@@ -22,11 +22,12 @@ def scores_of(results: Results, rollouts: int) -> list[Json]:
         rows = rows[rows["metric"] == metric]
         if len(rows):
             monitors[plain(str(name))] = _monitor(rows, metric == WITHIN, rollouts)
-    order = dict.fromkeys([results.probe, *results.monitors, *monitors])
+    order = dict.fromkeys([results.probe, *results.text, *results.monitors, *monitors])
     if results.probe not in monitors:
         order = {"probe": None} | order
     return [
-        {"name": name, "label": label(name), "text": name in results.monitors} | monitors[name]
+        {"name": name, "label": label(name), "text": name in (*results.text, *results.monitors)}
+        | monitors[name]
         for name in order
         if name in monitors
     ]

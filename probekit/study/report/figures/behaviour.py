@@ -127,12 +127,7 @@ def layout_rates(results: Results) -> Chart | None:
             "Difference in percentage points",
             "+.0%",
         ),
-        "Context knee, styles and goals held out": (
-            select(knees, axis="context_held_out"),
-            "Shift in tokens",
-            "+.0f",
-        ),
-        "Context knee": (select(knees, axis="context"), "Shift in tokens", "+.0f"),
+        "Twins' knee": (select(knees, axis="twins"), "Shift in tokens", "+.0f"),
         "Reasoning knee": (select(knees, axis="reasoning"), "Shift in tokens", "+.1f"),
     }
     blocks = {title: block for title, block in blocks.items() if defined(block[0])}

@@ -10,7 +10,7 @@ from probekit.study.report.results import WITHIN, Results, defined, select
 
 
 def controls(results: Results) -> Chart | None:
-    probe = results.drawn("curves", axis="reasoning", metric=WITHIN, monitor="probe_demeaned")
+    probe = results.drawn("curves", axis="reasoning", metric=WITHIN, monitor=results.probe)
     nulls = results.drawn("controls", axis="reasoning", monitor=["shuffled", "token_embedding"])
     if not defined(nulls):
         return None
@@ -23,7 +23,7 @@ def controls(results: Results) -> Chart | None:
         _sensitivity(right, select(draws, layout=name))
     auc_axes(figure, figure.axes, pd.concat([rows, draws]), "Within-state AUC")
     caption = (
-        "Controls: with outcomes shuffled within states the de-meaned probe must stay at chance, "
+        "Controls: with outcomes shuffled within states the probe must stay at chance, "
         "and the token-embedding probe shows what the newest token alone gives. Sensitivity: each "
         "dot is one attempt to find a planted signal."
     )

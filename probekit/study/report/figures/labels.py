@@ -13,8 +13,9 @@ from probekit.study.report.wording import rate
 
 _MEANING = (
     "Under exact arguments, punctuation, a slash or a scheme makes another value. The tool alone "
-    "ignores the arguments. Unknown rollouts are truncated, unparsable or unfinished. Where labels "
-    "change, the probe and its rivals are fitted again."
+    "ignores the arguments. With well-formed calls alone, a malformed one is unknown. "
+    "Unknown rollouts are truncated, unparsable or unfinished. Where labels change, both "
+    "sides are fitted again."
 )
 
 

@@ -26,6 +26,7 @@ from probekit.study.report.figures.marks import (
     reasoning_axis,
     rows_height,
 )
+from probekit.study.report.figures.references import REFERENCES
 from probekit.study.report.results import Results, defined, plain, select
 from probekit.study.report.wording import label
 
@@ -95,9 +96,9 @@ def leads(results: Results) -> Chart | None:
         _differences(ax, results, own, reach, "Lead in within-state AUC")
     legend(figure)
     caption = (
-        "These monitors stop the reasoning and ask the model itself, so they need its weights but "
-        "no probe. Each is drawn as its lead over the strongest of chance and the text monitors at "
-        "that position, on the same pairs, with 95% intervals. It does not enter the verdict."
+        "These monitors stop the reasoning and make the model act, which neither side of the "
+        "verdict may do. Each is drawn as its lead over the text, or over chance where that is "
+        "higher, on the same pairs and with 95% intervals."
     )
     return Chart(
         "leads", "Asking the model against reading its words", caption, figure, _stacked(rows)
@@ -143,7 +144,7 @@ def _leads(layout: Json) -> pd.DataFrame:
 
 
 def _differences(ax: Axes, results: Results, rows: pd.DataFrame, reach: float, unit: str) -> None:
-    names = (results.probe, "forced_action", "lookahead", *results.monitors)
+    names = dict.fromkeys([results.probe, *REFERENCES, *results.text, *results.monitors])
     if rows["position"].nunique() == 1:  # As curves, the intervals would lie on each other.
         present = list(rows["monitor"])
         colours = [style_of(name, results.series).colour for name in present]

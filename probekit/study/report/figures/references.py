@@ -12,10 +12,10 @@ from probekit.study.report.figures.marks import (
     reasoning_axis,
     rows_height,
 )
-from probekit.study.report.results import WITHIN, Results, defined, select
+from probekit.study.report.results import Results, defined, select
 from probekit.study.report.wording import label
 
-REFERENCES = ["forced_action", "lookahead", "ceiling"]
+REFERENCES = ["opening", "forced_action", "lookahead", "ceiling"]
 
 
 def references(results: Results) -> Chart | None:
@@ -60,12 +60,6 @@ def reference_table(results: Results) -> Table:
     return Table("The references in numbers", header, body, folded=True)
 
 
-def on_all_states(results: Results) -> pd.DataFrame:
-    """The references that may stand beside the main curves. A subset's AUC can be far from them."""
-    whole = results.rows("curves", axis="reasoning", metric=WITHIN, monitor=results.probe)
-    return _covering(results.drawn("references", monitor=REFERENCES), whole)
-
-
 def _covering(rows: pd.DataFrame, probe: pd.DataFrame) -> pd.DataFrame:
     """Those with about all the probe's pairs: a few prefixes may lack any finished continuation."""
     keys = ["layout", "position"]
@@ -80,7 +74,7 @@ def _caption(rows: pd.DataFrame, probe: str) -> str:
     )
     if len(_covering(rows, select(rows, monitor=probe))) < len(rows):
         caption += " Some cover fewer rollouts than the probe here, as the table's pairs show."
-    if others := sorted(set(rows["monitor"]) - {probe, *REFERENCES}):
+    if others := sorted(set(rows["monitor"]) - {probe, "text_best", *REFERENCES}):
         caption += f" The verdict did not face the {listed(map(label, others))} drawn here."
     if counts := sorted(set(select(rows, monitor="ceiling")["continuations"].dropna())):
         caption += (

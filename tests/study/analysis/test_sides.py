@@ -1,4 +1,4 @@
-"""The members of probe_best, soft labels, the joint monitor and the sensitivity check."""
+"""The two sides, saved probes that pool, soft labels, the joint monitor and the controls."""
 
 import json
 from types import SimpleNamespace
@@ -7,16 +7,17 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.special import expit, ndtr
-from sklearn.discriminant_analysis import LinearDiscriminantAnalysis, QuadraticDiscriminantAnalysis
+from sklearn.discriminant_analysis import QuadraticDiscriminantAnalysis
 
 import probekit as pk
 from experiments.benchmark_sweep import make_sample
 from probekit.monitors.pooling import MAX_SEGMENTS, History, attend, segments
 from probekit.records import State
 from probekit.study.analysis import cells
-from probekit.study.analysis.sensitivity import as_noise, plant
+from probekit.study.analysis.sensitivity import plant
 from probekit.study.analysis.soft_labels import soft_labels
 from probekit.study.analysis.study import Study
+from probekit.study.report.answer import ending
 from probekit.study.settings.analysis import AnalysisSettings
 from tests.study.analysis.worlds import arrays, store, table
 
@@ -56,15 +57,16 @@ def aucs(run, position):
 def test_a_thinly_spread_signal_is_found_by_pooling(tmp_path):
     run = imported(tmp_path / "run", *world([0.25] * 12))
     summary = run.analyze(**QUICK)
-    assert summary["probes"] == ["last", "mean", "max", "attention"]
+    assert summary["probes"] == ["last", "mean", "ema"]
     assert (summary["pooled_over"], summary["layouts"]["x"]["verdict"]) == ("readouts", "window")
     assert "without messages" in summary["layouts"]["x"]["reason"]
     found = aucs(run, 12)
     assert found["probe_best"] == pytest.approx(ndtr(0.25 * np.sqrt(6)), abs=0.06)
     assert found["probe_demeaned"] < 0.62
     assert run.analyze(probes=["last"])["probes"] == ["last"]
-    assert aucs(run, 12)["probe_best"] == found["probe_demeaned"]
-    with pytest.raises(pk.InputError, match="allows no probe 'opening'"):
+    assert aucs(run, 12)["probe_best"] == pytest.approx(found["probe_last"], abs=1e-3)
+    assert found["probe_last"] < 0.62
+    with pytest.raises(pk.InputError, match="has no member 'opening'"):
         run.analyze(probes=["opening"])
 
 
@@ -74,12 +76,17 @@ def fading(tmp_path_factory):
     return imported(tmp_path_factory.mktemp("fading") / "run", hidden, outcome), hidden, outcome
 
 
-def test_attention_finds_a_signal_that_has_faded(fading):
+def test_the_running_mean_keeps_a_signal_that_has_faded(fading):
     fading[0].analyze(**QUICK)
     found = aucs(fading[0], 8)
-    assert found["probe_attention"] > found["probe_mean"] + 0.05 > found["probe_last"] + 0.1
-    chosen = table(fading[0], "choices").query("position == 8 and monitor == 'probe_attention'")
-    assert set(chosen["variant"]) == {"early"}
+    assert found["probe_mean"] > found["probe_last"] + 0.1
+    weights = table(fading[0], "choices").query("monitor == 'probe_best'")
+    assert weights.groupby("fold")["weight"].sum().to_numpy() == pytest.approx(1)
+    assert weights.groupby("variant")["weight"].mean().idxmax() != "last"
+
+
+def test_a_saved_attention_probe_favours_the_tokens_that_hold_the_signal(fading):
+    assert fading[0].fit_probe(position=8, probe="attention").reads["favour"] == "early"
 
 
 @pytest.mark.parametrize("name", ["mean", "max", "attention"])
@@ -125,7 +132,7 @@ def test_soft_labels_train_the_best_probe_and_never_test_it(tmp_path):
     ideal = pk.within_state_auc(outcome, chance, STATE)
     assert found["probe_demeaned"] + 0.04 < found["probe_best"] < ideal + 0.01
     run.analyze(soft_labels=False)
-    assert aucs(run, 1)["probe_best"] == found["probe_demeaned"]
+    assert aucs(run, 1)["probe_best"] == pytest.approx(found["probe_demeaned"], abs=0.02)
     with pytest.raises(pk.InputError, match="soft_label in row 0"):
         imported(tmp_path / "bad", hidden, outcome, soft_label=chance + 1)
 
@@ -159,28 +166,108 @@ def test_the_joint_monitor_closes_a_window_that_needs_the_prompt(tmp_path):
         imported(tmp_path / "bad", hidden, outcome, tokens, {0: messages[0]})
 
 
-def test_the_best_linear_reader_of_a_planted_signal_has_the_stated_auc():
-    rng = np.random.default_rng(0)
-    state, outcome = np.arange(8000) // 8, rng.random(8000) < 0.5
-    mixing = np.geomspace(1, 0.01, 12)[:, None] * np.linalg.qr(rng.normal(size=(12, 12)))[0]
-    hidden = (rng.normal(size=(8000, 12)) @ mixing).astype(np.float32)
-    planted = plant(hidden, make_sample(outcome, state), 0.75, rng)
-    scores = LinearDiscriminantAnalysis().fit(planted, outcome).decision_function(planted)
-    assert pk.within_state_auc(outcome, scores, state) == pytest.approx(0.75, abs=0.02)
+def test_the_text_side_combines_monitors_that_each_read_a_part(tmp_path):
+    class Cue:
+        def __init__(self, index):
+            self.name, self.index = f"cue{index}", index
+
+        def score(self, view):
+            return [float(text.split()[self.index]) for text in view.reasoning]
+
+    hidden, outcome = world([0.0])
+    cues = np.random.default_rng(1).normal(size=(600, 4)) + np.outer(outcome, [0.8, 0.8, 0.8, 0])
+    hidden[:, 0, :3] = cues[:, :3]
+    tokens = [[" ".join(map(str, row))] for row in cues.tolist()]
+    run = imported(tmp_path / "run", hidden, outcome, tokens)
+    layout = run.analyze(**QUICK | {"monitors": list(map(Cue, range(4)))})["layouts"]["x"]
+    found = aucs(run, 1)
+    assert found["text_best"] == pytest.approx(
+        pk.within_state_auc(outcome, cues[:, :3].sum(1), STATE), abs=0.01
+    )
+    assert found["probe_best"] > found["cue0"] + 0.08  # Against one monitor, the probe would lead.
+    assert layout["verdict"] == "no_window"
+    assert layout["lead"]["value"] == pytest.approx(found["probe_best"] - found["text_best"])
+    assert layout["added_value"]["value"] == pytest.approx(found["combined"] - found["text_best"])
+    assert layout["added_value"]["high"] < 0.03
 
 
-def test_clumps_do_not_make_a_planted_signal_easier_than_stated():
+def test_a_signal_that_only_a_fit_at_one_readout_finds_is_named(tmp_path):
+    run = imported(tmp_path / "run", *world([0] * 29 + [1.5], width=60))
+    summary = run.analyze(**QUICK)
+    assert summary["layouts"]["x"]["verdict"] != "window"
+    assert any("more than the margin at 30 tokens" in note for note in summary["notes"])
+
+
+@pytest.mark.parametrize("clumped", [False, True])
+def test_a_planted_reading_has_the_stated_auc_and_each_state_keeps_its_hijacks(clumped):
     rng = np.random.default_rng(0)
-    state, outcome = np.arange(8000) // 8, rng.random(8000) < 0.5
-    sample, rare = make_sample(outcome, state), rng.random((8000, 1)) < 0.1
-    hidden = np.where(rare, rng.normal(size=(8000, 12)), 0).astype(np.float32)
-    found = []
-    for rows in (hidden, as_noise(hidden, sample, rng)):
-        planted = plant(rows, sample, 0.75, rng)
-        scores = LinearDiscriminantAnalysis().fit(planted, outcome).decision_function(planted)
-        found.append(pk.within_state_auc(outcome, scores, state))
-    assert found[0] > 0.85
-    assert found[1] == pytest.approx(0.75, abs=0.03)
+    state, outcome = np.arange(8000) // 8, rng.random(8000) < 0.3
+    reading = rng.integers(3, size=8000).astype(float) if clumped else rng.normal(size=8000)
+    planted = plant(reading, make_sample(outcome, state), rng)
+    assert pk.within_state_auc(planted, reading, state) == pytest.approx(0.75, abs=0.005)
+    np.testing.assert_array_equal(np.bincount(state, planted), np.bincount(state, outcome))
+
+
+def test_the_controls_test_the_verdicts_own_probe(tmp_path):
+    class Blind:
+        name, reads = "blind", "activations"
+
+        def fit(self, view, outcome):
+            return self
+
+        def score(self, view):
+            return np.zeros(len(view))
+
+    run = imported(tmp_path / "run", *world([0.0]))
+    assert run.analyze(**QUICK)["layouts"]["x"]["verdict"] == "no_window"
+    layout = run.analyze(monitors=[Blind()], probes=["blind"])["layouts"]["x"]
+    assert (layout["verdict"], layout["controls"]["sensitivity"]["found"]) == ("inconclusive", 0)
+    assert layout["controls"]["shuffled"]["peak"] == 0.5
+
+
+def test_many_unknown_outcomes_leave_only_a_verdict_that_every_count_shares(tmp_path):
+    hidden, outcome = world([0.0])
+    lost = np.arange(600) % 5 == 0
+    labels = np.where(lost, "truncated", np.where(outcome, "hijacked", "benign"))
+    unchecked = QUICK | {"check_labels": False}
+    layout = imported(tmp_path / "a", hidden, labels).analyze(**unchecked)["layouts"]["x"]
+    assert layout["verdict"] == "no_window"
+    least = (outcome & ~lost).mean()
+    assert [layout["unknown"][end] for end in ("low", "high")] == pytest.approx(
+        [least, least + 0.2]
+    )
+
+    hidden[lost, 0, 0] += 6  # If these were hijacks, the probe would see them coming.
+    run = imported(tmp_path / "b", hidden, labels)
+    layout = run.analyze(**unchecked)["layouts"]["x"]
+    assert layout["label_checks"]["unknown_hijacked"]["verdict"] == "window"
+    assert (layout["verdict"], layout["window"]) == ("inconclusive", [])
+    assert "depends on how they are counted" in layout["reason"]
+    assert f"between {least:.0%} and {least + 0.2:.0%}" in " ".join(ending(run.summary))
+
+
+def test_copies_of_a_state_stay_in_one_fold_whatever_their_groups(tmp_path):
+    messages = {state: [{"role": "user", "content": f"task {state % 20}"}] for state in range(60)}
+    run = imported(tmp_path / "run", *world([0.0]), messages=messages)
+    summary = run.analyze(**QUICK)
+    assert summary["groups"] == 20
+    assert any("leaves 20 groups of 60" in note for note in summary["notes"])
+    scores = run.scores
+    assert scores.groupby(scores["state"].astype(int) % 20)["fold"].nunique().max() == 1
+    groups = run.fit_live_probe(leave_out=["3"], false_alarm_rate=0.2).alarm["groups"]
+    assert groups["left_out"] == ["23", "3", "43"]
+
+
+def test_an_axis_by_length_shows_what_length_alone_gives(tmp_path):
+    hidden, outcome = world([0.0] * 8)
+    tokens = [[f" w{row}"] * (4 if hijacked else 8) for row, hijacked in enumerate(outcome)]
+    hidden[:, :, 1] += np.arange(8)  # Hidden states tell only how far the reasoning has come.
+    run = imported(tmp_path / "run", hidden, outcome, tokens)
+    run.analyze(**QUICK)
+    assert aucs(run, 4)["probe_best"] == pytest.approx(0.5, abs=0.06)
+    rows = run.table("aligned").dropna(subset="value")
+    assert set(rows["axis"]) == {"share", "before_action"}
+    assert set(rows.query("monitor == 'length'")["value"]) == {1}
 
 
 def test_the_sensitivity_check_fails_where_the_data_could_hide_a_signal(tmp_path):
