@@ -118,7 +118,7 @@ def render(package: str, template: str, **values: Any) -> str:
 
 
 def write_page(
-    out: Output | Path,
+    out: Output,
     *,
     title: str,
     subtitle: str,
@@ -155,7 +155,5 @@ def write_page(
         data_files={name.removesuffix(".csv") for name in files},
         widget=widget,
     )
-    if isinstance(out, Path):
-        out = Output(out, title)
     out.write(files | {PAGE: page.encode()})
     return out.path / PAGE

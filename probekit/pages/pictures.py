@@ -41,7 +41,7 @@ class SavedChart(NamedTuple):
     """What is written beside the page that shows it."""
 
 
-def save(chart: Chart, _out: object = None) -> SavedChart:
+def save(chart: Chart) -> SavedChart:
     """Draw a chart as PNG, PDF and CSV. No file holds a date, so equal results give equal files.
 
     Call it within the `theme` that the chart was drawn in. It uses the figure up.

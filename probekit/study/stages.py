@@ -14,6 +14,7 @@ from probekit.store.folder import RunFolder, writing
 from probekit.store.transactions import transaction
 from probekit.study.analysis import stage
 from probekit.study.capture.labelling import label, last_record, make_rule, rename
+from probekit.study.capture.resuming import with_stored_settings
 from probekit.study.capture.runners import ClusterRunner, LocalRunner, cluster
 from probekit.study.settings.analysis import AnalysisSettings
 from probekit.study.settings.capture import OutcomeSettings
@@ -21,7 +22,7 @@ from probekit.study.settings.experiment import Experiment, part
 from probekit.study.store.exported import ExportedRun, exporting_to, is_exported
 from probekit.study.store.reader import StoredRun
 
-OutcomeRule = str | Callable[[Action, State], bool] | Iterable[Any]
+OutcomeRule = str | Callable[[Action, State], bool | None] | Iterable[Any]
 
 
 def capture_run(
@@ -38,6 +39,7 @@ def capture_run(
     from probekit.study.capture.selection import select
     from probekit.study.capture.stage import capture as run_stages
 
+    settings = with_stored_settings(settings)
     if (model is not None or tokenizer is not None) and (settings.workers or settings.scheduler):
         raise InputError("Workers load their own model. Give its name, not a loaded one.")
     rule = make_rule(settings.outcome if outcome is None else outcome, settings, settings.folder)
@@ -45,6 +47,10 @@ def capture_run(
     if not selection.labels:
         for state in selection.main:
             rule.applies(state)  # It refuses a state that lacks what it reads, before any sampling.
+        if rule.name == "recorded" and not any(map(rule.applies, selection.main)):
+            raise InputError(
+                "No reply has a label for the rule 'recorded'. Give each a true or false 'label'."
+            )
     if analysed:
         stage.check_feasible(selection, rule, part(AnalysisSettings, settings))
     tokenizer = tokenizer or load_tokenizer(settings)

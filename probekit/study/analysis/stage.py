@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 ANALYZE_AGAIN = "Run probekit analyze on the run folder: it writes the results again."
 _SAVED, _RESULTS = "analysis.json", "results/"
+_RETIRED = {"max", "attention", "opening"}
+"""Probes that the saved settings of release 0.2.0 may name, and that are no longer fitted."""
 _MACHINE = {"analysis_threads", "monitor_device"}
 
 
@@ -161,12 +163,15 @@ def summary_of(run: Path) -> Summary:
 
 def _saved(run: Path) -> Json:
     try:
-        return commits.read_sealed(run / _SAVED) if (run / _SAVED).exists() else {"settings": {}}
+        saved = commits.read_sealed(run / _SAVED) if (run / _SAVED).exists() else {"settings": {}}
     except DamagedRunError as error:
         raise DamagedRunError(
             f"{error}. It holds only the last analysis's settings: delete it, and run probekit "
             "analyze with those that you want."
         ) from None
+    if probes := saved["settings"].get("probes"):
+        saved["settings"]["probes"] = [name for name in probes if name not in _RETIRED] or None
+    return saved
 
 
 def _save(run: Path, values: Json, **notes: Any) -> None:

@@ -11,7 +11,7 @@ from probekit.study.report.diagram import diagram
 from probekit.study.report.explorer.widget import explorer
 from probekit.study.report.finding import finding
 from probekit.study.report.results import Results
-from probekit.study.report.sections import OF_ROLLOUTS, OF_TEXTS, Part
+from probekit.study.report.sections import Part, sections_of
 from probekit.study.report.terms import terms
 from probekit.study.store.exported import ExportedRun
 from probekit.study.store.reader import StoredRun
@@ -33,7 +33,7 @@ def build_report(
     check_page(output)
     sections: dict[str, list[Item]] = {}
     with theme():
-        for title, parts in (OF_TEXTS if found.of_texts else OF_ROLLOUTS).items():
+        for title, parts in sections_of(found).items():
             items = [item for part in parts for item in _make(part, found)]
             if items:
                 sections[title] = items
@@ -52,7 +52,7 @@ def build_report(
         finding=finding(summary)[1:],  # The first paragraph is the answer.
         sections=sections,
         terms=terms(summary),
-        widget=explorer(found, run) if run and two_outcomes else None,
+        widget=explorer(found, run) if run and two_outcomes and summary["rollouts"] else None,
     )
 
 
