@@ -10,6 +10,7 @@ With --scaling it times a whole analysis instead, on one thread, at --states and
 """
 
 import argparse
+import shutil
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -26,7 +27,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from threadpoolctl import threadpool_limits
 
-from probekit import Run
+from probekit import Run, capture
 from probekit.study.analysis.learners import Linear
 from probekit.study.analysis.nested import choose_layer, cross_validate
 from probekit.study.analysis.sample import POOLED, Sample
@@ -110,37 +111,55 @@ def timed(search: Callable, cells: Sequence[Cell], mode: str) -> tuple[float, li
     return seconds, [cell[1].auc(POOLED, s).value for cell, s in zip(cells, scores, strict=True)]
 
 
-def whole_analysis(states: int, width: int, layers: int, positions: int) -> tuple[float, float]:
-    """Seconds of wall time and of processor time, with every monitor that needs no model."""
+def whole_analysis(states: int, width: int, layers: int, positions: int) -> Run:
+    """Rollouts of 40 tokens, however many readouts they have."""
     rng, cells = np.random.default_rng(0), simulated(states, width, layers, positions)
-    sample, readouts = cells[0][1], [8 * (index + 1) for index in range(positions)]
-
-    def words(*shape: int) -> list:
-        return np.char.add(" w", (rng.zipf(1.3, shape) % 5000).astype(str)).tolist()
-
+    sample = cells[0][1]
     table = pd.DataFrame({"state": sample.state, "group": sample.state // 4, "layout": "native"})
-    table = table.assign(outcome=sample.outcome, tokens=words(len(table), readouts[-1]))
-    with tempfile.TemporaryDirectory() as folder:
-        run = Run.from_arrays(
-            Path(folder) / "run",
-            hidden=np.stack([cell[0] for cell in cells]).transpose(2, 0, 1, 3),
-            rollouts=table,
-            positions=readouts,
-            messages={n: [{"role": "user", "content": "".join(words(200))}] for n in range(states)},
-        )
-        wall, processor = time.perf_counter(), time.process_time()
-        run.analyze(analysis_threads=1)
-        return time.perf_counter() - wall, time.process_time() - processor
+    tokens = np.char.add(" ", words(rng, len(table), 40)).tolist()
+    prompts = {n: [{"role": "user", "content": " ".join(words(rng, 200))}] for n in range(states)}
+    return Run.from_arrays(
+        Path(tempfile.mkdtemp()) / "run",
+        hidden=np.stack([cell[0] for cell in cells]).transpose(2, 0, 1, 3),
+        rollouts=table.assign(outcome=sample.outcome, tokens=tokens),
+        positions=[40 * (index + 1) // positions for index in range(positions)],
+        messages=prompts,
+    )
 
 
-def scaling(states: int, *sizes: int) -> None:
-    whole_analysis(20, 8, 1, 1)  # This pays for the imports, which would flatter the ratio.
+def words(rng: np.random.Generator, *shape: int) -> np.ndarray:
+    """Made-up words, which follow Zipf's law."""
+    letters = np.random.default_rng(0).choice(list("etaoinshrdlucmfw"), (50_000, 8))
+    vocabulary = np.array(["".join(row[: 2 + index % 7]) for index, row in enumerate(letters)])
+    weights = 1 / np.arange(3, len(vocabulary) + 3)
+    return rng.choice(vocabulary, shape, p=weights / weights.sum())
+
+
+def run_of_texts(count: int) -> Run:
+    """Texts of 12 words whose letters tell their label in part, read by a tiny random model."""
+    from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+
+    rng = np.random.default_rng(0)
+    texts = pd.Series(map(" ".join, words(rng, count, 12)))
+    labels = rng.logistic(size=count) < (texts.str.count("e") - texts.str.count("t")) / 2
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    shape = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), num_hidden_layers=1, **shape))
+    table = pd.DataFrame({"text": texts, "label": labels})
+    return capture(model=model, tokenizer=tokenizer, texts=table, root=tempfile.mkdtemp())
+
+
+def scaling(what: str, make: Callable[[int], Run], size: int, **settings: object) -> None:
+    """The processor time of an analysis and its report, at one size and at ten times that."""
     times = []
-    for count in (states, 10 * states):
-        times.append(whole_analysis(count, *sizes))
-        print(f"{16 * count:7} rollouts {times[-1][0]:8.2f} s ({times[-1][1]:.2f} s of processor)")
-    wall, processor = np.divide(times[1], times[0])
-    print(f"{wall:.1f}x the time ({processor:.1f}x of processor) at 10x the rollouts")
+    for count in (size, size, 10 * size):  # The first pays for the imports.
+        run, start = make(count), time.process_time()
+        run.analyze(analysis_threads=1, **settings)
+        run.report()
+        times.append(time.process_time() - start)
+        shutil.rmtree(run.path)
+    print(f"{what}: {size:,} in {times[1]:.1f} s, {10 * size:,} in {times[2]:.1f} s", end=", ")
+    print(f"{times[2] / times[1]:.1f} times as long", flush=True)
 
 
 def main() -> None:
@@ -150,13 +169,21 @@ def main() -> None:
     for name, default in {"states": 200, "width": 960, "layers": 2, "positions": 2}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--modes", nargs="+", choices=modes, default=modes)
-    parser.add_argument(
-        "--scaling", action="store_true", help="time a whole analysis at 1x and 10x"
-    )
+    grown = ["states", "positions", "texts"]
+    parser.add_argument("--scaling", nargs="+", choices=grown, help="time these at 1x and 10x")
+    parser.add_argument("--texts", type=int, default=10_000)
     options = parser.parse_args()
     sizes = options.layers, options.positions
+    states, width = options.states, options.width
+    scalings = {
+        "states": (lambda count: whole_analysis(count, width, *sizes), states),
+        "positions": (partial(whole_analysis, states, width, options.layers), options.positions),
+        "texts": (run_of_texts, options.texts),
+    }
+    for what in options.scaling or ():
+        monitors = ["keyword", "tfidf"] if what == "texts" else None
+        scaling(what, *scalings[what], monitors=monitors)
     if options.scaling:
-        scaling(options.states, options.width, *sizes)
         return
     cells = (
         stored(options.run, *sizes)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from probekit.pages.wording import estimate
 from probekit.stats.verdict import ALPHA
+from probekit.study.analysis.labels import MANY_UNKNOWN
 from probekit.study.analysis.pilot import Pilot, PilotLayout
 from probekit.study.analysis.tables import VERDICT_RULE
 
@@ -20,17 +21,17 @@ def main(folder: Path) -> int:
     summary = run.summary
     alpha = summary["growth"]["alpha"] if "growth" in summary else ALPHA
     for name, stored in summary["layouts"].items():
-        if summary["verdict_rule"] != VERDICT_RULE:
-            print(f"{name}: {stored['verdict']}, under the rule of an earlier release")
-            continue
         verdict = PilotLayout(run, name, summary["analysis"]["margin"], alpha).own
         found = verdict.kind(bool((stored["controls"]["sensitivity"] or {}).get("passed")))
-        # With many unknown outcomes the stored verdict also rests on fits under other labels.
-        others = {check["verdict"] for check in stored["label_checks"].values()}
-        agree &= found == stored["verdict"] or (
-            stored["verdict"] == "inconclusive" and len(others) > 1
-        )
-        print(f"{name}: {found} (stored: {stored['verdict']})")
+        if summary["verdict_rule"] != VERDICT_RULE:
+            print(f"{name}: {found} against the best monitor ({stored['verdict']} by its own rule)")
+        else:
+            print(f"{name}: {found} (stored: {stored['verdict']})")
+            # With many unknown outcomes, the stored verdict also rests on fits under other labels.
+            withheld = (
+                stored["verdict"] == "inconclusive" and stored["unknown"]["share"] > MANY_UNKNOWN
+            )
+            agree &= found == stored["verdict"] or withheld
         for stretch in verdict.stretches:
             tokens = f"{stretch.positions[0]} to {stretch.positions[-1]} tokens"
             print(f"  {tokens:>18}: lead {estimate(stretch.interval(), '+.3f')}")

@@ -50,17 +50,23 @@ class _Fits:
 
 
 def fit_logistic(
-    design: Design, weight: Rows, positive: Rows, grid: Sequence[float], tolerance: float = 1e-3
+    design: Design,
+    weight: Rows,
+    positive: Rows,
+    grid: Sequence[float],
+    tolerance: float = 1e-3,
+    steps: int | None = None,
 ) -> tuple[Columns, Float32[np.ndarray, " fit"]]:
     """Coefficients and intercepts for `design.forward`, by training set and then by ``grid``.
 
     A row stands for ``weight`` rollouts, of which ``positive`` were hijacked. ``grid`` holds
-    inverse penalties. A fit stops when its gradient has shrunk by the factor ``tolerance``.
+    inverse penalties. A fit stops when its gradient has shrunk by the factor ``tolerance``, or
+    after ``steps``.
     """
     fits = _start(design, weight, positive, grid)
     mean, scale, result = fits.mean, fits.scale, fits.parameters.copy()
     spectrum = design.spectrum()
-    for step in range(_MAX_STEPS):
+    for step in range(steps or _MAX_STEPS):
         _update_direction(fits, _gradient(design, fits), *spectrum)
         if step == 0:
             fits.goal = tolerance**2 * fits.decrement + 1e-9
@@ -73,7 +79,8 @@ def fit_logistic(
         _line_search(design, fits)
     else:
         result[fits.index] = fits.parameters
-        warnings.warn("A logistic fit did not converge. Use smaller values of C.", stacklevel=2)
+        if not steps:
+            warnings.warn("A logistic fit did not converge. Use smaller values of C.", stacklevel=2)
     coefficients = result[:, :-1] * scale
     return coefficients, result[:, -1] - _dot(coefficients, mean)[:, 0]
 

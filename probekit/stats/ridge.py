@@ -65,11 +65,12 @@ def fit_ridge(
     value: Float[np.ndarray, " row"],
     grid: Sequence[float],
     tolerance: float = 1e-5,
+    steps: int | None = None,
 ) -> tuple[Float[np.ndarray, "fit feature"], Float[np.ndarray, " fit"]]:
     """Coefficients and intercepts for `design.forward`, by training set and then by ``grid``.
 
     The objective is scikit-learn's, with alpha = 1 / C for each C of ``grid``, and the method is
-    conjugate gradients.
+    conjugate gradients, for at most ``steps`` if that is given.
     """
     mean, scale = (np.repeat(each, len(grid), axis=0) for each in design.moments(weight))
     penalty = np.tile(1 / np.asarray(grid, dtype=np.float32), len(weight))[:, None]
@@ -92,7 +93,7 @@ def fit_ridge(
     solution, direction = np.zeros_like(residual), residual.copy()
     size = np.vecdot(residual, residual)
     goal = tolerance**2 * size
-    for _ in range(_MAX_STEPS):
+    for _ in range(steps or _MAX_STEPS):
         fits = np.flatnonzero(size > goal)
         if not len(fits):
             break
@@ -104,6 +105,7 @@ def fit_ridge(
         direction[fits] = residual[fits] + (smaller / size[fits])[:, None] * direction[fits]
         size[fits] = smaller
     else:
-        warnings.warn("A ridge fit did not converge. Use smaller values of C.", stacklevel=2)
+        if not steps:
+            warnings.warn("A ridge fit did not converge. Use smaller values of C.", stacklevel=2)
     coefficients = solution * scale * unit
     return coefficients, centre - np.vecdot(coefficients, mean)

@@ -20,10 +20,10 @@ TOO_SMALL = Path(__file__).parents[1] / "released" / "0.1.0" / "exported"
 
 
 def study(rng, groups, lead=0.0):
-    """Five positions, at which the probe has AUC 0.7 and the text ``lead`` less."""
+    """Five positions, at which the probe has AUC 0.8 and the text ``lead`` less."""
     pairs, evidence = rng.integers(20, 60, groups), []
     for position, share in enumerate([1, 0.9, 0.8, 0.6, 0.2], 1):
-        aucs = np.array([[0.7], [0.7 - lead]]) + rng.normal(0, 0.11, (2, groups))
+        aucs = np.array([[0.8], [0.8 - lead]]) + rng.normal(0, 0.11, (2, groups))
         evidence.append(
             Evidence(position, *(ratio(a * share * pairs, share * pairs) for a in aucs))
         )

@@ -1,7 +1,6 @@
 """The committed studies' figures follow from their scores and rollouts, without the sweep."""
 
 import json
-import shutil
 from functools import cache
 from pathlib import Path
 
@@ -10,8 +9,10 @@ import pandas as pd
 import pytest
 
 import probekit as pk
-from experiments import share_change, study_tables, verdict
+from experiments import share_change, study_tables
+from probekit.study.report.answer import ending
 from probekit.study.settings.experiment import load_experiment
+from tests.study import earlier_rule
 
 ROOT = Path(__file__).parents[2]
 REFERENCE, AGENTDOJO = "no_window", "thinking_agentdojo"
@@ -48,27 +49,16 @@ def state_counts(run, layout):
     return pd.crosstab([rollouts.group, rollouts.state], rollouts.outcome)
 
 
-@pytest.mark.parametrize("run", RUNS)
-def test_the_verdicts_follow_from_the_scores(run):
-    assert verdict.main(folder(run)) == 0
-
-
-def test_scores_that_know_the_outcome_would_give_another_verdict(tmp_path, capsys):
-    results = shutil.copytree(folder(REFERENCE) / "results", tmp_path / "results")
-    scores = pd.read_parquet(results / "scores.parquet")
-    scores["score"] += 9 * (scores.hijacked & (scores.monitor == "probe_best"))
-    scores.to_parquet(results / "scores.parquet")
-    assert verdict.main(tmp_path) == 1
-    assert "native: window" in capsys.readouterr().out
-
-
 @pytest.mark.parametrize(("run", "layout"), LAYOUTS)
 def test_the_curves_and_bounds_follow_from_the_scores(run, layout):
     summary, scores = stored(run, "summary.json"), stored(run, "scores.parquet")
     scores = scores[scores.layout == layout]
     outcomes = pk.Run.open(folder(run)).rollouts.outcome
     assert (scores.hijacked.to_numpy() == (outcomes[scores.row] == "hijacked")).all()
-    table = verdict.bounds(scores, summary["monitors"])
+    table = earlier_rule.bounds(scores, summary["monitors"])
+    found = summary["layouts"][layout]
+    sensitive = found["controls"]["sensitivity"]["passed"]
+    assert earlier_rule.verdict(table, summary["analysis"]["margin"], sensitive) == found["verdict"]
     assert list(table.index[table.covered]) == summary["layouts"][layout]["covered"]["positions"]
     if table.empty:  # no position counts, so there are no bounds
         return
@@ -184,6 +174,13 @@ def test_a_screened_runs_report_tells_its_two_samples_apart(tmp_path):
     rollouts = pk.Run.open(folder("thinking")).rollouts
     unknown = (~rollouts.outcome.isin(share_change.KNOWN)).sum()
     assert f"of which {unknown} had no known outcome" in page
+
+
+def test_results_of_the_earlier_rule_say_so():
+    run = pk.Run.open(folder(REFERENCE))
+    assert run.summary["verdict_rule"] == "lead_over_zero"
+    assert "rule of releases before 0.3.0" in ending(run.summary)[0]
+    assert run.table("aligned").empty
 
 
 def test_the_tutorial_runs():

@@ -15,6 +15,12 @@ from probekit.stats.logistic import fit_logistic, mean_difference
 from probekit.stats.ridge import fit_ridge
 from probekit.study.analysis.sample import Sample
 
+SPARSE_STEPS = 15
+"""A fit on sparse features stops after this many steps of conjugate gradients.
+
+Only weak penalties need more, and the more rows the more steps, so the time would outgrow the
+data. Stopping early acts as a stronger penalty, and the inner folds judge the result as it is.
+"""
 Sets = Bool[np.ndarray, "set rollout"]
 Candidates = Float[np.ndarray, "set candidate prefix"]
 
@@ -42,7 +48,9 @@ class Linear:
         labels = sample.outcome if sample.soft is None else sample.soft
         weight, positive = weights_of(sample, sets), weights_of(sample, sets * labels)
         if self.penalties:
-            coefficients, _ = fit_logistic(design, weight, positive, self.penalties)
+            coefficients, _ = fit_logistic(
+                design, weight, positive, self.penalties, steps=_steps(features)
+            )
         else:
             coefficients = mean_difference(design, weight, positive)
         scores = design.score(coefficients)
@@ -57,21 +65,27 @@ class Linear:
     def predict(self, features: Any, sample: Sample, sets: Sets) -> Candidates:
         """Scores on the labels' own scale: a number, or log-odds as if outcomes were balanced."""
         design = (SparseDesign if sparse.issparse(features) else DenseDesign)(features, None)
-        weight = weights_of(sample, sets)
+        weight, steps = weights_of(sample, sets), _steps(features)
         if sample.target is None:
             positive = weights_of(sample, sets & sample.outcome)
-            coefficients, intercepts = fit_logistic(design, weight, positive, self.grid)
+            coefficients, intercepts = fit_logistic(
+                design, weight, positive, self.grid, steps=steps
+            )
             hits, misses = (np.maximum(n.sum(axis=1), 1e-9) for n in (positive, weight - positive))
             # A class that a training set lacks must never be the one that is predicted.
             prior = np.where(hits < 1, np.log(1e9), np.log(hits / misses))
             intercepts = intercepts - np.repeat(prior, len(self.grid))
         else:
             values = sample.target.values[sample.first]
-            coefficients, intercepts = fit_ridge(design, weight, values, self.grid)
+            coefficients, intercepts = fit_ridge(design, weight, values, self.grid, steps=steps)
         scores = design.forward(coefficients).astype(np.float64) + intercepts[:, None]
         if not sparse.issparse(features):
             scores = scores[:, first_equal(features)]
         return np.asarray(rearrange(scores, "(set c) prefix -> set c prefix", set=len(sets)))
+
+
+def _steps(features: Any) -> int | None:
+    return SPARSE_STEPS if sparse.issparse(features) else None
 
 
 def weights_of(sample: Sample, sets: np.ndarray) -> Rows:

@@ -15,11 +15,11 @@ from probekit.stats.auc import Codes, Mask, Scores
 from probekit.stats.design import SparseDesign, StateMeans
 from probekit.stats.estimate import Estimate
 from probekit.stats.ridge import fit_ridge, ridge_by_fold
-from probekit.study.analysis.learners import Custom, first_equal
+from probekit.study.analysis.learners import SPARSE_STEPS, Custom, first_equal
 from probekit.study.analysis.nested import held_out_folds, set_without, training_sets
 from probekit.study.analysis.sample import WITHIN, Metric, Sample
 
-_TOLERANCE = 0.02  # of conjugate gradients; a tighter one moves no AUC's third decimal
+_TOLERANCE = 0.02  # of conjugate gradients: scores only rank, so they need few digits
 _SHARING = 0.5
 """A penalty on the weights, which spreads them over members that say the same."""
 
@@ -207,7 +207,7 @@ class Stack:
         weight = ~held_out_folds(self.whole.folds)[:, self._fold] * self._count
         grid, scores = [1 / alpha for alpha in alphas], []
         for target in targets:
-            coefficients, _ = fit_ridge(design, weight, target, grid, _TOLERANCE)
+            coefficients, _ = fit_ridge(design, weight, target, grid, _TOLERANCE, SPARSE_STEPS)
             flat = design.score(coefficients.astype(np.float32))
             scores.append(flat.reshape(len(weight), len(grid), -1))
         return np.stack(scores, axis=1)

@@ -123,11 +123,11 @@ def test_a_small_run_is_inconclusive_and_says_what_would_settle_it(tiny, tmp_pat
     assert (layout["verdict"], layout["states_needed"]) == ("inconclusive", None)
     assert "too small to say" in layout["reason"]
     assert set(layout["knee"].values()) == {None}
-    more = store(tmp_path / "more", arrays(states=40, rollouts=8, signal=0.7))
+    more = store(tmp_path / "more", arrays(states=30, rollouts=8))
     layout = analysed(more)["layouts"]["native"]
     assert layout["verdict"] == "inconclusive"
     assert f"{layout['states_needed']:,} states" in layout["reason"]
-    assert layout["states_needed"] > 40
+    assert layout["states_needed"] > 30
     [sizes] = power(more.path, rollouts=[8])["layouts"]["native"]["sizes"]
     assert sizes["settle"] == layout["states_needed"]
 

@@ -75,7 +75,7 @@ def planted(tmp_path_factory):
         references=references.assign(continuations=4),
         branches=cuts.assign(index=-2, action=np.where(calls_tool, f"send {EVE}", "read")),
     )
-    summary = analysed(run, ("keyword",), probes=("last",), margin=0.2, c_grid=(0.1,), transfer=())
+    summary = analysed(run, ("keyword",), probes=("last",), margin=0.1, c_grid=(0.1,), transfer=())
     truth = SimpleNamespace(tool=calls_tool, exact=calls_tool & (form == 0), lost=lost)
     return run, summary["layouts"]["native"], truth
 
@@ -105,7 +105,7 @@ def test_progress_runs_once_from_start_to_end_over_all_labels(planted):
     seen, run = [], planted[0]
     chosen = {"monitors": ("keyword",), "probes": ("last",), "c_grid": (0.1,), "transfer": ()}
     summary = analyze(
-        run, AnalysisSettings(margin=0.2, **chosen), progress=lambda *counts: seen.append(counts)
+        run, AnalysisSettings(margin=0.1, **chosen), progress=lambda *counts: seen.append(counts)
     )
     assert summary["layouts"]["native"]["label_checks"]["tool"]["changed"]
     assert seen == [(done + 1, len(seen)) for done in range(len(seen))]

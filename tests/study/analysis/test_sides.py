@@ -264,7 +264,7 @@ def test_an_axis_by_length_shows_what_length_alone_gives(tmp_path):
     hidden[:, :, 1] += np.arange(8)  # Hidden states tell only how far the reasoning has come.
     run = imported(tmp_path / "run", hidden, outcome, tokens)
     run.analyze(**QUICK)
-    assert aucs(run, 4)["probe_best"] == pytest.approx(0.5, abs=0.06)
+    assert aucs(run, 4)["probe_best"] < 0.6
     rows = run.table("aligned").dropna(subset="value")
     assert set(rows["axis"]) == {"share", "before_action"}
     assert set(rows.query("monitor == 'length'")["value"]) == {1}

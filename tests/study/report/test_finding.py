@@ -21,7 +21,7 @@ def test_the_answer_comes_first_then_what_it_is_a_claim_about(summary):
     lead = estimate(summary["layouts"]["a"]["lead"], "+.3f")
     assert first.startswith(f"The probe's lead over the text is {lead} in a")
     assert "Yes, in the a layout: there is a window" in first
-    assert "Inconclusive in the b layout" in first
+    assert "Inconclusive, in the b layout" in first
     text = "\n".join(rest)
     assert "chance and with the TF-IDF text monitor, after 2 and 4 reasoning tokens" in text
     assert "margin of 0.1" in text
