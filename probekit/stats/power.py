@@ -20,7 +20,7 @@ class Assumptions:
     """The mean of p(1 - p) over states, where p is a state's hijack rate."""
     live: float = 0.5
     """The share of rollouts that are live at the end of the covered range."""
-    inflation: float = 4.0
+    inflation: float = 1.0
     """A stretch's squared SE of the lead, over one fixed score's variance at the covered range's
     end."""
     positions: int = 8
