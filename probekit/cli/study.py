@@ -125,15 +125,18 @@ def controls(**flags: Any) -> None:
 )
 def compare(folders: list[Path], out: Path, force: bool) -> None:
     """Set analysed or exported runs side by side."""
+    from probekit.pages.page import linked_files
     from probekit.study.comparing import open_results
     from probekit.study.report import comparison, comparison_texts
 
     runs = open_results(folders)
     of_texts = any(results.of_texts for results in runs.values())
     draw = comparison_texts.compare_texts if of_texts else comparison.compare
-    # The default folder is for whichever runs were compared last.
-    names = ["runs"] if out == _COMPARISON else sorted(str(run_id(each)) for each in folders)
-    print_report(*draw(runs, Output(out, f"a comparison of {', '.join(names)}", force)))
+    names = ", ".join(sorted(str(run_id(folder)) for folder in folders))
+    output = Output(out, f"a comparison of {names}", force)
+    if out.resolve() == _COMPARISON.resolve():  # It is for whichever runs were compared last.
+        output = Output(out, "a comparison", force, unrecorded=linked_files(out))
+    print_report(*draw(runs, output))
 
 
 @command(

@@ -87,11 +87,12 @@ def destination(run: Path, out: str | Path | None, force: bool = False) -> Outpu
     if out is not None and Path(out).resolve() != default.resolve():
         return Output(Path(out), f"the run {of}", force, of)
     owner = f"the run whose default folder is {default.name}"
-    return Output(Path(out or default), owner, force, of, _linked_files(default / PAGE))
+    return Output(Path(out or default), owner, force, of, linked_files(default))
 
 
-def _linked_files(page: Path) -> tuple[str, ...]:
+def linked_files(folder: Path) -> tuple[str, ...]:
     """Up to release 0.2.0, a report's page was the only record of its files."""
+    page = folder / PAGE
     html = page.read_text("utf-8", "replace") if page.is_file() else ""
     if ": probekit report</title>" not in html:
         return ()

@@ -1,6 +1,7 @@
 """Write one file, or one new folder, whole or not at all."""
 
 import errno
+import glob
 import json
 import os
 import shutil
@@ -39,6 +40,10 @@ def explaining_full_disk(path: Path) -> Iterator[None]:
 
 def partial_name(path: Path) -> Path:
     return path.with_name(f"{PARTIAL}{path.name}-{uuid.uuid4().hex[:8]}")
+
+
+def partials_of(path: Path) -> Iterator[Path]:
+    return path.parent.glob(f"{PARTIAL}{glob.escape(path.name)}-{'[0-9a-f]' * 8}")
 
 
 def sync(path: Path) -> None:

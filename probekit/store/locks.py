@@ -9,7 +9,7 @@ from pathlib import Path
 from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
 
 from probekit.errors import InputError
-from probekit.store.atomic import PARTIAL, clear, explaining_full_disk
+from probekit.store.atomic import PARTIAL, clear, explaining_full_disk, partials_of
 
 SOFT = ".soft.lock"
 """The ending of a lock that is held by existing. It names its holder's process and host."""
@@ -24,8 +24,8 @@ class BusyError(InputError):
 def locked(path: Path, *, wait: float = 600) -> Iterator[bool]:
     """Hold the lock of ``path`` in a file beside it. Yields False if this thread already held it.
 
-    The lock ends with its process. It leaves neither its file behind, nor the folders that were
-    made for it and stayed empty.
+    The lock ends with its process, and the next holder clears what a killed one left of ``path``.
+    It leaves neither its file behind, nor the folders that were made for it and stayed empty.
     """
     file = path.with_name(f".{path.name}.lock")
     made = [folder for folder in file.parents if not folder.exists()]
@@ -35,6 +35,8 @@ def locked(path: Path, *, wait: float = 600) -> Iterator[bool]:
             lock = _acquire(file, wait)
         outermost = lock.lock_counter == 1
         try:
+            if outermost:
+                clear(partials_of(path))
             yield outermost
         finally:
             if outermost:  # Deleted while it is held, so that nobody else can be holding it.

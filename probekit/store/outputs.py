@@ -1,6 +1,5 @@
 """Write where the user says, and touch nothing there but our own earlier output."""
 
-import glob
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -10,7 +9,7 @@ from pathlib import Path
 from probekit.errors import DamagedRunError, InputError
 from probekit.records import Json
 from probekit.store import commits, transactions
-from probekit.store.atomic import PARTIAL, building, clear
+from probekit.store.atomic import building
 from probekit.store.commits import CONTENTS, INDEX, MANIFEST, RECORD, SEAL
 from probekit.store.locks import is_scratch, locked
 
@@ -160,7 +159,6 @@ def claiming(path: Path, *, wait: float = 0) -> Iterator[Path]:
     path = path.resolve()
     check_folder(path.parent)
     with locked(path, wait=wait):
-        clear(path.parent.glob(f"{PARTIAL}{glob.escape(path.name)}-{'[0-9a-f]' * 8}"))
         yield path
 
 

@@ -27,7 +27,10 @@ def measure(settings: PlatformSettings) -> Json:
     findings, cited = _read_source(settings)
     path = settings.folder
     if (path / MANIFEST).exists():
-        raise InputError(f"{path} holds a run already, which is kept. Choose another --name.")
+        raise InputError(
+            f"{path} holds a run already, which is kept. Choose another --name, or draw its "
+            "report with probekit stress report."
+        )
     with new_folder(path) as scratch:
         exchange = round_trips(settings)
         control, *results = exchange.results
