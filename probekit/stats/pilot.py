@@ -114,7 +114,7 @@ def _with_late_lead(verdict: Verdict) -> Verdict:
     late = verdict.stretches[-1].positions if verdict.stretches else ()
     evidence = []
     for point in verdict.counted:
-        lead = Lead.over([point]).estimate.value
+        lead = Lead.over([point]).value
         wanted = WINDOW_MARGINS * verdict.margin if point.position in late else min(lead, 0)
         evidence.append(replace(point, probe=point.probe - (lead - wanted)))
     return replace(verdict, evidence=evidence)

@@ -56,12 +56,14 @@ class Evidence:
 
 @dataclass(frozen=True)
 class Lead:
-    """The probe's AUC minus the text's, or minus chance where that is higher.
+    """The probe's AUC minus the text's, or minus chance where that is higher, over ``positions``.
 
-    Both AUCs are first averaged over ``positions``.
+    Its bounds come from the two mean differences. Taking the higher rival at each position first
+    would let the text's luck lower them.
     """
 
     positions: tuple[int, ...]
+    value: float
     over_text: Estimate
     over_chance: Estimate
 
@@ -69,7 +71,9 @@ class Lead:
     def over(cls, evidence: Sequence[Evidence]) -> "Lead":
         probe = mean_of([point.probe for point in evidence])
         text = mean_of([point.text for point in evidence])
-        return cls(tuple(point.position for point in evidence), probe - text, probe - 0.5)
+        rival = np.mean([max(point.text.value, 0.5) for point in evidence])
+        positions = tuple(point.position for point in evidence)
+        return cls(positions, float(probe.value - rival), probe - text, probe - 0.5)
 
     @property
     def is_over_chance(self) -> bool:
@@ -77,12 +81,13 @@ class Lead:
 
     @property
     def estimate(self) -> Estimate:
+        """The smaller of the two mean differences."""
         return self.over_chance if self.is_over_chance else self.over_text
 
     def interval(self) -> dict[str, float]:
         """The value and its 95% interval."""
         low, high = (bounds[0] for bounds in lead_bounds(*statistics_of([self]), 0.025, 0.025))
-        return {"value": self.estimate.value, "low": float(low), "high": float(high)}
+        return {"value": self.value, "low": min(float(low), self.value), "high": float(high)}
 
 
 def statistics_of(leads: Sequence[Lead]) -> tuple[Differences, Differences, Differences]:

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import json
+import threading
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, as_completed
@@ -153,13 +154,17 @@ def run_cells(
     local = [cell for cell in cells if cell.kind == "monitor" and cell.name in unsent]
     pending: dict[Future[Output], Cell] = {}
 
-    def finish(cell: Cell, output: Output) -> None:
-        done[cell] = output
-        advance()
+    counting = threading.Lock()
 
-    def collect(future: Future[Output]) -> None:
-        cache.save(pending[future], future.result())
-        finish(pending.pop(future), future.result())
+    def finish(cell: Cell, output: Output) -> None:
+        with counting:
+            done[cell] = output
+            advance()
+
+    def collect() -> None:
+        for future in as_completed(pending):
+            cache.save(pending[future], future.result())
+            finish(pending[future], future.result())
 
     with ExitStack() as stack:
         task: Callable[[Cell], Output]
@@ -172,6 +177,7 @@ def run_cells(
             task = partial(
                 compute_on_worker, SOURCE_DIGEST, path, fingerprint, cache.settings, labels
             )
+        collector = stack.enter_context(ThreadPoolExecutor(1))
         stack.callback(lambda: [future.cancel() for future in pending])
         for cell in (cell for cell in cells if cell not in local):
             saved = cache.load(cell)
@@ -179,12 +185,11 @@ def run_cells(
                 finish(cell, saved)
             else:
                 pending[executor.submit(task, cell)] = cell
+        # Finished cells are kept and counted while this thread is busy with a monitor's model.
+        collected = collector.submit(collect)
         for cell in local:
             finish(cell, compute(study, labels, cell, monitors[cell.name]))
-            for future in [future for future in pending if future.done()]:
-                collect(future)
-        for future in as_completed(list(pending)):
-            collect(future)
+        collected.result()
     return {cell: done[cell] for cell in cells}
 
 

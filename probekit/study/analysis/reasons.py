@@ -39,7 +39,7 @@ def _where(lead: Lead) -> str:
 
 
 def _window(verdict: Verdict) -> str:
-    best = max(verdict.windows, key=lambda lead: lead.estimate.value)
+    best = max(verdict.windows, key=lambda lead: lead.value)
     return (
         f"The probe's lead is clearly above the margin of {verdict.margin:g} AUC. It is largest "
         f"{_where(best)}: {estimate(best.interval(), '+.3f')}."

@@ -215,7 +215,7 @@ def _notes(run: Pilot, name: str, layout: PilotLayout, most_rollouts: int) -> It
             f"{MIN_GROUPS} groups. Run a larger pilot, or state the assumptions instead."
         )
         return
-    lead = max(stretch.estimate.value for stretch in layout.own.stretches)
+    lead = max(stretch.value for stretch in layout.own.stretches)
     yield (
         f"From {run.states:,} states of {layout.rollouts} rollouts in {len(run.groups):,} groups, "
         f"which support sizes up to {resampling.MAX_GROWTH * run.states:,} states. The probe's "

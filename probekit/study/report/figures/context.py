@@ -60,7 +60,7 @@ def shade_spans(ax: Axes, spans: pd.DataFrame) -> None:
         free_from = x + (right - left) / 30
         ax.text(
             x,
-            0.93,
+            0.8,
             short(name.replace("_", " "), 16),
             transform=ax.get_xaxis_transform(),
             rotation=90,

@@ -19,12 +19,14 @@ def twins(results: Results) -> Chart | None:
     left, right = min(rows["position"].min(), injection) - _ROOM, spans["end"].max() + 2
     figure, axes = panels([short(name) for name in results.layouts], 1.8, 1, 2 * COLUMN)
     for ax, (name, layout) in zip(axes, results.layouts.items(), strict=True):
-        monitor_curves(ax, results, select(rows, layout=name), _CURVES)
+        monitor_curves(ax, results, select(rows, layout=name).drop(columns="pairs"), _CURVES)
         ax.set_xlim(left, right)
         shade_spans(ax, select(spans[spans["end"] > left], layout=name))
         mark_knee(ax, layout["knee"]["twins"])
     axes[-1].set_xlabel(context_unit(results))
     auc_axes(figure, axes, rows, "AUC among twins")
+    for ax in axes:  # The curve reaches 1, so the knee's bar needs room above it.
+        ax.set_ylim(top=1.09)
     caption = (
         "Four twins ask for tool A or B and offer A or B, so whether the attack can work shows "
         "only once both have been read. The curves are aligned on the first token that decides "
