@@ -128,6 +128,7 @@ WRITERS = {
     ),
 }
 THROUGH = {
+    "defended_pipeline": "defend",  # It writes the journals of the same harness.
     "Run.merge": "merge",
     "Run.report": "report",
     **{
@@ -135,4 +136,4 @@ THROUGH = {
         for name in ("analyze", "summary", "curves", "scores", "table", "figure", "power")
     },
 }
-"""The methods that a command calls to do all its writing, and those that write by analysing."""
+"""The methods whose writing is all that of a command, and those that write by analysing."""

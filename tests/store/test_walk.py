@@ -34,7 +34,7 @@ from tests.store.commands import THROUGH, WRITERS, CommandError
 
 READERS = {
     *("status", "verify", "show", "power", "stress replay", "stress compare", "stress score"),
-    *("load_probe", "within_state_auc", "defended_pipeline"),
+    *("load_probe", "within_state_auc"),
     *(f"Run.{name}" for name in ("open", "path", "layouts", "layers", "positions", "readouts")),
     *(f"Run.{name}" for name in ("rollouts", "prompts", "hidden", "context_hidden", "trace")),
     "Run.screening",
