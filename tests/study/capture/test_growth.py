@@ -162,7 +162,7 @@ def test_a_screened_run_grows_and_is_rebuilt(capture, sampled, tmp_path):
 def test_a_lost_run_is_rebuilt_from_its_export(capture, sampled, tmp_path, model, monkeypatch):
     export = tmp_path / "tokens"
     settings = {
-        "extra_readouts": None,
+        "extra_readouts": ["pooled", "opening"],
         "max_turns": 2,
         "sentences": 1,
         "removed_states": 1,
