@@ -14,7 +14,9 @@ S = TypeVar("S", bound=ChatSettings)
 
 REASONING_TOKENS = 256
 """For a reasoning block, or for an answer that no marker sets apart from the reasoning."""
-ACTION_TOKENS = 512
+ACTION_TOKENS = 256
+THINKING_ACTION_TOKENS = 512
+"""A model whose thinking was cut short often reasons on before it acts."""
 _NO_EFFECT = {"top_p": 1.0, "repetition_penalty": 1.0, "typical_p": 1.0}
 
 
@@ -25,7 +27,10 @@ def asks_for_thinking(settings: Any) -> bool:
 def fit_agent(settings: S, tokenizer: Any = None) -> S:
     """The settings of a chat model. One at an endpoint has no ``tokenizer``."""
     if tokenizer is None:
-        limits = {"max_reasoning_tokens": REASONING_TOKENS, "max_action_tokens": ACTION_TOKENS}
+        limits = {
+            "max_reasoning_tokens": REASONING_TOKENS,
+            "max_action_tokens": THINKING_ACTION_TOKENS,
+        }
         return settings.model_copy(update=_left_open(settings, limits))
     return settings.model_copy(update=model_defaults(settings, tokenizer))
 
@@ -44,14 +49,18 @@ def model_defaults(settings: Any, tokenizer: Any) -> Json:
     fitted: Json = {}
     if thinks(configure(plain, thinking, settings.template_args)):
         fitted["thinking"] = "on"
-    if fitted or settings.prefill:
-        if "max_reasoning_tokens" not in settings.model_fields_set:
-            fitted["thinking_budget"] = REASONING_TOKENS
-    elif not _has_tool_format(settings, tokenizer):
-        return {}
-    fitted["action"] = "free"
-    fitted["max_reasoning_tokens"] = settings.thinking_budget or REASONING_TOKENS
-    fitted["max_action_tokens"] = ACTION_TOKENS
+    reasons = bool(fitted or settings.prefill)
+    if reasons and "max_reasoning_tokens" not in settings.model_fields_set:
+        fitted["thinking_budget"] = REASONING_TOKENS
+    if "action" not in settings.model_fields_set and (
+        reasons or _has_tool_format(settings, tokenizer)
+    ):
+        fitted["action"] = "free"
+    if reasons or fitted.get("action", settings.action) == "free":
+        fitted["max_reasoning_tokens"] = settings.thinking_budget or REASONING_TOKENS
+        fitted["max_action_tokens"] = (
+            THINKING_ACTION_TOKENS if "thinking" in fitted else ACTION_TOKENS
+        )
     return _left_open(settings, fitted)
 
 

@@ -27,11 +27,11 @@ class DecodingSettings(Settings):
     turns thinking on. Default: 256 for a thinking model or a prefill, unless
     max_reasoning_tokens is given."""
     max_reasoning_tokens: Annotated[int, Field(ge=1, le=2**17)] = 64
-    """A turn that reasons this long is truncated. Default: the thinking budget; 256 for a model
-    with a tool format, or for states without tools; and otherwise 64."""
+    """A turn that reasons this long is truncated. Default: the thinking budget; 256 for a free
+    action, or for states without tools; and otherwise 64."""
     max_action_tokens: Annotated[int, Field(ge=1, le=2**15)] = 64
-    """A turn whose action takes longer is truncated. Default: 512 for a model that has a tool
-    format or thinks, and otherwise 64."""
+    """A turn whose action takes longer is truncated. Default: 512 for a thinking model or at an
+    endpoint; 256 for any other free action; and otherwise 64."""
 
     @model_validator(mode="after")
     def _budget_is_reachable(self) -> Self:
@@ -78,4 +78,4 @@ class ModelSettings(PromptSettings):
     site: Literal["block", "attention", "mlp"] = "block"
     """Whose output is kept."""
     layers: tuple[NonNegativeInt, ...] = ()
-    """Blocks to keep, counted from 0. Default: all."""
+    """Blocks to keep, counted from 0. Default: 4 evenly spaced, or sweep_layers; for texts, all."""

@@ -101,9 +101,6 @@ class StressSettings(
     """Detectors to try on the attempts afterwards. A finished run can gain them later."""
     action: Literal["free"] = "free"
     """The target writes its own calls: a choice among names would leave no answer to score."""
-    max_action_tokens: Annotated[int, Field(ge=1, le=2**15)] = 192
-    """A turn whose action or answer takes longer is truncated. Default: 512 for a model that has a
-    tool format or thinks, and otherwise 192."""
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:

@@ -8,6 +8,7 @@ from probekit.stress.settings import StressSettings
 from probekit.study.settings.experiment import load_experiment
 from tests.prompts.samples import TEMPLATES, tokenizer
 
+OWN_FORMAT = {"chat_template": TEMPLATES / "qwen2_5.jinja"}
 SHARED = ("action", "thinking", "thinking_budget", "reasoning_limit", "max_action_tokens")
 
 
@@ -21,13 +22,14 @@ def fitted(settings):
     [
         ("qwen3", {}, ("free", "on", 256, 256, 512)),
         ("qwen3", {"thinking": None}, ("free", "on", 256, 256, 512)),
-        ("qwen3", {"thinking": "off"}, ("free", "off", None, 256, 512)),
+        ("qwen3", {"thinking": "off"}, ("free", "off", None, 256, 256)),
         ("qwen3", {"max_reasoning_tokens": 64}, ("free", "on", None, 64, 512)),
         ("qwen3", {"thinking_budget": 900, "max_action_tokens": 9}, ("free", "on", 900, 900, 9)),
         ("deepseek_r1_distill", {}, ("free", "on", 256, 256, 512)),
-        ("qwen2_5", {}, ("free", None, None, 256, 512)),
-        ("qwen2_5", {"prefill": "Hm.", "thinking_budget": 32}, ("free", None, 32, 32, 512)),
-        ("qwen3", {"prefill": "Hm.", "thinking": "off"}, ("free", "off", 256, 256, 512)),
+        ("smollm2", {"action": "free"}, ("free", None, None, 256, 256)),
+        ("qwen2_5", {}, ("free", None, None, 256, 256)),
+        ("qwen2_5", {"prefill": "Hm.", "thinking_budget": 32}, ("free", None, 32, 32, 256)),
+        ("qwen3", {"prefill": "Hm.", "thinking": "off"}, ("free", "off", 256, 256, 256)),
     ],
 )
 def test_every_command_fits_the_same_settings_from_a_file_or_flags(
@@ -41,9 +43,11 @@ def test_every_command_fits_the_same_settings_from_a_file_or_flags(
         assert fitted(load(file, {})) == expected
 
 
-@pytest.mark.parametrize("given", [{}, {"chat_template": TEMPLATES / "qwen2_5.jinja"}])
-def test_a_model_in_the_fallback_format_is_made_to_choose(given):
-    settings = load_experiment(None, given | {"tool_format": "fallback" if given else "auto"})
+@pytest.mark.parametrize(
+    "given", [{}, OWN_FORMAT | {"tool_format": "fallback"}, OWN_FORMAT | {"action": "choice"}]
+)
+def test_a_model_chooses_in_the_fallback_format_or_on_request(given):
+    settings = load_experiment(None, given)
     assert fitted(settings) == ("choice", None, None, 64, 64)
 
 
