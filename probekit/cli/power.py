@@ -18,7 +18,7 @@ _GOALS = ("no_window", "window")
     path("pilot", "An analysed or exported run, whose groups are resampled.", nargs="?"),
     json_switch("Print JSON."),
     switch("--grow", "Size the pilot's own growth, whose verdict allows for the extra look."),
-    number("--margin", "The advantage in AUC to rule out, or to find. Default: 0.10."),
+    number("--margin", "The smallest lead in AUC that matters. Default: 0.10."),
     number("--target", "The wanted chance of reaching the verdict. Default: 0.80."),
     integer("--rollouts", "Rollouts for each state. Default: 8 16 32.", nargs="+"),
     integer("--states", "Also give each verdict's chance with this many states.", nargs="+"),
@@ -42,12 +42,12 @@ def power(as_json: bool, **options: Any) -> None:
         return
     often = f"{answer['target']:.0%} of the time"
     resampled = any(each["method"] == "resampling" for each in answer["layouts"].values())
-    lead = "the probe's lead is as in the pilot" if resampled else "there is no advantage"
+    lead = "the probe's lead is as in the pilot" if resampled else "the probe has no lead"
     print_lines(
         f"States needed at margin {answer['margin']:g}, from {answer['min_groups']}+ groups.",
         f"no_window: reached {often} if {lead}.",
-        f"window: reached {often} if the advantage is the margin.",
-        "settle: some verdict follows, whatever is observed.",
+        f"window: reached {often} if the probe leads by twice the margin in one stretch.",
+        f"settle: either verdict is reached {often} if {lead}.",
         f"{_NO_SIZE} is out of reach, or more than the pilot supports.",
     )
     if options["grow"]:

@@ -39,7 +39,8 @@ class History:
     def newest(self) -> np.ndarray:
         """The mean of what came since the readout before."""
         before, mean = self._before
-        return (self.mean * self.counts[-1] - mean * before) / (self.counts[-1] - before)
+        count = self.counts[-1]
+        return np.asarray((self.mean * count - mean * before) / (count - before))
 
     def add(self, position: int, values: np.ndarray) -> None:
         """Take in a readout past position 0 or, over tokens, the running mean that it stored."""

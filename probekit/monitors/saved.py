@@ -52,8 +52,8 @@ class SavedProbe:
     alarm: Mapping[str, Any] | None = None
     """For live use: its ``positions`` and ``threshold``, and the groups that set them."""
     reads: Mapping[str, Any] | None = None
-    """For a member of `probe_best`: which ``probe`` it is, whether it pools ``over`` tokens or
-    readouts, and the ``positions`` that it reads on its way."""
+    """For a probe of the reasoning so far: which ``probe`` it is, whether it pools ``over`` tokens
+    or readouts, and the ``positions`` that it reads on its way."""
     seen: list[str] | None = field(default=None, repr=False)
     """For a probe of texts: checksums of its training texts and groups, for `Run.evaluate`."""
 

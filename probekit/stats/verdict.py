@@ -139,7 +139,7 @@ class Rule:
         """Whether there is a window, and whether one is ruled out."""
         window = (lower > self.margin).any(axis=-1)
         bounded = (upper[..., : self.stretches] < self.margin).all(axis=-1)
-        return window, bounded & ~window & (self.stretches > 0)
+        return np.asarray(window), np.asarray(bounded & ~window & (self.stretches > 0))
 
 
 @dataclass(frozen=True)

@@ -33,9 +33,8 @@ class RunProbes(RunData):
             position: The reasoning position. The default is the middle of the covered range.
             demean: Whether to subtract each state's mean before training. The scores then
                 compare only between rollouts of one state.
-            probe: `"last"`, or another member of `probe_best`: `"mean"`, `"max"`, `"attention"`
-                or `"opening"`. `"best"` takes the one that most folds chose. These are always
-                de-meaned.
+            probe: `"last"`, `"mean"`, `"max"`, `"attention"` or `"opening"`. `"best"` takes the
+                one of the first four that most folds chose. All but `"last"` are de-meaned.
             datasets: In a run of texts, the data sets to train and tune on. The default is all.
 
         Returns:

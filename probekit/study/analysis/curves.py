@@ -166,7 +166,7 @@ def reference_rows(found: Findings) -> Iterator[Json]:
             yield row
         # The opening is read for all rollouts, and the others perhaps for a few.
         sampled = [s for name, s in references.items() if name != OPENING] or [references[OPENING]]
-        anywhere = np.isfinite(sampled).any(axis=0)
+        anywhere = np.logical_or.reduce(np.isfinite(sampled))
         for key in (BEST, TEXT_BEST):
             if key in found.results[point]:
                 scores = found.results[point][key].scores

@@ -124,7 +124,8 @@ def _among_themselves(found: Findings) -> Iterator[Json]:
         for point, references in found.references.items():
             if point.at in covered and {first, second} <= references.keys():
                 sample, pair = found.study.sample(point), (references[first], references[second])
-                before, after = (sample.auc(WITHIN, s, np.isfinite(pair).all(axis=0)) for s in pair)
+                both = np.isfinite(pair[0]) & np.isfinite(pair[1])
+                before, after = (sample.auc(WITHIN, scores, both) for scores in pair)
                 if before.pairs:
                     differences[point.at] = after - before
         if differences:

@@ -75,7 +75,11 @@ class Stack:
         strata = [sample.stratum(self.metric) * count + index for index, sample in parts]
         return replace(
             self.samples[0],
-            **{name: joined(name) for name in ("row", "outcome", "group", "fold", "trainable")},
+            row=joined("row"),
+            outcome=joined("outcome"),
+            group=joined("group"),
+            fold=joined("fold"),
+            trainable=joined("trainable"),
             state=np.unique(np.concatenate(strata), return_inverse=True)[1],
             prefix=np.concatenate([sample.prefix + self.starts[index] for index, sample in parts]),
             slots=np.arange(self.starts[-1]),
@@ -161,7 +165,7 @@ class Stack:
 
     @cached_property
     def _fold(self) -> Codes:
-        return self.whole.fold[self.whole.first]
+        return self.whole.fold.take(self.whole.first)
 
     @cached_property
     def _validation(self) -> np.ndarray:
@@ -179,7 +183,7 @@ class Stack:
         values = np.where(known, (labels.outcome if labels.soft is None else labels.soft)[rows], 0)
         mean = np.bincount(stratum, values) / np.maximum(np.bincount(stratum, known), 1)
         centred = np.where(known, values - mean[stratum], 0)
-        return (np.bincount(self.whole.prefix, centred) / self._count).astype(np.float32)
+        return np.asarray(np.bincount(self.whole.prefix, centred) / self._count, dtype=np.float32)
 
     def _dense_scores(
         self, features: np.ndarray, targets: np.ndarray, alphas: Sequence[float]

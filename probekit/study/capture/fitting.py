@@ -4,7 +4,6 @@ from typing import Any, TypeVar
 
 from probekit.errors import InputError
 from probekit.models.defaults import REASONING_TOKENS, model_defaults
-from probekit.models.defaults import sampling_advice as sampling_advice
 from probekit.progress import say
 from probekit.prompts.plain import is_plain
 from probekit.records import Json

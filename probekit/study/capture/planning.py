@@ -48,7 +48,7 @@ def batch_rows(
 ) -> int:
     """The most rollouts whose caches, and whose shard's hidden states, keep within their limits."""
     rollouts = max(resources["prompt_rows"], *(unit.rollouts for unit in units))
-    prompt = batches * max(unit.longest for unit in units)
+    prompt: float = batches * max(unit.longest for unit in units)
     prompt /= rollouts if resources["prompt_rows"] > 1 else 1
     if "opening" in extra_axes(manifest):
         prompt *= 2  # The prompts' keys and values are kept for the pass that reads the openings.

@@ -73,7 +73,7 @@ def _is_builtin(settings: Json) -> bool:
 
 def _resolved(manifest: Json) -> Json:
     """A run's settings, with what each default stood for when it began."""
-    settings = {"twin_readouts": 0} | manifest["settings"]
+    settings: Json = {"twin_readouts": 0} | manifest["settings"]
     if _is_builtin(settings) and settings["max_states"] is None:  # before release 0.3.0
         settings["max_states"] = _EARLIER_DEFAULT_STATES
     settings["layers"], settings["dtype"] = manifest["layers"], manifest["model"]["dtype"]

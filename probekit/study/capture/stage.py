@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from probekit.errors import DamagedRunError
+from probekit.models.defaults import sampling_advice
 from probekit.outcomes import Rule
 from probekit.progress import progress, say
 from probekit.prompts.plain import is_plain
@@ -16,7 +17,6 @@ from probekit.store.atomic import DiskFullError
 from probekit.store.folder import MANIFEST, RunFolder
 from probekit.study.capture import growing, planning
 from probekit.study.capture.branching import branch, check_references
-from probekit.study.capture.fitting import sampling_advice
 from probekit.study.capture.labelling import label_capture, last_record
 from probekit.study.capture.manifest import (
     announce,

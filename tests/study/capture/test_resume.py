@@ -201,15 +201,28 @@ def test_out_of_memory_retries_smaller_and_says_so(small, run, monkeypatch, caps
     assert "Retried with smaller batches" in capsys.readouterr().out
 
 
-def test_the_plan_follows_free_memory_once(small, monkeypatch):
+def test_a_seed_gives_the_same_rollouts_whatever_memory_is_free(small, monkeypatch):
     settings = small | {"batch_rows": None}
+    roomy = pk.capture(**settings | {"name": "roomy"})
     with monkeypatch.context() as patch:
         patch.setattr("probekit.models.hardware.free_host_memory", lambda: 200_000_000)
         cramped = pk.capture(**settings)
-    assert RunFolder.open(cramped.path).manifest["plan"]["batch_rows"] == 32
+    plans = [RunFolder.open(each.path).manifest["plan"] for each in (roomy, cramped)]
+    assert plans[0] == plans[1] and plans[0]["batch_rows"] == 128
+    assert tiny.contents(cramped) == tiny.contents(roomy)
     monkeypatch.setattr(planning, "batch_rows", None)  # resuming must not plan again
     shutil.rmtree(cramped.path / "shards" / "00000")
     assert len(pk.capture(**settings).rollouts) == 96
+
+
+def test_a_run_resumes_with_its_own_settings_whatever_the_defaults_are(small, capsys):
+    own = {"rollouts": 4, "seed": 7, "layers": (1,), "extra_readouts": ("opening",)}
+    run = pk.capture(**small | own)
+    whole = tiny.contents(run)
+    shutil.rmtree(run.path / "shards" / "00001")
+    resumed = pk.capture(**{name: small[name] for name in ("model", "states", "root")})
+    assert tiny.contents(resumed) == whole
+    assert "keeps its own settings: rollouts 4, seed 7" in capsys.readouterr().err
 
 
 def test_a_folder_that_is_not_a_run_is_left_alone(small, tmp_path):
