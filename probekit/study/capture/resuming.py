@@ -54,6 +54,8 @@ def with_stored_settings(settings: S) -> S:
         for name, value in _resolved(manifest).items()
         if name in _RECORDED - _GIVEN_AGAIN and name not in given
     }
+    if settings.grow and not _is_builtin(manifest["settings"]):
+        stored.pop("max_states", None)  # With no limit given, it grows to all of the user's states.
     if not set(stored.get("layouts", ())) <= BUILT_IN.keys():
         del stored["layouts"]
     try:

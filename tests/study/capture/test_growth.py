@@ -135,7 +135,7 @@ def test_only_an_analysis_before_growth_costs_a_look(capture, tmp_path):
     direct = capture(rollouts=12, name="direct")
     assert "growth" not in direct.analyze(**QUICK)
     grown, once = (
-        each.table("differences").query("monitor == 'chance' and position == 2")
+        each.table("differences").query("monitor == 'lead' and position == 2")
         for each in (run, direct)
     )
     assert grown.value.item() == pytest.approx(once.value.item(), abs=0.02)
