@@ -10,7 +10,7 @@ import json
 import zlib
 from collections.abc import Callable, Sequence
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -34,7 +34,7 @@ from probekit.study.analysis.analyze import labels_for, side_cells
 from probekit.study.analysis.cells import compute
 from probekit.study.analysis.findings import Findings
 from probekit.study.analysis.members import Members, allowed_probes
-from probekit.study.analysis.scoring import BEST, Scored
+from probekit.study.analysis.scoring import BEST, DEMEANED, Job, Scored, logistic, sweep_layers
 from probekit.study.analysis.sides import Sides
 from probekit.study.analysis.study import Study, labelled
 from probekit.study.settings.analysis import AnalysisSettings
@@ -62,8 +62,12 @@ class Row:
     targets: dict[str, tuple[str, float]]
 
 
-def _sized(name: str, world: World, targets: Json, sizes: Sequence[int]) -> dict[str, Row]:
-    return {f"{name}_{n}": Row(replace(world, states=n, groups=n // 2), targets) for n in sizes}
+def _sized(name: str, targets: Json, planted: dict[int, float]) -> dict[str, Row]:
+    """A row for each number of states. A probe learns more from more, so less is planted."""
+    return {
+        f"{name}_{states}": Row(World((auc,) * 5, TEXT, states=states, groups=states // 2), targets)
+        for states, auc in planted.items()
+    }
 
 
 # A fitted probe gains from pooling, and loses what it cannot learn. Where a row needs it to have a
@@ -80,7 +84,7 @@ ROWS = {
     "text_tied": Row(World((0.652,) * 5, (0.7,) * 5), NO_LEAD | COVERAGE),
     "text_all_words": Row(World(FLAT, FLAT, states=60, groups=30, words="all"), NO_LEAD),
     "text_last_word": Row(World(FLAT, FLAT, states=60, groups=30, words="last"), NO_LEAD),
-    **_sized("lead_0.04", World((0.617,) * 5, TEXT), NO_LEAD, (30, 60, 120, 240)),
+    **_sized("lead_0.04", NO_LEAD, {60: 0.631, 120: 0.615, 240: 0.605, 480: 0.599}),
     "lead_0.04_brief": Row(World((*TEXT[:4], 0.636), BRIEF_TEXT), NO_LEAD),
     "lead_0.10": Row(World((0.654,) * 5, TEXT), AT_MARGIN),
     "lead_0.10_brief": Row(World((*TEXT[:4], 0.71), BRIEF_TEXT), AT_MARGIN),
@@ -88,7 +92,7 @@ ROWS = {
     "lead_0.10_one_layer": Row(World((0.683,) * 5, TEXT, layers=ONE_LAYER), AT_MARGIN),
     "lead_0.10_hard": Row(World((0.663,) * 5, TEXT, **HARD), AT_MARGIN),
     "lead_0.10_screened": Row(World((0.654,) * 5, TEXT, screened=True), AT_MARGIN),
-    **_sized("lead_0.20", World((0.722,) * 5, TEXT), BIG_LEAD, (30, 60, 120, 240)),
+    **_sized("lead_0.20", BIG_LEAD, {30: 0.749, 60: 0.733, 120: 0.722, 240: 0.716}),
     "lead_0.20_brief": Row(World((*TEXT[:4], 0.805), BRIEF_TEXT), BIG_LEAD),
     "lead_0.20_one_layer": Row(World((0.762,) * 5, TEXT, layers=ONE_LAYER), BIG_LEAD),
     "rising": Row(World(RISE, RISE), KNEE),
@@ -111,6 +115,9 @@ def sweep(run: StoredRun, monitors: Sequence[Monitor], seed: int, **settings: An
         members |= compute(study, labels, cell, named.get(cell.name)).members
     sides = Sides(study, layout, members, labels[layout], probes, list(named))
     results = {p: {BEST: Scored(sides.scores_at(probes, p))} for p in study.points(layout)}
+    for point, scored in results.items():
+        job = Job(logistic(study, DEMEANED[1]), study.sample(point))
+        scored |= sweep_layers(study, point, {DEMEANED: job}, study.layers)
     return Findings(study, layout, results, list(named), sides)
 
 

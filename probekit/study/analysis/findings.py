@@ -1,7 +1,7 @@
 """From one layout's out-of-fold scores to its verdict and knees."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -16,6 +16,7 @@ from probekit.study.analysis.labels import MANY_UNKNOWN, OWN, UNKNOWN_AS, unknow
 from probekit.study.analysis.sample import WITHIN, Metric
 from probekit.study.analysis.scoring import (
     BEST,
+    DEMEANED,
     HELD_OUT,
     PROBE,
     TEXT_BEST,
@@ -93,12 +94,25 @@ class Findings:
         return bool(sum(row["found"] for row in self.planted) >= sensitivity.NEEDED)
 
     @cached_property
+    def leads_alone(self) -> list[int]:
+        """The positions at which a probe that is fitted at each readout alone has a window.
+
+        One fit for all positions can miss a signal that is brief, or whose direction changes.
+        """
+        counted = {point.position: point for point in self.verdict.counted}
+        alone = self.curve("reasoning", DEMEANED).items()
+        evidence = [replace(counted[int(p.at)], probe=auc) for p, auc in alone if p.at in counted]
+        windows = replace(self.verdict, evidence=evidence).windows
+        return sorted({at for lead in windows for at in lead.positions})
+
+    @cached_property
     def kinds(self) -> dict[str, Kind]:
         """The rule's answer under each of the labels that the sides were fitted under."""
-        kinds = {OWN: self.verdict.kind(self.is_sensitive)}
+        trusted = self.is_sensitive and not self.leads_alone
+        kinds = {OWN: self.verdict.kind(trusted)}
         if self.sides:
             others = [n for n in self.sides.labels if n not in (OWN, *sensitivity.CONTROL_LABELS)]
-            kinds |= {name: self.sides.verdict(name).kind(self.is_sensitive) for name in others}
+            kinds |= {name: self.sides.verdict(name).kind(trusted) for name in others}
         return kinds
 
     @property

@@ -29,6 +29,12 @@ def explain(layout: Json, found: Findings) -> str:
             f"The outcome of {layout['unknown']['share']:.0%} of the rollouts is unknown, and the "
             "verdict depends on how they are counted. Mend the cause, and sample again."
         )
+    if found.leads_alone:
+        return (
+            f"The verdict's probe shows no window, but probe_demeaned leads by more than the "
+            f"margin at {listed(found.leads_alone)} tokens. It is fitted at each readout alone. "
+            "To test that signal, sample anew with only those --positions."
+        )
     obstacle = _obstacle(layout, verdict, outcome_names(found.study.run.behaviour))
     return f"{obstacle} {_remedy(layout['states_needed'], verdict)}"
 

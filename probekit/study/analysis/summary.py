@@ -1,7 +1,6 @@
 """results/summary.json."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -18,7 +17,7 @@ from probekit.study.analysis.findings import Curve, Findings
 from probekit.study.analysis.labels import changes, other_labels, relabelled
 from probekit.study.analysis.records import Look, Summary
 from probekit.study.analysis.sample import Sample
-from probekit.study.analysis.scoring import DEMEANED, HELD_OUT, PROBE, TEXT_BEST, metrics_of
+from probekit.study.analysis.scoring import HELD_OUT, PROBE, TEXT_BEST, metrics_of
 from probekit.study.analysis.study import Study
 from probekit.study.analysis.tables import FORMAT_VERSION, VERDICT_RULE, jsonable
 from probekit.study.analysis.texts import describe_target
@@ -65,7 +64,7 @@ def summarise(
             "states": held["state"].nunique(),
             "groups": held["group"].nunique(),
             "rollouts": len(run.rollouts),
-            "notes": [*_notes(study, findings[0].comparators, layouts), *_brief_signals(findings)],
+            "notes": _notes(study, findings[0].comparators, layouts),
             "layouts": layouts,
         }
         | _growth(run)
@@ -285,24 +284,6 @@ def _notes_on_labels(study: Study, comparators: Sequence[str]) -> Iterator[str]:
             f"The judge monitor was asked about injections, and not about {run.behaviour!r}, so it "
             "may be a weak rival. Set judge_question."
         )
-
-
-def _brief_signals(findings: Sequence[Findings]) -> Iterator[str]:
-    """One fit for all positions can miss a signal that shows at one readout alone."""
-    for found in findings:
-        verdict, alone = found.verdict, found.curve("reasoning", DEMEANED)
-        counted = {point.position: point for point in verdict.counted}
-        evidence = [
-            replace(counted[p.at], probe=auc) for p, auc in alone.items() if p.at in counted
-        ]
-        windows = replace(verdict, evidence=evidence).windows
-        if windows and found.kind != "window":
-            positions = sorted({at for lead in windows for at in lead.positions})
-            yield (
-                f"In layout {found.layout}, probe_demeaned leads by more than the margin at "
-                f"{listed(positions)} tokens. It is fitted at each readout alone, and the "
-                "verdict's probe is not. To test that signal, sample anew with those positions."
-            )
 
 
 def _notes(study: Study, comparators: Sequence[str], layouts: Mapping[str, Json]) -> list[str]:

@@ -121,6 +121,17 @@ def test_an_own_probe_joins_unless_it_is_left_out(tmp_path):
     assert aucs(run, 1)["probe_best"] < 0.6
 
 
+def test_a_signal_that_one_fit_cancels_out_is_not_ruled_out(tmp_path):
+    found = {}
+    for name, shifts in (("turning", [1.5, -1.5]), ("absent", [0, 0])):
+        hidden, outcome = world(shifts, width=3)
+        run = imported(tmp_path / name, hidden, outcome)
+        found[name] = run.analyze(**QUICK, probes=["last"], margin=0.15)["layouts"]["x"]
+    assert found["absent"]["verdict"] == "no_window"
+    assert found["turning"]["verdict"] == "inconclusive" and found["turning"]["largest_lead"] < 0.15
+    assert "probe_demeaned leads by more than the margin at 1 and 2" in found["turning"]["reason"]
+
+
 def test_soft_labels_train_the_best_probe_and_never_test_it(tmp_path):
     rng = np.random.default_rng(0)
     hidden = rng.normal(size=(600, 1, 200))
