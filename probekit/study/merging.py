@@ -41,7 +41,8 @@ def merge(paths: Sequence[Path], out: Path) -> None:
     manifest, prompts, sources = _plan(folders, states)
     with claiming(out):
         if _is_merge(out, manifest, runs):
-            return
+            with writing(out):  # This clears what the earlier command could not.
+                return
     with new_folder(out) as scratch, writing(scratch):
         folder = RunFolder.create(scratch, manifest)
         write_inputs(folder, states.values(), prompts)
