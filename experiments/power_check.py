@@ -34,7 +34,7 @@ def observed(run: Pilot, layout: str, sizes: list[int]) -> list[float]:
     for position, scores in run.scores(layout).groupby("position"):
         rows = table.index.get_indexer(scores.index.get_level_values("row"))
         sums[position] = {}
-        for name, score in scores.items():
+        for name, score in scores[["probe_best", "text_best"]].items():
             auc = within_state(hijacked[rows], score.to_numpy(), state[rows], group[rows], groups)
             won = auc.value * auc.pairs - (auc.value - auc.influence) * (auc.pairs - auc.weight)
             sums[position][name] = np.nan_to_num(won), auc.weight
@@ -42,10 +42,8 @@ def observed(run: Pilot, layout: str, sizes: list[int]) -> list[float]:
     def kind(chosen: np.ndarray) -> str:
         evidence = []
         for position, scorers in sums.items():
-            aucs = {
-                name: ratio(won[chosen], pairs[chosen]) for name, (won, pairs) in scorers.items()
-            }
-            evidence.append(Evidence(int(position), aucs.pop(next(iter(aucs))), aucs))
+            aucs = (ratio(won[chosen], pairs[chosen]) for won, pairs in scorers.values())
+            evidence.append(Evidence(int(position), *aucs))
         return Verdict(evidence, initial[chosen].sum(), 0.10).kind(sensitive=True)
 
     rng = np.random.default_rng(0)
