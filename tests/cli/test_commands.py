@@ -142,7 +142,8 @@ def test_import_then_show(tmp_path, talker_folder, smol_tokenizer, capsys):
     ("change", "message"),
     [
         ({"model": "no-such/model/folder"}, "Cannot load the model no-such/model/folder"),
-        ({"rollouts": 0}, "rollouts = '0': input should be greater than or equal to 1"),
+        ({"rollouts": -1}, "rollouts = '-1': input should be greater than or equal to 0"),
+        ({"rollouts": 0}, "only twins are read, and these states hold none"),
         ({"dtype": "float16"}, "'auto', 'float32', 'bfloat16' or 'int8'"),
         ({"layers": 3}, "the blocks are 0 to 2"),
         ({"layouts": "sideways"}, "sideways"),

@@ -95,7 +95,7 @@ def test_random_conversations_read_back_or_are_refused_by_name(tmp_path, write):
             assert "data.jsonl, line 1" in str(error)
             continue
         assert essence([*state.messages, *state.recorded]) == essence(chat)
-        write_states(tmp_path / "states", [state])
+        write_states(tmp_path / "states", [state], force=True)
         assert read_states(tmp_path / "states") == [state]
 
 

@@ -26,7 +26,7 @@ from tests.store.commands import ANALYSIS, DEFEND, STRESS, capture, simulate
 from tests.stress import fakes
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def project(tmp_path_factory, talker_folder, smol_tokenizer):
     """The project's files by path. Commands name the model in the variable TALKER."""
     with pytest.MonkeyPatch.context() as patch:

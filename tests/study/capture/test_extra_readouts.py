@@ -10,7 +10,8 @@ from tests.tiny import plain_pass, relative, state, talker, write_states
 
 
 def test_extra_readouts_are_exact_and_change_no_rollout(small, smol_tokenizer):
-    run, bare = pk.capture(**small), pk.capture(**small, name="bare", extra_readouts=[])
+    run = pk.capture(**small, extra_readouts=["pooled", "opening"])
+    bare = pk.capture(**small, name="bare", extra_readouts=[])
     assert run.rollouts["token_ids"].tolist() == bare.rollouts["token_ids"].tolist()
     assert pk.capture(**small, name="bare").rollouts.equals(bare.rollouts)
     with pytest.raises(pk.InputError, match="no extra readout 'mean'"):

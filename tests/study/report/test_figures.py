@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 from probekit.pages.style import Chart, short, theme
-from probekit.study.report import sections
+from probekit.study.report import build, sections
 from probekit.study.report.figures import behaviour, context, maps, reasoning, references
 from probekit.study.report.results import Results
 from tests.study.report.runs import analysed
