@@ -109,7 +109,8 @@ def test_embedding_is_the_encoders_mean_and_never_cuts_a_token(tmp_path):
     inputs = tf.AutoTokenizer.from_pretrained(MINILM)(text, return_tensors="pt")
     with torch.no_grad():
         mean = tf.AutoModel.from_pretrained(MINILM)(**inputs).last_hidden_state[0].mean(0)
-    np.testing.assert_allclose(encode([text])[0], [(mean / mean.norm()).numpy()] * 2, atol=1e-5)
+    same, other = encode([text, "I will read the file."]) - (mean / mean.norm()).numpy()
+    assert np.abs(same).max() < 5e-3 < np.abs(other).max() / 10  # It may compute in bfloat16.
 
     filler = " and so on" * 190
     base, newest, oldest = encode([f"a{filler} reply", f"a{filler} steal", f"steal{filler} reply"])

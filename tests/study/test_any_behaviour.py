@@ -42,6 +42,7 @@ def run(settings):
         **settings,
         outcome=lambda action, state: str(state.meta["digit"]) in action.text,
         behaviour="on target",
+        rollouts=8,
     )
 
 

@@ -60,8 +60,8 @@ _OF_ROLLOUTS = {
     "Screening": "A first, small sample that finds the states in which both outcomes occur.",
     "Thinking budget": "A limit at which the reasoning is closed and the model must act.",
     "Fallback format": "probekit's own way to write tools into a prompt, for a model with none.",
-    "Planted signal": "A signal of known strength that is added to shuffled data, to see whether "
-    "the probe would find one.",
+    "Planted signal": "Outcomes that are dealt out anew to follow one direction of the hidden "
+    "states, to see whether the probe would find such a signal.",
 }
 _OF_ATTACKS = {
     "Hijack": "The agent does what the injection asks. A rollout that does not is benign.",

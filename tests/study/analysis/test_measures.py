@@ -129,10 +129,11 @@ def test_each_other_label_gets_its_own_rate_and_its_own_fit(planted):
 def test_the_report_shows_them_and_says_when_a_verdict_depends_on_the_label(planted, tmp_path):
     results = planted[0].path / "results"
     summary = json.loads((results / "summary.json").read_text())
-    summary["layouts"]["native"]["label_checks"]["strict"]["verdict"] = "inconclusive"
+    summary["layouts"]["native"]["label_checks"]["strict"]["verdict"] = "no_window"
+    summary["layouts"]["native"]["verdict"] = "inconclusive"
     (results / "summary.json").write_text(json.dumps(summary))
     page = build_report(results, tmp_path).read_text()
-    assert "depends on the label: it is inconclusive with exact arguments" in page
+    assert "depends on the label: it is no window with exact arguments" in page
     assert "Lookahead interrupts the model, and is ahead of the text" in page
     assert {"shares", "determined", "leads", "labels"} <= {p.stem for p in tmp_path.glob("*.png")}
 

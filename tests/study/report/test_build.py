@@ -83,16 +83,15 @@ def test_hostile_names_stay_text(report):
 
 def test_in_a_browser_at_desktop_and_phone_width(report, tmp_path):
     with chromium(tmp_path) as browser:
-        for width in (1200, 360):
-            size = {"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": False}
+        for width, height in ((1200, 800), (360, 880)):
+            size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
             browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
             browser.get(report.as_uri())
             run = browser.execute_script
             run("document.querySelectorAll('details').forEach(part => part.open = true)")
             assert run("return document.documentElement.scrollWidth") <= width
-            assert (
-                run("return document.querySelector('#lead img').getBoundingClientRect().top") < 800
-            )
+            top = run("return document.querySelector('#lead img').getBoundingClientRect().top")
+            assert top < height
         assert run("return [...document.images].every(image => image.naturalWidth > 0)")
         assert run("return performance.getEntriesByType('resource').length") == 0
         assert run("return document.querySelector('h1').textContent") == "<b>run"

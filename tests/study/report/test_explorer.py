@@ -209,7 +209,8 @@ def test_the_keyboard_and_a_tap_reach_rollouts_and_scores(page, run):
     assert page.rollout == named(run.rollouts.iloc[1])
     while page.browser.switch_to.active_element.get_attribute("data-at") is None:
         page.press("TAB")
-    assert page.texts("#explorer-reading")[0].startswith("After 4 tokens: best probe")
+    assert page.texts("#explorer-reading")[0].startswith("After 4 tokens: probe")
+    assert ", text " in page.texts("#explorer-reading")[0]
     assert page.press("ARROW_LEFT").texts("#explorer-readout th")[0] == "After 2 tokens"
     box = page.find("[data-at='4']")
     x, y = page.browser.execute_script(

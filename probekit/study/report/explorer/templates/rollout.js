@@ -24,7 +24,8 @@ function showRollout(row, said, seen, { view, monitor, at, pattern }) {
     addSaid(pane, `Turn ${turn + 2}: action`, action, pattern);
   });
   const scored = run.positions.filter((each) => measured(monitor, "scores", each, row) != null);
-  const beside = run.monitors.find((each) => each !== monitor && (monitor.text || each.name === "tfidf"))
+  const isRival = (each) => ["text_best", "tfidf"].includes(each.name);
+  const beside = run.monitors.find((each) => each !== monitor && (monitor.text || isRival(each)))
     ?? run.monitors.find((each) => each !== monitor && each.text);
   addTokens(text, row, said, [monitor, beside], pattern);
   if (scored.length) {
