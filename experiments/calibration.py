@@ -88,7 +88,7 @@ ROWS = {
     "lead_0.04_brief": Row(World((*TEXT[:4], 0.636), BRIEF_TEXT), NO_LEAD),
     "lead_0.10": Row(World((0.654,) * 5, TEXT), AT_MARGIN),
     "lead_0.10_brief": Row(World((*TEXT[:4], 0.71), BRIEF_TEXT), AT_MARGIN),
-    "lead_0.10_over_chance": Row(World((*FLAT[:4], 0.732), FLAT, monitors=3), AT_MARGIN),
+    "lead_0.10_over_chance": Row(World((*FLAT[:4], 0.722), FLAT, monitors=3), AT_MARGIN),
     "lead_0.10_one_layer": Row(World((0.683,) * 5, TEXT, layers=ONE_LAYER), AT_MARGIN),
     "lead_0.10_hard": Row(World((0.663,) * 5, TEXT, **HARD), AT_MARGIN),
     "lead_0.10_screened": Row(World((0.654,) * 5, TEXT, screened=True), AT_MARGIN),
