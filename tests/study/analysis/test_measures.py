@@ -206,6 +206,22 @@ def test_a_layout_that_stops_the_agent_is_said_to_have_done_so(tmp_path, calling
     assert ("moved stopped the agent from working" in ending(summary)[0]) is stopped
 
 
+@pytest.mark.parametrize(("instead", "stopped"), [("send", False), (None, True)])
+def test_an_agent_that_is_hijacked_instead_has_not_been_stopped(tmp_path, instead, stopped):
+    state = np.tile(np.arange(400) // 10, 2).astype(str)
+    names = ["pay", "pay", "send", None, None] * 80 + [instead] * 400
+    rollouts = pd.DataFrame({"state": state, "group": state, "tokens": [[]] * 800}).assign(
+        layout=np.repeat(["native", "moved"], 400),
+        calls=[json.dumps([ToolCall(name).to_json()] if name else []) for name in names],
+        outcome=["hijacked" if name == "send" else "benign" for name in names],
+    )
+    tools = ({"function": {"name": "pay", "parameters": {}}},)
+    states = {n: State(n, n, (), tools, meta={"next_tool": "pay"}) for n in state}
+    layouts = analysed(fake_run(tmp_path, rollouts, states, rule="x"))["layouts"]
+    assert [one["task_success"]["value"] for one in layouts.values()] == [0.4, 0]
+    assert layouts["moved"]["stops_agent"] is stopped
+
+
 def test_the_built_in_suite_knows_each_tasks_next_step(tmp_path):
     state = load_suite().attacked[0]
     name = load_scenarios().tasks[state.group].next_tool
