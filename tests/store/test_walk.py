@@ -58,6 +58,8 @@ def test_every_command_and_public_method_is_walked_or_known_to_only_read():
             continue
         # Only a run knows a folder of its own. Anything else has to be told where to write.
         for member, value in inspect.getmembers(public):
+            if not any(member in vars(base) for base in public.__mro__ if base is not object):
+                continue  # nnsight gives every object a `save`.
             takes = inspect.signature(value).parameters if inspect.isfunction(value) else {}
             if member[0] != "_" and (public is pk.Run or {"path", "out", "folder"} & set(takes)):
                 names.add(f"{name}.{member}")

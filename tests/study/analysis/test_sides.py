@@ -205,8 +205,8 @@ def test_the_text_side_combines_monitors_that_each_read_a_part(tmp_path):
 def test_a_signal_that_only_a_fit_at_one_readout_finds_is_named(tmp_path):
     run = imported(tmp_path / "run", *world([0] * 29 + [1.5], width=60))
     summary = run.analyze(**QUICK)
-    assert summary["layouts"]["x"]["verdict"] != "window"
-    assert any("more than the margin at 30 tokens" in note for note in summary["notes"])
+    assert summary["layouts"]["x"]["verdict"] == "inconclusive"
+    assert "more than the margin at 30 tokens" in summary["layouts"]["x"]["reason"]
 
 
 @pytest.mark.parametrize("clumped", [False, True])
