@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from probekit.errors import InputError
 from probekit.records import Json
 from probekit.study.analysis.records import Summary
 
 FORMAT_VERSION = 1
-ADDED = ("unfinished", "weight", "aligned")
+ADDED = ("unfinished", "weight", "aligned", "layer")
 """Results of earlier releases lack these columns and tables, and read as if they were empty."""
 VERDICT_RULE = "lead_over_margin"
 EARLIER_RULE = "lead_over_zero"
@@ -31,7 +32,7 @@ COLUMNS = {
     "controls": _CURVE,
     "references": f"{_CURVE} continuations",
     "shortcuts": _CURVE,
-    "transfer": f"{_CURVE} by train test",
+    "transfer": f"{_CURVE} by train test layer",
     "differences": f"{_CURVE} window_bound no_window_bound counts covered",
     "rates": "layout by level value low high hijacked labelled truncated unparsable states groups "
     "unfinished",
@@ -67,6 +68,13 @@ def _migrate(summary: Json) -> None:
         twins = (layout["controls"].get("tool_block") or {}).get("knee")
         layout["knee"] |= {"twins": twins, "share": None}
         (layout["assumptions"] or {}).pop("comparators", None)
+
+
+def with_current_metrics(table: pd.DataFrame, summary: Summary) -> pd.DataFrame:
+    """Release 0.2.0 stored the concordance of numbers under the name `pooled_auc`."""
+    if "lowest" not in summary["labels"] or "metric" not in table:
+        return table
+    return table.replace({"metric": {"pooled_auc": "concordance"}})
 
 
 def jsonable(value: Any) -> Any:
