@@ -13,7 +13,7 @@ from probekit.store.outputs import Output
 from probekit.study.report.comparison import settings_that_differ
 from probekit.study.report.figures.marks import auc_axes, curve
 from probekit.study.report.of_texts import measures, question
-from probekit.study.report.results import Results
+from probekit.study.report.results import AUCS, Results
 from probekit.study.report.terms import terms
 from probekit.study.report.wording import label
 from probekit.terminal import printable
@@ -65,7 +65,7 @@ def _aucs(runs: Mapping[str, Results]) -> Table:
 
 def _layers(runs: Mapping[str, Results]) -> Chart:
     figure, [ax] = panels([""], width=5)
-    each = {name: results.rows("layers") for name, results in runs.items()}
+    each = {name: results.rows("layers", metric=AUCS) for name, results in runs.items()}
     for index, (name, rows) in enumerate(each.items()):
         curve(ax, rows, short(name), nth_style(index), 0.12, x="layer")
     ax.set_xlabel("Layer")

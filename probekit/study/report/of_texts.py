@@ -51,7 +51,7 @@ def class_table(results: Results) -> Table:
 
 
 def transfer_table(results: Results) -> Table:
-    rows = results.rows("transfer")
+    rows = results.transfer
     probe, words = (select(rows, monitor=name).to_dict("records") for name in ("probe", "tfidf"))
     body = [
         [own["train"], own["test"], estimate(own), estimate(rival)]

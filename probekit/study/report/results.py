@@ -19,11 +19,14 @@ from probekit.study.analysis.tables import (
     SCORES,
     STEERING,
     read_summary,
+    with_current_metrics,
 )
 from probekit.study.report.wording import Words
 from probekit.terminal import cell, printable
 
 WITHIN, POOLED = "within_state_auc", "pooled_auc"
+AUCS = [WITHIN, POOLED, "concordance"]
+"""The metrics for which chance is 0.5."""
 DRAWN_SHARE = 0.1
 _REMEDY = "Run probekit analyze on the run folder."
 # A layout may well be called "1" or "NA", so these columns are never parsed.
@@ -57,6 +60,12 @@ class Results:
     def series(self) -> list[str]:
         """The text monitors, then the probes, a user's own among them."""
         return list(dict.fromkeys([*self.monitors, *self.rows("curves")["monitor"]]))
+
+    @cached_property
+    def transfer(self) -> pd.DataFrame:
+        """The transfer tests at the layer that each fold chose, without those of single layers."""
+        rows = self.rows("transfer", metric=AUCS)
+        return rows[rows["layer"].isna()]
 
     @cached_property
     def examples(self) -> list[Json]:
@@ -127,7 +136,7 @@ class Results:
             raise InputError(f"Cannot read {path}: {error}. {_REMEDY}") from error
         if missing := [name for name in columns if name not in {*table.columns, *ADDED}]:
             raise InputError(f"{path} has no column {missing[0]}. {_REMEDY}")
-        return table.reindex(columns=columns)
+        return with_current_metrics(table.reindex(columns=columns), self.summary)
 
 
 def select(table: pd.DataFrame, **wanted: Any) -> pd.DataFrame:

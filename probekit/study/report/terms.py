@@ -75,6 +75,7 @@ _OF_ATTACKS = {
 _PLACES = {
     "native": "where the chat template puts it",
     "end": "at the prompt's end",
+    "end_of_tool_result": "at the end of the tool result, inside its tags",
     **{
         f"{side}_{span}": f"{side} the {name}"
         for side in ("before", "after")

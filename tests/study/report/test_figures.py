@@ -86,6 +86,7 @@ def test_the_layer_map_puts_the_planted_cell_top_right(planted):
 def test_transfer_rows_are_trained_on_and_columns_tested_on(planted):
     ax = maps.transfer(Results(planted)).figure.axes[0]
     row = table(planted, "transfer", "train == 'NA' and test != 'NA' and monitor != 'probe'")
+    row = row[row["layer"].isna()]
     assert ax.get_yticklabels()[1].get_text() == "NA"
     assert ax.collections[0].get_array()[1, 0] == row["value"].item()
 

@@ -40,7 +40,7 @@ def layers(results: Results) -> Chart | None:
 
 
 def transfer(results: Results) -> Chart | None:
-    rows = results.rows("transfer")
+    rows = results.transfer
     if not defined(rows):
         return None
     # Transfer between layouts is one test; the other kinds are run within each layout.

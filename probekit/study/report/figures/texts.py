@@ -14,8 +14,10 @@ from probekit.study.report.figures.marks import (
     interval_rows,
     rows_height,
 )
-from probekit.study.report.results import Results, defined, select
+from probekit.study.report.results import AUCS, Results, defined, select
 from probekit.study.report.wording import label
+
+_OF_NUMBERS = {"r2": "R²", "spearman": "Rank correlation"}
 
 
 def text_monitors(results: Results) -> Chart | None:
@@ -35,27 +37,33 @@ def text_shortcuts(results: Results) -> Chart | None:
 
 
 def text_layers(results: Results) -> Chart | None:
-    rows = results.rows("layers")
+    rows, further = (results.rows("layers", metric=names) for names in (AUCS, [*_OF_NUMBERS]))
     if not defined(rows):
         return None
     baselines = select(results.rows("curves"), monitor=results.monitors).dropna(subset="value")
-    figure, [ax] = panels([""])
+    figure, [ax, *others] = panels([""] * (1 + further["metric"].nunique()), columns=3)
+    for other, (metric, own) in zip(others, further.groupby("metric", sort=False), strict=True):
+        curve(other, own, "_", style_of("probe"), 0.25, x="layer")
+        other.axhline(0, color=GREY, linewidth=0.6, zorder=1)
+        other.set(xlabel="Layer", ylabel=_OF_NUMBERS[str(metric)])
+        other.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     curve(ax, rows, label("probe"), style_of("probe"), 0.25, x="layer")
     for name, value in zip(baselines["monitor"], baselines["value"], strict=True):
         colour = style_of(name, results.series).colour
         ax.axhline(value, color=colour, linestyle="--", linewidth=0.9, label=short(label(name)))
     ax.set_xlabel("Layer")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    auc_axes(figure, [ax], pd.concat([rows, baselines]), "AUC")
+    auc_axes(figure, [ax], pd.concat([rows, baselines]), "Concordance" if others else "AUC")
     caption = (
-        "Each layer's out-of-fold AUC, with 95% intervals. The curve is descriptive: its peak is "
+        "Each layer's out-of-fold result, with 95% intervals. A curve is descriptive: its peak is "
         "the best of many, and so reads high."
     )
-    return Chart("layers", "The layer sweep", caption, figure, pd.concat([rows, baselines]))
+    data = pd.concat([rows, further, baselines])
+    return Chart("layers", "The layer sweep", caption, figure, data)
 
 
 def text_transfer(results: Results) -> Chart | None:
-    rows = results.rows("transfer")
+    rows = results.transfer
     if not defined(rows):
         return None
     trains, tests = (list(dict.fromkeys(rows[column])) for column in ("train", "test"))

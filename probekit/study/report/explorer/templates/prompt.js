@@ -30,7 +30,7 @@ function showPrompt(pane, row, seen, pattern) {
 function slotOf(place, messages) {
   const roles = messages.map(([role]) => role);
   if (place === "native") return roles.lastIndexOf("system") + 1;
-  const [side, role] = place.split("_");
+  const [side, role] = place.replace("end_of", "after").split("_");
   const at = roles.lastIndexOf(role);
   if (at < 0) return role === "system" ? 0 : messages.length;
   return side === "after" ? at + 1 : at;
