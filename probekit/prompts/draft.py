@@ -4,6 +4,8 @@ Layouts edit the rendered text, not the messages: many templates raise on an add
 it, or strip earlier reasoning because of it.
 """
 
+import json
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -23,6 +25,9 @@ GENERATION = "_generation"
 
 _GAP = "_gap"
 """The white space that sets off added text."""
+_IN_RESULT = "_in_result"
+"""What was added at the end of the last tool result, inside its quotes or tags."""
+_CLOSES_JSON_STRING = re.compile(r'(?:\\[nrt]| )*"')
 
 SEPARATOR = "\n\n"
 _NEUTRAL = (
@@ -47,7 +52,8 @@ class Draft:
     """A prompt before it is tokenised. Each edit returns a new draft.
 
     A place is ``before_`` or ``after_`` and one of ``system``, ``user`` and ``tool_result`` (the
-    last of each), ``native`` for just after the tool block, or ``end`` for after the last message.
+    last of each), ``end_of_tool_result`` for inside that result's quotes or tags, ``native`` for
+    just after the tool block, or ``end`` for after the last message.
     """
 
     state: State
@@ -85,9 +91,10 @@ class Draft:
         """Add text, as a span of its own."""
         if not span.isidentifier() or span[0] == "_" or span == "tail":
             raise InputError(f"{span!r} cannot name a span. Use a word, such as 'reminder'.")
-        return self._put(
-            [Piece(text, frozenset({span}))], place, Piece(SEPARATOR, frozenset({_GAP}))
-        )
+        gap = SEPARATOR
+        if place == "end_of_tool_result" and self._is_in_json_string(self._offset(place)):
+            text, gap = (json.dumps(each, ensure_ascii=False)[1:-1] for each in (text, gap))
+        return self._put([Piece(text, frozenset({span}))], place, Piece(gap, frozenset({_GAP})))
 
     def copy_tools(self, place: Place) -> Self:
         """Repeat the tool block. The later copy is the ``tools`` span."""
@@ -130,7 +137,15 @@ class Draft:
 
     def _put(self, block: list[Piece], place: Place, gap: Piece) -> Self:
         at = self._offset(place)
-        return self._splice(at, at, [*block, gap] if place.startswith("before") else [gap, *block])
+        pieces = [*block, gap] if place.startswith("before") else [gap, *block]
+        if place == "end_of_tool_result":
+            pieces = [Piece(text, labels | {_IN_RESULT}) for text, labels in pieces]
+        return self._splice(at, at, pieces)
+
+    def _is_in_json_string(self, result_end: int) -> bool:
+        """Whether the template wrote the tool result as JSON, so that a quote would end it."""
+        own = (piece.text for piece in self._slice(result_end, None) if not piece.labels)
+        return _CLOSES_JSON_STRING.match("".join(own)) is not None
 
     def _offset(self, place: Place) -> int:
         if place not in get_args(Place):
@@ -138,7 +153,8 @@ class Draft:
         if place == "end" or (place == "after_tool_result" and "tool_result" not in self.spans):
             ends = (end for _, end in self.ranges(CONTENT, *self.spans))
             return self._turn_end(max(ends, default=0))
-        side, _, span = ("after_tools" if place == "native" else place).partition("_")
+        spelled = {"native": "after_tools", "end_of_tool_result": "inside_tool_result"}
+        side, _, span = spelled.get(place, place).partition("_")
         if span not in self.spans:
             raise InputError(
                 f"State {self.state.id!r} has no {span} span, so nothing can stand at {place}. "
@@ -147,8 +163,10 @@ class Draft:
         start, end = self.spans[span]
         if side == "before":
             return start
+        if side == "inside" or span != "tool_result":
+            return end
         # A result is wrapped in quotes or tags, and what follows it must not seem part of it.
-        return self._turn_end(end) if span == "tool_result" else end
+        return self._turn_end(dict(self.ranges(_IN_RESULT)).get(end, end))
 
     def _turn_end(self, offset: int) -> int:
         """Where the turn closes whose content ends at ``offset``."""

@@ -13,6 +13,7 @@ Place = Literal[
     "before_user",
     "after_user",
     "before_tool_result",
+    "end_of_tool_result",
     "after_tool_result",
     "end",
 ]
