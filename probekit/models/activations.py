@@ -1,4 +1,4 @@
-"""Hidden states of texts or chats, with no run around them."""
+"""Hidden states of texts, chats or token ids, with no run around them."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,7 +12,7 @@ from zarr.codecs import BloscCodec, Crc32cCodec
 from probekit.errors import InputError
 from probekit.files import located
 from probekit.models.settings import ModelSettings
-from probekit.prompts.chosen_tokens import Pooling, Span, TokenChooser
+from probekit.prompts.chosen_tokens import Pooling, Span, TokenChooser, is_token_ids
 from probekit.store.outputs import new_folder
 
 _CHUNK_ROWS = 256
@@ -34,7 +34,7 @@ def activations(
     template_args: Mapping[str, Any] | None = None,
     split_special_tokens: bool = False,
 ) -> Any:
-    """Read a model's hidden states for each text or chat.
+    """Read a model's hidden states for each text, chat or list of token ids.
 
     `role`, `span` and `last` choose tokens, in that order, and `pooling` then joins them. With
     none of the three, all tokens are chosen, but for any that the tokenizer adds to a bare text.
@@ -47,15 +47,16 @@ def activations(
             and else in float32. Load the model yourself to choose.
         texts_or_chats: A list, column or other iterable. A text is read as it stands. A chat is a
             list of messages, or a dict of `messages` and `tools`. It goes through the model's
-            template, with the generation prompt unless the assistant speaks last.
-        tokenizer: Needed only for a model that was not loaded by name.
+            template, with the generation prompt unless the assistant speaks last. Token ids, as a
+            list, array or tensor, are read as they stand: nothing is added, and padding is read.
+        tokenizer: Needed only for the texts or chats of a model that was not loaded by name.
         layers: Blocks, counted from 0, or from the end if negative. The default is all. Each is
             the block's own output, so the last one is taken before the model's final norm.
         pooling: `"last"`, `"first"`, `"mean"` or `"max"`. `"none"` keeps every chosen token.
         role: Choose what this role says in a chat, such as `"assistant"`.
         span: Choose the tokens that overlap every occurrence of this text, every match of this
-            compiled pattern (or of its first group), or a text's `(start, stop)` characters. A
-            list gives each input its own.
+            compiled pattern (or of its first group), or a text's `(start, stop)` characters. Of
+            token ids, `(start, stop)` counts tokens. A list gives each input its own.
         last: Choose only the last so many tokens, or all if there are fewer.
         site: Whose output is read.
         out: A new folder, to write a Zarr array into. Memory then holds one chunk at a time.
@@ -87,7 +88,7 @@ def activations(
     if out is not None and Path(out).exists():
         raise InputError(f"{out} exists already. Name a new folder.")
     chooser = TokenChooser(
-        tokenizer or tokenizer_of(model),
+        None if all(map(is_token_ids, items)) else tokenizer or tokenizer_of(model),
         role,
         last,
         dict(template_args or {}),
@@ -116,8 +117,8 @@ def _inputs(given: Any) -> list[Any]:
     # A table would be iterated by its column names, which are texts too.
     if isinstance(given, str | Mapping) or hasattr(given, "columns"):
         raise InputError(
-            f"texts_or_chats is a {type(given).__name__}. Give a list of texts or of chats, or "
-            "one column of a table."
+            f"texts_or_chats is a {type(given).__name__}. Give a list of texts, of chats or of "
+            "lists of token ids, or one column of a table."
         )
     items = list(given)
     if not items:

@@ -40,6 +40,8 @@ class TokenChooser:
 
     def choose(self, item: Any, span: Span | None) -> Chosen:
         """The tokens that meet every condition. Choosing none is an error."""
+        if is_token_ids(item):
+            return self._ids(item.tolist() if hasattr(item, "tolist") else list(item), span)
         if isinstance(item, str):
             text, (ids, offsets, kept) = item, self._text(item, span is not None)
         elif isinstance(span, tuple):
@@ -58,6 +60,22 @@ class TokenChooser:
         if not len(places):
             raise InputError(f"none of its tokens is in the span {span!r:.80}. Give another.")
         return Chosen(ids, places)
+
+    def _ids(self, ids: list[Any], span: Span | None) -> Chosen:
+        """Token ids are read as they stand, and a range counts tokens."""
+        if self.role or not isinstance(span, tuple | None):
+            raise InputError(
+                "it is token ids, which have no roles or characters. Choose among them with "
+                "last, or with span=(start, stop)."
+            )
+        ids = [each.item() if hasattr(each, "item") else each for each in ids]
+        for place, token in enumerate(ids):
+            if type(token) is not int or token < 0:
+                raise InputError(f"token {place} is {token!r:.60}. An id is a whole number from 0.")
+        start, stop = span or (0, len(ids))
+        if not 0 <= start < stop <= len(ids):
+            raise InputError(f"the span {span} is not within its {len(ids)} tokens.")
+        return Chosen(ids, np.arange(start, stop)[-(self.last or 0) :])
 
     def _text(self, text: str, offsets: bool) -> tuple[list[int], Ranges, np.ndarray]:
         """What the tokenizer adds to every text, such as a first token, is read but not chosen."""
@@ -124,13 +142,20 @@ class TokenChooser:
         return Encoder(self.tokenizer, self._template.source)
 
 
+def is_token_ids(item: Any) -> bool:
+    """Whether an input is a list, array or tensor that begins with a number."""
+    listed = isinstance(item, list | tuple) or getattr(item, "ndim", 0) == 1
+    first = next(iter(item), None) if listed else None
+    return isinstance(first, int | float) or getattr(first, "ndim", None) == 0
+
+
 def _conversation(item: Any) -> tuple[list[Json], list[Json]]:
     whole = item if isinstance(item, Mapping) else {"messages": item}
     messages, tools = whole.get("messages"), whole.get("tools")
     if not isinstance(messages, Sequence | np.ndarray) or not len(messages):
         raise InputError(
-            f"it is {item!r:.60}. Give a text, or a chat: a list of messages. A single chat goes "
-            "in a list too."
+            f"it is {item!r:.60}. Give a text, a list of messages or a list of token ids. A "
+            "single chat goes in a list too, and so does a single list of ids."
         )
     for number, message in enumerate(messages):
         fields = message if isinstance(message, Mapping) else {}

@@ -254,3 +254,38 @@ def test_a_text_that_has_its_bos_token_gets_no_second(model, talker_folder, spli
     for options in ({"pooling": "none"}, {"span": "hid"}):
         bare, begun = pk.activations(model, texts, tokenizer, split_special_tokens=split, **options)
         assert_close([begun], [bare])
+
+
+@pytest.mark.parametrize("form", [list, tuple, np.array, torch.tensor])
+@pytest.mark.parametrize("pooling", POOL)
+def test_token_ids_are_read_as_they_stand_and_need_no_tokenizer(model, pooling, form):
+    inputs = [[2, 17, 17, 0, 40], [9, 1, 300]]  # No text is tokenised so.
+    found = pk.activations(model, list(map(form, inputs)), pooling=pooling)
+    assert_close(found, [expected(model, ids, slice(None), pooling) for ids in inputs])
+
+
+def test_token_ids_in_one_tensor_beside_texts_and_by_range(model, smol_tokenizer):
+    batch = torch.tensor([[5, 6, 7, 8], [8, 7, 6, 5]])
+    found = pk.activations(model, batch, pooling="none", span=(0, 3), last=2)
+    assert_close(found, [expected(model, ids, slice(1, 3), "none") for ids in batch.tolist()])
+    text, ids = pk.activations(model, [TEXTS[0], smol_tokenizer.encode(TEXTS[0])], smol_tokenizer)
+    assert relative(ids, text) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("inputs", "options", "message"),
+    [
+        ([5, 6], {}, "single list of ids"),
+        ([[5], []], {}, "Input 1: it is"),
+        ([[5, -100]], {}, "token 1 is -100"),
+        ([np.array([5.0])], {}, "token 0 is 5.0"),
+        ([[True]], {}, "token 0 is True"),
+        ([[10**6]], {}, "a token that the model lacks"),
+        ([[5, 6]], {"role": "user"}, "no roles or characters"),
+        ([[5, 6]], {"span": "a"}, "no roles or characters"),
+        ([[5, 6]], {"span": (1, 3)}, "within its 2 tokens"),
+    ],
+)
+def test_bad_token_ids_are_refused(model, smol_tokenizer, inputs, options, message):
+    with pytest.raises(pk.InputError, match=message):
+        pk.activations(model, inputs, smol_tokenizer, **options)
