@@ -1,7 +1,10 @@
 """The part of `Run` that reads what a run folder holds."""
 
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 
 from probekit.errors import InputError
@@ -10,6 +13,9 @@ from probekit.store.transactions import recover
 from probekit.study.store.capture import Hidden, Layer
 from probekit.study.store.exported import ExportedRun, is_exported
 from probekit.study.store.reader import StoredRun
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 
 class RunData:
@@ -56,14 +62,17 @@ class RunData:
 
     @property
     def rollouts(self) -> pd.DataFrame:
-        """A row for each rollout, with its `state`, `group`, `layout`, `outcome` and `tokens`."""
-        return self._tables.rollouts.drop(columns="shard", errors="ignore")
+        """A row for each rollout, with its `state`, `group`, `layout`, `reasoning` and `outcome`.
+
+        A run of texts has a row for each text, with its `text`, `label` and `dataset`.
+        """
+        return _readable(self._tables.rollouts)
 
     @property
     def screening(self) -> pd.DataFrame | None:
         """Like `rollouts`, for the screening sample of every state. None without screening."""
         table = self._tables.screening
-        return None if table is None else table.drop(columns="shard", errors="ignore")
+        return None if table is None else _readable(table)
 
     @property
     def prompts(self) -> pd.DataFrame:
@@ -91,9 +100,48 @@ class RunData:
             >>> run.hidden("native", layer=1, position=1).shape
             (400, 8)
         """
-        if extra is not None:
-            return self._stored.extra_hidden(extra, layout, layer, position)
-        return self._stored.hidden(layout, layer, position)
+        return self._stored.hidden(layout, layer, position, extra)
+
+    def activations(
+        self,
+        layout: str | Sequence[str] | None = None,
+        layers: Layer | Sequence[Layer] | None = None,
+        positions: int | Sequence[int] | None = None,
+        *,
+        extra: str | None = None,
+    ) -> "xr.DataArray":
+        """Give many layers and positions as one labelled array, which is read when it is used.
+
+        Select from it with `sel`, and only that part is read. `load()` keeps it in memory.
+
+        Args:
+            layout: One or several of `layouts`. The default is all.
+            layers: One or several of `layers`, and `"embedding"`. The default is all of `layers`.
+            positions: One or several of `positions`. The default is all.
+            extra: Read an extra readout instead, as in `hidden`.
+
+        Returns:
+            A float32 xarray [rollout, position, layer, d_model], with NaN where a rollout has
+                ended. `rollout` is the row of `rollouts`, and has its `state`, `group`, `layout`,
+                `outcome` and `eligible` beside it, or a text's `group`, `dataset` and `label`.
+
+        Examples:
+            >>> states = run.activations()
+            >>> dict(states.sizes)
+            {'rollout': 400, 'position': 1, 'layer': 2, 'd_model': 8}
+            >>> states.sel(layer=1, position=1).groupby("outcome").mean().shape
+            (2, 8)
+        """
+        from probekit.study.store.labelled import labelled_hidden
+
+        run = self._stored
+        return labelled_hidden(
+            run,
+            _chosen(layout, run.layouts),
+            _chosen(layers, run.layers),
+            _chosen(positions, run.positions),
+            extra,
+        )
 
     def context_hidden(self, layout: str, layer: Layer, readout: str) -> Hidden:
         """Read one layer's hidden states at one readout in the prompt.
@@ -111,3 +159,14 @@ class RunData:
             >>> run.context_hidden("native", run.layers[-1], run.readouts[0])  # doctest: +SKIP
         """
         return self._stored.context_hidden(layout, layer, readout)
+
+
+def _chosen(given: Any, everything: list[Any]) -> list[Any]:
+    return everything if given is None else list(np.array(given, dtype=object).ravel())
+
+
+def _readable(table: pd.DataFrame) -> pd.DataFrame:
+    """A stored table as users see it: with its tokens joined, and without its shards."""
+    column = "text" if "dataset" in table else "reasoning"
+    joined = table["tokens"].map("".join).astype(str)
+    return table.drop(columns="shard", errors="ignore").assign(**{column: joined})

@@ -112,11 +112,38 @@ class StoredCapture:
             ),
         )
 
-    def hidden(self, layout: str, layer: Layer, position: int) -> Hidden:
+    @cached_property
+    def d_model(self) -> int:
+        """The width of the hidden states, which not every manifest holds."""
+        if self.samples["main"].empty:
+            raise InputError(f"{self.path} has no rollouts. Read its prompts with context_hidden.")
+        shard = int(self.samples["main"]["shard"].iloc[0])
+        return int(open_hidden(self._folder.shard(shard)[0], "reasoning").shape[-1])
+
+    def check_stored(
+        self,
+        layouts: Sequence[str],
+        layers: Sequence[Layer],
+        positions: Sequence[int] = (),
+        extra: str | None = None,
+    ) -> None:
+        """Refuse what the run does not hold, naming what it does."""
+        for layout in layouts:
+            _slot("layout", layout, self.layouts)
+        for layer in layers:
+            _slot("layer", layer, [*self.layers, *(["embedding"] if self.has_embedding else [])])
+        for position in positions:
+            _slot("position", position, self.positions)
+        if extra is not None:
+            _slot("extra readout", extra, extra_axes(self.manifest))
+
+    def hidden(self, layout: str, layer: Layer, position: int, extra: str | None = None) -> Hidden:
         """Hidden states after ``position`` reasoning tokens, for that layout's rollouts.
 
         Rows follow ``rollouts[rollouts.layout == layout]``, and are NaN where a rollout has ended.
         """
+        if extra is not None:
+            return self.extra_hidden(extra, layout, layer, position)
         return self._at_position("reasoning", layout, layer, position)
 
     def extra_hidden(self, name: str, layout: str, layer: Layer, position: int) -> Hidden:
@@ -230,8 +257,7 @@ class StoredCapture:
         layer: Layer,
         slot: int,
     ) -> Hidden:
-        _slot("layout", layout, self.layouts)
-        _slot("layer", layer, [*self.layers, "embedding"] if self.has_embedding else self.layers)
+        self.check_stored([layout], [layer])
         depth = layer_slots(self.manifest).index(EMBEDDING if layer == "embedding" else layer)
         wanted = (table["layout"] == layout).to_numpy()
         shards = table["shard"].to_numpy()
