@@ -15,6 +15,7 @@ from probekit.records import Json, State
 from probekit.store import commits, outputs, transactions
 from probekit.store.folder import MANIFEST, check_version
 from probekit.study.store import tables
+from probekit.study.store.prompt_texts import PROMPT_TEXTS, read_prompt_texts
 from probekit.study.store.reader import StoredRun
 
 FORMAT_VERSION = 1
@@ -41,6 +42,8 @@ def export(run: StoredRun, out: Path, results: dict[str, bytes], *, force: bool)
             table = pa.Table.from_pandas(rows.drop(columns="shard"), preserve_index=False)
             files[name] = compact(table)
     files |= {f"results/{name}": data for name, data in results.items()}
+    if read_prompt_texts(run.path):  # It refuses a damaged file.
+        files[PROMPT_TEXTS] = (run.path / PROMPT_TEXTS).read_bytes()
     about = {name: getattr(run, name) for name in ("layouts", "layers", "positions", "readouts")}
     about |= {"format_version": FORMAT_VERSION, "run": outputs.run_id(run.path)}
     record = {commits.RECORD: commits.record_of(files, _OWNER, about)}
