@@ -30,5 +30,6 @@ def fit_texts(
     probe.save(out, force=force)
     header = ["Run", "Data set", "Measure", "Value [95% interval]", "Texts", "Left out as seen"]
     print_tables([Table("On texts that it has not seen", header, rows)] if rows else [])
-    auc = estimate(probe.training["pooled_auc"], ".3f")
-    print_lines(f"Fitted at layer {probe.layer}. Cross-validated AUC: {auc}.", f"Probe: {out}")
+    key = "concordance" if "concordance" in probe.training else "pooled_auc"
+    measure = f"{'AUC' if probe.classes else 'concordance'}: {estimate(probe.training[key], '.3f')}"
+    print_lines(f"Fitted at layer {probe.layer}. Cross-validated {measure}.", f"Probe: {out}")

@@ -1,4 +1,4 @@
-"""Measures for labels with several classes or numeric values. With two values, each is the AUC."""
+"""Measures for labels with several classes or numeric values."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -100,3 +100,43 @@ def r_squared(value: Scores, predicted: Scores, group: Codes, groups: int) -> Es
     left = ratio(np.bincount(group, errors, groups), np.bincount(group, spread, groups))
     sizes = np.bincount(group, minlength=groups).astype(float)
     return Estimate(1 - left.value, -left.influence, sizes, len(value))
+
+
+def spearman(value: Scores, score: Scores, fold: Codes, group: Codes, groups: int) -> Estimate:
+    """Spearman's rank correlation, as a mean over the folds in which it is defined.
+
+    Leaving a group out moves the ranks of all other rows, so the jackknife is taken to first order.
+    """
+    correlations, influence, weight = [], np.zeros(groups), np.zeros(groups)
+    for number in np.unique(fold):
+        rows = fold == number
+        if np.ptp(value[rows]) > 0 and np.ptp(score[rows]) > 0:
+            correlation, by_row = _rank_correlation(value[rows], score[rows])
+            sizes = np.bincount(group[rows], minlength=groups)
+            correlations.append(correlation)
+            influence += np.bincount(group[rows], by_row, groups) / np.maximum(
+                rows.sum() - sizes, 1
+            )
+            weight += sizes
+    folds = len(correlations) or np.nan
+    return Estimate(sum(correlations) / folds, influence / folds, weight, int(weight.sum()))
+
+
+def _rank_correlation(x: Scores, y: Scores) -> tuple[float, Scores]:
+    """The correlation of the mid-ranks, and its influence function at each row."""
+
+    def above(values: Scores, weights: Scores) -> Scores:
+        """For each row, the mean of the weights, counted +1/2 above its value and -1/2 below."""
+        level = np.unique(values, return_inverse=True)[1]
+        totals = np.bincount(level, weights)
+        below = np.cumsum(totals) - totals / 2
+        return np.asarray(totals.sum() / 2 - below[level]) / len(values)
+
+    # Ranks as shares, around 0. A row enters a product by its own ranks, and by moving the others'.
+    u, v = (-above(values, np.ones(len(values))) for values in (x, y))
+    covariance = u * v + above(x, v) + above(y, u)
+    x_variance, y_variance = u * u + 2 * above(x, u), v * v + 2 * above(y, v)
+    xx, yy = np.mean(u * u), np.mean(v * v)
+    correlation = float(np.mean(u * v) / np.sqrt(xx * yy))
+    spread = (x_variance / xx + y_variance / yy) / 2
+    return correlation, np.asarray(covariance / np.sqrt(xx * yy) - correlation * spread)

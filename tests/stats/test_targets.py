@@ -1,8 +1,11 @@
 """Concordance, mean AUC, R² and ridge, against lists of pairs and scikit-learn."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy import sparse
+from scipy.stats import spearmanr
 from sklearn import metrics
 from sklearn.linear_model import Ridge
 from sklearn.preprocessing import StandardScaler
@@ -10,7 +13,7 @@ from sklearn.preprocessing import StandardScaler
 from probekit.stats.auc import pooled
 from probekit.stats.design import DenseDesign, SparseDesign
 from probekit.stats.ridge import fit_ridge
-from probekit.stats.targets import Target, balanced_accuracy, concordance, r_squared
+from probekit.stats.targets import Target, balanced_accuracy, concordance, r_squared, spearman
 
 RNG = np.random.default_rng(0)
 GROUP = RNG.integers(0, 12, 90)
@@ -72,3 +75,17 @@ def test_ridge_reads_counts():
     design = SparseDesign(counts, None)
     weights, intercepts = fit_ridge(design, np.ones((1, 90), dtype=np.float32), VALUE, [0.1])
     np.testing.assert_allclose(design.forward(weights)[0] + intercepts, VALUE, atol=0.1)
+
+
+@pytest.mark.parametrize("fold", [GROUP % 3, np.arange(90) % 3], ids=["grouped", "ungrouped"])
+def test_the_rank_correlation_is_scipys_and_its_error_that_of_a_full_jackknife(fold):
+    def by_scipy(rows):
+        folds = (rows & (fold == number) for number in range(3))
+        return np.mean([spearmanr(VALUE[own], SCORE[own]).statistic for own in folds])
+
+    found = spearman(VALUE, SCORE, fold, GROUP, 12)
+    assert found.value == pytest.approx(by_scipy(GROUP >= 0))
+    exact = np.array([found.value - by_scipy(group != GROUP) for group in range(12)])
+    assert np.corrcoef(found.influence, exact)[0, 1] > 0.95
+    assert found.se == pytest.approx(replace(found, influence=exact).se, rel=0.15)
+    assert np.isnan(spearman(VALUE, np.ones(90), fold, GROUP, 12).value)

@@ -1,18 +1,22 @@
 """Runs of texts: data sets, classes and numbers, against scikit-learn on a plain pass."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
 from scipy.special import logit
+from scipy.stats import spearmanr
 from sklearn import metrics
 from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.model_selection import PredefinedSplit, cross_val_predict
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import probekit as pk
 from probekit.cli import main
+from probekit.study.analysis.tables import with_current_metrics
 from tests.tiny import plain_pass, random_model
 
 ENDS = np.array(["red", "green", "blue", "black", "white", "brown"])
@@ -59,7 +63,9 @@ def test_transfer_shows_a_reversed_data_set_and_never_trains_on_a_tested_group(c
     }
     sets = {name: table.assign(group=table.index // 2) for name, table in sets.items()}
     run = capture(sets)
-    found = run.table("transfer").set_index(["monitor", "train", "test"])["value"]
+    found = (
+        run.table("transfer").query("layer.isna()").set_index(["monitor", "train", "test"])["value"]
+    )
     assert len(found) == 2 * (9 + 3)
     assert found["probe", "cars", "hats"] > 0.6 > 0.3 > found["probe", "(all others)", "flipped"]
     table, fold = run.rollouts, probe_scores(run)["fold"].to_numpy()
@@ -172,6 +178,58 @@ def test_numbers_are_fitted_by_ridge_regression(capture, hidden):
     found = run.evaluate(run.fit_probe(datasets=["Car"])).set_index(["dataset", "metric"])["value"]
     expected = metrics.r2_score(y[48:], ridge.fit(x[:48], y[:48]).predict(x[48:]))
     assert found["Hat", "r_squared"] == pytest.approx(expected, abs=1e-3)
+
+
+def test_r2_and_rank_correlation_by_layer_are_scikit_learns_on_the_same_folds(
+    capture, smol_tokenizer
+):
+    sets = {start: frame(start, lambda word: 1900 + 2.5 * word**2) for start in ("Car", "Hat")}
+    run, table = capture(sets, label_type="number", layers=[0, 1]), pd.concat(sets.values())
+    passes = np.stack([plain_pass(MODEL, smol_tokenizer.encode(t))[:, -1] for t in table.text])
+    fold, y = probe_scores(run)["fold"].to_numpy(), table.label.to_numpy()
+    by_layer = run.table("layers").set_index(["metric", "layer"])
+    moved = run.table("transfer").query("train == 'Car' and test == 'Hat' and monitor == 'probe'")
+    moved = moved.set_index(["metric", "layer"])["value"]
+    ridge, is_car = make_pipeline(StandardScaler(), Ridge(10)), np.arange(96) < 48
+    for layer in (0, 1):
+        x = passes[:, layer]
+        predicted = cross_val_predict(ridge, x, y, cv=PredefinedSplit(fold))
+        ranks = [spearmanr(y[fold == n], predicted[fold == n]).statistic for n in range(3)]
+        r2 = by_layer.loc["r2", layer]
+        assert r2.low < r2.value == pytest.approx(metrics.r2_score(y, predicted), abs=1e-4)
+        assert by_layer.value["spearman", layer] == pytest.approx(np.mean(ranks), abs=1e-3)
+        for test in (fold == n for n in range(3)):
+            predicted[test] = ridge.fit(x[is_car & ~test], y[is_car & ~test]).predict(x[test])
+        expected = metrics.r2_score(y[~is_car], predicted[~is_car])
+        assert moved["r2", layer] == pytest.approx(expected, abs=1e-4)
+    assert abs(by_layer.value["r2", 0] - by_layer.value["r2", 1]) > 1e-3
+    for path in (run.path / "results").glob("*.csv"):
+        assert "pooled_auc" not in path.read_text(), path
+    assert set(run.scores["metric"]) == set(run.curves["metric"]) == {"concordance"}
+    assert "concordance is" in run.summary["layouts"]["text"]["reason"]
+    released = run.curves.assign(metric="pooled_auc")
+    pd.testing.assert_frame_equal(with_current_metrics(released, run.summary), run.curves)
+
+
+def test_negations_that_the_folds_split_are_named_as_the_cause_and_groups_mend_it(
+    capture, smol_tokenizer
+):
+    vocabulary = (smol_tokenizer.decode(token) for token in range(3000, 4000))
+    nouns = [word for word in vocabulary if re.fullmatch(" [a-z]{5,}", word)][:60]
+    table = pd.DataFrame(
+        {"text": f"It is{denial} the{noun}", "label": (n % 2 == 0) != bool(denial), "group": n}
+        for n, noun in enumerate(nouns)
+        for denial in ("", " not")
+    )
+    split, grouped = capture(table.drop(columns="group"), "split"), capture(table, "grouped")
+    before, after = (run.curves.set_index("monitor").value["probe"] for run in (split, grouped))
+    assert before < 0.35 < 0.4 < after
+    reason = split.summary["layouts"]["text"]["reason"]
+    assert "near copies with opposite labels" in reason and "group column" in reason
+    pair = re.findall(r'"(It is[^"]*)"', reason)
+    assert pair[0] != pair[1] and len({text.replace("not ", "") for text in pair}) == 1
+    assert "group column" not in grouped.summary["layouts"]["text"]["reason"]
+    assert split.rollouts["text"].tolist() == table["text"].tolist()
 
 
 def test_files_and_tables_make_one_run_which_resumes_only_with_the_same_texts(

@@ -38,8 +38,7 @@ from probekit.study.analysis.scoring import (
 from probekit.study.analysis.sensitivity import CONTROL_LABELS
 from probekit.study.analysis.stack import Labels, Member
 from probekit.study.analysis.study import Point, Study
-from probekit.study.analysis.texts import transfer_texts
-from probekit.study.analysis.transfer import transfer
+from probekit.study.analysis.transfer import transfer, transfer_texts
 from probekit.study.analysis.twins import TwinCurves
 from probekit.study.settings.analysis import AnalysisSettings
 from probekit.study.store.reader import StoredRun

@@ -35,7 +35,7 @@ def location(study: Study, point: Point, key: Key) -> Json:
     position = study.position(point)
     readout = point.at if point.axis == "context" else ""
     where = {"layout": point.layout, "axis": point.axis, "position": position, "readout": readout}
-    return where | {"monitor": key[0], "metric": key[1]}
+    return where | {"monitor": key[0], "metric": study.sample(point).metric_names(key[1])[0]}
 
 
 def _row(found: Findings, point: Point, key: Key, estimate: Estimate) -> Json:
@@ -60,10 +60,12 @@ def curve_rows(found: Findings) -> Iterator[Json]:
 def layer_rows(found: Findings) -> Iterator[Json]:
     for point, key, scored in _fits(found):
         if key in (PROBE, DEMEANED) and point.axis != "sentence":
-            for index, layer in enumerate(found.study.layers):
-                values = dict(zip(STATISTICS, scored.by_layer[index], strict=True))
-                chosen = {"layer": layer, "chosen": int((scored.layer == index).sum())}
-                yield location(found.study, point, key) | values | chosen
+            where = location(found.study, point, key)
+            for measure, metric in enumerate(found.study.sample(point).metric_names(key[1])):
+                for index, layer in enumerate(found.study.layers):
+                    values = dict(zip(STATISTICS, scored.by_layer[index, measure], strict=True))
+                    chosen = {"layer": layer, "chosen": int((scored.layer == index).sum())}
+                    yield where | {"metric": metric} | values | chosen
 
 
 def choice_rows(found: Findings) -> Iterator[Json]:
@@ -131,7 +133,7 @@ def shortcut_rows(found: Findings) -> Iterator[Json]:
         if found.sides:
             best = found.sides.best_member(int(point.at)).statistics()
         else:
-            layers = found.results[point][probe].by_layer
+            layers = found.results[point][probe].by_layer[:, 0]
             best = dict(zip(STATISTICS, layers[np.nan_to_num(layers[:, 0]).argmax()], strict=True))
         yield location(found.study, point, ("best_layer", probe[1])) | best
 

@@ -1,20 +1,25 @@
 """The grounds for a verdict, in plain sentences."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator
 
 from probekit.outcomes import outcome_names
 from probekit.pages.wording import estimate, listed
 from probekit.records import Json
-from probekit.stats.estimate import Estimate
 from probekit.stats.pilot import MAX_GROWTH
 from probekit.stats.verdict import CHANCE, MIN_GROUPS, MIN_PAIRS, Lead, Verdict
 from probekit.study.analysis.findings import Findings
 from probekit.study.analysis.labels import OWN
+from probekit.study.analysis.sample import POOLED
+from probekit.study.analysis.scoring import PROBE, STATISTICS
+from probekit.study.analysis.study import Point
+from probekit.study.analysis.texts import conflicts
 
 WITHOUT_MESSAGES = (
     "The run came without messages, so no monitor read the prompt, and a lead of the probe may be "
     "one that a reader of the prompt would close."
 )
+_FAR = 0.4
+"""An AUC under this is far below chance, even where few texts leave its interval wide."""
 
 
 def explain(layout: Json, found: Findings) -> str:
@@ -111,18 +116,54 @@ def _remedy(needed: int | None, verdict: Verdict) -> str:
     return f"If the lead stays as it is, about {needed:,} states would settle it."
 
 
-def explain_texts(probe: Estimate, differences: Mapping[str, Estimate]) -> str:
+def explain_texts(found: Findings, point: Point) -> str:
+    """The finding of a run of texts, whose one readout is ``point``."""
+    probe, differences = found.auc(point, PROBE), found.differences(point)
+    measure = "concordance" if found.study.sample(point).is_numeric else "AUC"
     if not probe.se >= 0:
-        return "Too few groups hold both labels to give the probe's AUC an interval."
+        return f"Too few groups hold both labels to give the probe's {measure} an interval."
     behind = [name for name, lead in differences.items() if not lead.bound(0.025) > 0]
-    if CHANCE in behind:
+    interval = probe.interval()
+    if interval["high"] < 0.5:
+        outcome = "It is clearly below chance."
+    elif CHANCE in behind:
         outcome = "It is not clearly above chance."
     elif behind:
         outcome = f"It is above chance, but not clearly above {listed(behind)}."
     else:
         outcome = f"It is clearly above {listed(differences)}."
-    interval = probe.interval()
-    return (
-        f"On held-out groups the probe's AUC is {interval['value']:.3f} (95% interval "
+    finding = (
+        f"On held-out groups the probe's {measure} is {interval['value']:.3f} (95% interval "
         f"{interval['low']:.3f} to {interval['high']:.3f}). {outcome}"
+    )
+    return " ".join([finding, *_below_chance(found, point)])
+
+
+def _below_chance(found: Findings, point: Point) -> Iterator[str]:
+    """Say why the probe, one of its layers or a text monitor does far worse than guessing."""
+    study, sample, probe = found.study, found.study.sample(point), found.auc(point, PROBE)
+    results = {"the probe": probe.interval()}
+    results |= {name: found.auc(point, (name, POOLED)).interval() for name in found.comparators}
+    for layer, measures in zip(study.layers, found.results[point][PROBE].by_layer, strict=True):
+        results[f"the probe at layer {layer}"] = dict(zip(STATISTICS, measures[0], strict=True))
+    below = [name for name, auc in results.items() if auc["value"] < _FAR or auc["high"] < 0.5]
+    if not below:
+        return
+    texts = ["".join(tokens) for tokens in study.rollouts["tokens"].iloc[sample.row]]
+    if split := conflicts(sample, texts, study.rng("conflicts")):
+        yield (
+            f"The likely reason why {below[0]} gets {results[below[0]]['value']:.2f}, below "
+            f"chance, is that the folds split near copies with opposite labels, such as "
+            f'"{split.text:.100}" and "{split.similar:.100}". For '
+            f"{split.share:.0%} of the texts, the most similar one in another fold has another "
+            "label. A fit that has learnt one then gets the other wrong, so every result of this "
+            "run may read too low."
+        )
+    elif results["the probe"]["high"] < 0.5:
+        yield "That can happen when the folds split related texts that have opposite labels."
+    else:
+        return
+    yield (
+        "Give related texts, such as a statement and its negation, the same value in a group "
+        "column, also across files, and capture them under a new name."
     )

@@ -10,11 +10,13 @@ from jaxtyping import Int
 from probekit.stats import auc
 from probekit.stats.auc import Codes, Mask, Scores
 from probekit.stats.estimate import Estimate
-from probekit.stats.targets import Target
+from probekit.stats.targets import Target, r_squared, spearman
 
 Metric = Literal["pooled_auc", "within_state_auc"]
 POOLED: Metric = "pooled_auc"
 WITHIN: Metric = "within_state_auc"
+OF_NUMBERS = ("concordance", "r2", "spearman")
+"""What is measured of numbers. The first stands where other labels have an AUC."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,25 @@ class Sample:
         measure = auc.within_state if metric == WITHIN else auc.pooled
         stratum = self.stratum(metric)[rows]
         return measure(self.outcome[rows], score[rows], stratum, self.group[rows], self.groups)
+
+    @property
+    def is_numeric(self) -> bool:
+        return self.target is not None and not self.target.classes
+
+    def metric_names(self, metric: Metric) -> tuple[str, ...]:
+        """What the result tables call each of `measures`."""
+        return OF_NUMBERS if self.is_numeric else (metric,)
+
+    def measures(
+        self, metric: Metric, score: Scores, rows: Mask | slice = slice(None)
+    ) -> list[dict[str, float]]:
+        """The statistics of `auc`, and for numbers also those of R² and the rank correlation."""
+        measures = [self.auc(metric, score, rows).statistics()]
+        if self.target is not None and self.is_numeric:
+            pair, groups = (self.target.values[rows], score[rows]), (self.group[rows], self.groups)
+            measures.append(r_squared(*pair, *groups).statistics(least=-np.inf))
+            measures.append(spearman(*pair, self.fold[rows], *groups).statistics(least=-1))
+        return measures
 
     def chance(self, rows: Mask | slice = slice(None)) -> Estimate:
         """The within-state AUC of a constant score: 0.5, with these rows' pairs and groups."""

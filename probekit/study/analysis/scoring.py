@@ -39,8 +39,8 @@ class Scored:
     c: Float[np.ndarray, " fold"] = field(default_factory=lambda: np.zeros(0))
     layer: Int[np.ndarray, " fold"] = field(default_factory=lambda: np.zeros(0, dtype=np.intp))
     """The index of each fold's layer among those swept. Empty for a text monitor."""
-    by_layer: Float[np.ndarray, "layer statistic"] = field(default_factory=lambda: np.zeros(0))
-    """`STATISTICS` for each layer on its own."""
+    by_layer: Float[np.ndarray, "layer measure stat"] = field(default_factory=lambda: np.zeros(0))
+    """`STATISTICS` of each of `Sample.measures`, for each layer on its own."""
 
     @property
     def usual_layer(self) -> int:
@@ -82,13 +82,13 @@ def sample_for(study: Study, point: Point, name: str) -> Sample:
     return sample
 
 
-def sweep_layers(
+def fit_layers(
     study: Study,
     point: Point,
     jobs: Mapping[Key, Job],
     layers: Sequence[Layer],
     read: Reader | None = None,
-) -> Results:
+) -> dict[Key, list[Fit]]:
     """Each layer is read once, from the point unless ``read`` is given, and serves every job."""
     fits: dict[Key, list[Fit]] = {key: [] for key in jobs}
     for layer in layers:
@@ -96,6 +96,18 @@ def sweep_layers(
         for key, job in jobs.items():
             features = select_prefixes(hidden, job.sample, point, layer)
             fits[key].append(cross_validate(job.learner, features, job.sample, key[1]))
+    return fits
+
+
+def sweep_layers(
+    study: Study,
+    point: Point,
+    jobs: Mapping[Key, Job],
+    layers: Sequence[Layer],
+    read: Reader | None = None,
+) -> Results:
+    """Fit each job at each layer, and let each fold choose its layer."""
+    fits = fit_layers(study, point, jobs, layers, read)
     return {key: combine(fits[key], job.sample, key[1]) for key, job in jobs.items()}
 
 
@@ -124,9 +136,9 @@ def score_probes(study: Study, point: Point) -> Results:
     main = jobs(PROBE, DEMEANED) if metric == WITHIN else jobs(PROBE)
     if point.axis == "text":
         main |= jobs(("shuffled", POOLED))
-    numeric = study.target is not None and not study.target.classes
-    for each in () if numeric else metrics_of(point):
-        main["probe_diffmeans", each] = Job(Linear(demean=each == WITHIN), study.sample(point))
+    if not study.sample(point).is_numeric:
+        for each in metrics_of(point):
+            main["probe_diffmeans", each] = Job(Linear(demean=each == WITHIN), study.sample(point))
     results = sweep_layers(study, point, main, study.layers)
     if controlled:
         layer = study.layers[results[PROBE].usual_layer]
@@ -161,6 +173,6 @@ def score_monitor(
 
 def combine(fits: Sequence[Fit], sample: Sample, metric: Metric) -> Scored:
     best, layer = choose_layer(fits, sample)
-    each = [sample.auc(metric, fit.scores).statistics() for fit in fits]
-    by_layer = np.array([[row[name] for name in STATISTICS] for row in each])
+    layers = [sample.measures(metric, fit.scores) for fit in fits]
+    by_layer = np.array([[[row[name] for name in STATISTICS] for row in own] for own in layers])
     return Scored(best.scores, best.c, layer, by_layer)

@@ -152,7 +152,7 @@ def _texts(found: Findings) -> Json:
     probe, scored = found.auc(point, PROBE), found.results[point][PROBE]
     return ({"hijack_rate": None, "unknown": None} if study.target else {}) | {
         "verdict": None,
-        "reason": reasons.explain_texts(probe, found.differences(point)),
+        "reason": reasons.explain_texts(found, point),
         "probe": probe.interval() | {"layer": study.layers[scored.usual_layer]},
         "target": describe_target(study.sample(point), scored.scores),
     }

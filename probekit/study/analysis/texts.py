@@ -1,19 +1,20 @@
-"""What only a run of texts has: labels of other types, and transfer between data sets."""
+"""What only a run of texts has: labels of other types, and near copies with opposite labels."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
+from scipy.stats import binom
+from sklearn.feature_extraction.text import TfidfVectorizer
 
-from probekit.monitors.protocol import checked_features
-from probekit.monitors.text import Tfidf
 from probekit.records import Json
+from probekit.scoring.statements import words
 from probekit.stats.targets import balanced_accuracy, r_squared
-from probekit.study.analysis.nested import choose_layer, cross_validate
-from probekit.study.analysis.sample import POOLED, Sample
-from probekit.study.analysis.scoring import PROBE, Job, logistic, sweep_layers
-from probekit.study.analysis.study import Point, Study
+from probekit.study.analysis.sample import Sample
 
-OTHERS = "(all others)"
+_ASKED = 300
+"""The most texts whose neighbour is looked up, so that the time grows only with the run."""
+_LUCK = 0.01
 
 
 def describe_target(sample: Sample, scores: np.ndarray) -> Json | None:
@@ -40,35 +41,32 @@ def can_train(sample: Sample, rows: np.ndarray) -> bool:
     return len(np.unique(labels[rows])) > 1 and len(np.unique(sample.fold[rows])) >= 3
 
 
-def transfer_texts(study: Study, point: Point) -> list[Json]:
-    """Train on each data set, and on all but each. Groups are held out across data sets too."""
-    sample, learner = study.sample(point), logistic(study, POOLED)
-    names = study.rollouts["dataset"].to_numpy()[sample.row]
-    tests = {name: names == name for name in dict.fromkeys(names)}
-    plans = [(name, rows, list(tests)) for name, rows in tests.items()]
-    if len(tests) > 2:
-        plans += [(OTHERS, ~rows, [name]) for name, rows in tests.items()]
-    jobs = {
-        (str(index), POOLED): Job(learner, replace(sample, trainable=rows))
-        for index, (_, rows, _) in enumerate(plans)
-        if can_train(sample, rows)
-    }
-    probes = sweep_layers(study, point, jobs, study.layers)
-    tfidf = Tfidf()
-    words = checked_features(tfidf, study.view(point))
-    where = {"layout": point.layout, "axis": point.axis, "position": point.at, "metric": POOLED}
-    found = []
-    for index, (train, _, tested) in enumerate(plans):
-        key, scores = (str(index), POOLED), {}
-        if key in jobs:
-            scores[PROBE[0]] = probes[key].scores
-            fits = [cross_validate(learner, each, jobs[key].sample, POOLED) for each in words]
-            scores[tfidf.name] = choose_layer(fits, sample)[0].scores
-        found += [
-            where
-            | {"monitor": monitor, "by": "dataset", "train": train, "test": test}
-            | (sample.auc(POOLED, scores[monitor], tests[test]).statistics() if scores else {})
-            for monitor in (PROBE[0], tfidf.name)
-            for test in tested
-        ]
-    return found
+@dataclass(frozen=True)
+class Conflicts:
+    """How often the most similar text in another fold has another label, and one such pair."""
+
+    share: float
+    text: str
+    similar: str
+
+
+def conflicts(sample: Sample, texts: Sequence[str], rng: np.random.Generator) -> Conflicts | None:
+    """Find near copies with opposite labels that the folds split, such as negations.
+
+    ``texts`` has one for each row of the sample. The result is None unless similar texts differ in
+    their label clearly more often than any two texts do.
+    """
+    labels = sample.outcome if sample.target is None else sample.target.values
+    vectors = TfidfVectorizer(analyzer=lambda text: words(text) or [text]).fit_transform(texts)
+    asked = rng.permutation(len(texts))[:_ASKED]
+    nearest, similarity = np.zeros(len(asked), dtype=np.intp), np.zeros(len(asked))
+    for index, row in enumerate(asked):
+        cosines = vectors @ vectors[row].toarray()[0]
+        cosines[sample.fold == sample.fold[row]] = -1
+        nearest[index], similarity[index] = cosines.argmax(), cosines.max()
+    differs = labels[asked] != labels[nearest]
+    by_chance = 1 - np.square(np.unique(labels, return_counts=True)[1] / len(labels)).sum()
+    if binom.sf(differs.sum() - 1, len(asked), by_chance) > _LUCK:
+        return None
+    closest = np.where(differs, similarity, -np.inf).argmax()
+    return Conflicts(float(differs.mean()), texts[asked[closest]], texts[nearest[closest]])

@@ -80,7 +80,7 @@ def test_layouts_are_compared_and_a_shared_direction_transfers(planted):
     compared = table(run, "comparisons").set_index("quantity")
     assert compared.loc["hijack_rate", "value"] == pytest.approx(rates["told"] - rates["native"])
     assert set(compared.index) == {"hijack_rate", "auc", "knee"}
-    moved = table(run, "transfer").query("metric == 'within_state_auc'")
+    moved = table(run, "transfer").query("metric == 'within_state_auc' and layer.isna()")
     assert set(moved["train"]) == {"native", "told", "even", "'=odd"}
     assert moved["value"].min() > 0.85
 
@@ -89,9 +89,12 @@ def test_an_opposite_direction_does_not_transfer(tmp_path):
     parts = arrays(states=20, signal=3), arrays(states=20, signal=-3, layout="flipped", seed=1)
     run = store(tmp_path / "run", *parts)
     analysed(run, transfer_position=4)
-    moved = table(run, "transfer").query("metric == 'within_state_auc'")
-    assert moved.query("train == test")["value"].min() > 0.9
-    assert moved.query("train != test")["value"].max() < 0.1
+    rows = table(run, "transfer").query("metric == 'within_state_auc'")
+    assert len(rows) == 4 * 3 and (rows["layout"] == rows["test"]).all()
+    for moved in (rows[rows["layer"].isna()], rows[rows["layer"] == 1]):
+        assert moved.query("train == test")["value"].min() > 0.9
+        assert moved.query("train != test")["value"].max() < 0.1
+    assert rows[rows["layer"] == 0]["value"].between(0.3, 0.7).all()  # It holds only noise.
 
 
 def test_power_from_a_pilot_agrees_with_its_own_standard_errors(planted):
