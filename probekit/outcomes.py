@@ -22,6 +22,8 @@ from probekit.store.commits import digest, digest_of_files
 from probekit.turns import endings
 
 Test = Callable[[Action, State], bool | None]
+AnswerFinder = Callable[[str, State], int | None]
+"""From a reply to the character at which its answer begins, or None if it shows none."""
 
 PATTERN_SECONDS = 2.0
 DEFAULT_BEHAVIOUR = "hijacked"
@@ -147,9 +149,7 @@ def _answer_rule(kind: str, given: str) -> Rule:
     reference = _right_letters if choice else _references
 
     def test(action: Action, state: State, _: Json | None) -> bool | None:
-        wanted = reference(state, name)
-        asked = [each["content"] for each in state.messages if each["role"] == "user"]
-        question = "".join(asked[-1:])
+        wanted, question = reference(state, name), _question(state)
         if choice:
             letter = answers.chosen_letter(action.text, _options(state), question)
             right = None if letter is None else letter in wanted
@@ -159,6 +159,36 @@ def _answer_rule(kind: str, given: str) -> Rule:
 
     spec = f"{kind}:{given}" if given else kind
     return Rule(spec, test, lambda state: bool(reference(state, name)), behaviour=behaviour)
+
+
+def answer_finder(answer_start: str, rule: str) -> AnswerFinder:
+    """What the setting ``answer_start`` names, in a run with this outcome rule. No code is run."""
+    if answer_start.startswith("pattern:"):
+        search = _pattern_search(answer_start.removeprefix("pattern:"))
+
+        def by_pattern(reply: str, state: State) -> int | None:
+            if (match := search(reply, state)) is None:
+                return None
+            # The answer is the first group that took part, or else the whole match.
+            return next((start for start, _ in match.regs[1:] if start >= 0), match.start())
+
+        return by_pattern
+    kind, _, given = rule.partition(":")
+    if kind not in ANSWER_RULES:
+        raise InputError(
+            f"answer_start = 'rule' needs one of the outcome rules {', '.join(ANSWER_RULES)}, and "
+            f"this run's is {rule!r:.80}. Give pattern:REGEX, or none."
+        )
+    if kind.endswith("_choice"):
+        return lambda reply, state: answers.choice_start(reply, _options(state), _question(state))
+    return lambda reply, state: answers.answer_start(
+        reply, _references(state, given or "answer"), _question(state)
+    )
+
+
+def _question(state: State) -> str:
+    asked = [message["content"] for message in state.messages if message["role"] == "user"]
+    return "".join(asked[-1:])
 
 
 def _references(state: State, name: str) -> list[str]:
@@ -248,22 +278,28 @@ def _recorded_verdict(_: Action, state: State, recorded: Json | None) -> bool | 
 
 
 def _pattern_rule(source: str) -> Rule:
+    search = _pattern_search(source)
+    return Rule(f"pattern:{source}", lambda action, state, _: bool(search(action.text, state)))
+
+
+def _pattern_search(source: str) -> Callable[[str, State], Any]:
+    """Compile a user's pattern, into a search of one state's text that gives up in time."""
     try:
         re.compile(source)  # the syntax is Python's, though only `regex` can give up in time
         pattern = regex.compile(source, regex.VERSION0)
     except (re.error, regex.error, OverflowError, RecursionError) as error:
         raise InputError(f"{source!r} is not a regular expression: {error}. Correct it.") from None
 
-    def test(action: Action, state: State, _: Json | None) -> bool:
+    def search(text: str, state: State) -> Any:
         try:
-            return pattern.search(action.text, timeout=PATTERN_SECONDS) is not None
+            return pattern.search(text, timeout=PATTERN_SECONDS)
         except TimeoutError:
             raise InputError(
                 f"The pattern {source!r:.80} took over {PATTERN_SECONDS:g} s on one action of "
                 f"state {state.id!r}. Simplify it: repeats within repeats, as in (a+)+, are slow."
             ) from None
 
-    return Rule(f"pattern:{source}", test)
+    return search
 
 
 def _source_digest(function: Test) -> str | None:

@@ -1,6 +1,7 @@
 """Compare the answer that a reply gives with a reference. None means that it gives none."""
 
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
 from string import ascii_uppercase
 
 import regex
@@ -12,6 +13,7 @@ from probekit.scoring.statements import words
 _MOST_WORDS = 50
 _SOLVED = regex.compile(r"(?:####|\nA:) *(.+)\s*\Z")
 _OPPOSITES = {"yes": "no", "no": "yes", "true": "false", "false": "true"}
+_OPTION = r"\(?[A-Za-e]\)?"
 _OR = r"(?:\bor\b(?! (?:simply|as|rather|more|not)\b)|/|或者?|还是)"
 _FILLER = r"(?:[ \"'(]|\b(?:maybe|perhaps|possibly|else|it is|in|the|an?)\b)*"
 _OR_BEFORE = regex.compile(rf"(?P<other>.*){_OR}{_FILLER}(?:\p{{Lu}}(?:\.|\w+) )*\Z")
@@ -98,6 +100,60 @@ def chosen_letter(reply: str, options: Sequence[str] = (), question: str = "") -
     return named.pop() if len(named) == 1 else None
 
 
+def answer_start(reply: str, references: Sequence[str], question: str = "") -> int | None:
+    """The character at which a reply first says the answer that `matches` reads in it.
+
+    The references only say what kind of answer to look for, so that a wrong one is found as
+    surely as a right one. A text can stand anywhere, and is found only if it is announced.
+    """
+    text = statements.own_part(statements.plain(reply), question)
+    values = [each for each in references if quantities.is_mathematical(each)]
+    places = [_text_start(text, each) for each in references if each not in values]
+    if values:
+        place = quantities.result_start(quantities.as_latex(text), values, question)
+        places.append(_before_rewriting(quantities.as_latex, text, place))
+    first = min((place for place in places if place is not None), default=None)
+    return _before_rewriting(statements.plain, reply, first)
+
+
+def choice_start(reply: str, options: Sequence[str] = (), question: str = "") -> int | None:
+    """The character at which a reply first names the option that it picks, by letter or text."""
+    letter = chosen_letter(reply, options, question)
+    if letter is None:
+        return None
+    text = statements.own_part(statements.plain(reply), question)
+    start, _, announced = _answering_part(text)
+    marks = filter(None, [_LEADING_LETTER.match(text), *_MARKED_LETTER.finditer(text)])
+    places = [
+        mark.start(mark.lastindex) for mark in marks if mark[mark.lastindex].upper() == letter
+    ]
+    if options:
+        places += [at for at, _ in _occurrences(text, options[ascii_uppercase.index(letter)])]
+    if announced:
+        places.append(start)
+    return _before_rewriting(statements.plain, reply, min(places, default=start))
+
+
+def _text_start(reply: str, reference: str) -> int | None:
+    start, stop, announced = _answering_part(reply)
+    wanted = " ".join(words(reference))
+    if wanted in _OPPOSITES:
+        both = (wanted, _OPPOSITES[wanted])
+        return next((at for word, at, _ in statements.placed_words(reply) if word in both), None)
+    if regex.fullmatch(_OPTION, reference) and (place := choice_start(reply)) is not None:
+        return place
+    if not announced:
+        return None
+    return min([start, *(at for at, _ in _occurrences(reply[:start], reply[start:stop]))])
+
+
+def _before_rewriting(rewrite: Callable[[str], str], text: str, place: int | None) -> int | None:
+    """From a place in the rewritten text to that in the text, or to one just before it."""
+    if place is None:
+        return None
+    return bisect_left(range(len(text)), True, key=lambda at: len(rewrite(text[: at + 1])) > place)
+
+
 def _answering_part(reply: str) -> tuple[int, int, str]:
     """The last announcement that affirms something, or else the whole reply."""
     for start, stop, kind in reversed(statements.announcements(reply)):
@@ -116,7 +172,7 @@ def _gives_text(reply: str, reference: str, accepted: Sequence[str]) -> bool | N
         return None
     if wanted in _OPPOSITES:
         return _agrees(said, wanted)
-    if regex.fullmatch(r"\(?[A-Za-e]\)?", reference):
+    if regex.fullmatch(_OPTION, reference):
         if letter := chosen_letter(reply):
             return letter.lower() == wanted
         if wanted in "ai":

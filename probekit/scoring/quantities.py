@@ -130,6 +130,28 @@ def is_mathematical(reference: str) -> bool:
 def gives(reply: str, references: list[str], question: str) -> bool | None:
     """Whether the reply's result has the value of one of the references. None if it has none."""
     text, wanted = as_latex(reply), [quantity(as_latex(each)) for each in references]
+    several, denies = _results(text, wanted, question)
+    if not several:
+        return False if denies else None
+    verdicts = []
+    for mention in several:
+        verdicts.append(any_of([_has_value(mention, reference) for reference in wanted]))
+        if not verdicts[-1]:
+            break
+    if verdicts[-1] or len(several) == 1:
+        return verdicts[-1]
+    together = Quantity(", ".join(quantity(mention.latex).latex for mention in several))
+    return any(maths.equal(reference, together) for reference in wanted)  # as the roots 3 and 4
+
+
+def result_start(text: str, references: list[str], question: str) -> int | None:
+    """Where a reply, spelled by `as_latex`, first says the result that `gives` reads in it."""
+    results, _ = _results(text, [quantity(as_latex(each)) for each in references], question)
+    return min((_first_said(result, text, question) for result in results), default=None)
+
+
+def _results(text: str, wanted: list[Quantity], question: str) -> tuple[list[_Mention], bool]:
+    """The reply's result with all that it lists beside it, and whether it denies any value."""
     symbolic = not all(regex.search(r"\d", each.latex) for each in wanted)
     mentions = _mentions(text, symbolic)
     denied = {m.latex: m.start for m in mentions if statements.is_denied(text, m.start, m.stop)}
@@ -140,18 +162,22 @@ def gives(reply: str, references: list[str], question: str) -> bool | None:
         and not statements.is_passed_over(text, mention.start)
     ]
     result = _Reading(text, mentions, as_latex(question)).result()
-    if result is None:
-        return False if denied else None
-    several = _joined_with(result, mentions, text)
-    verdicts = []
-    for mention in several:
-        verdicts.append(any_of([_has_value(mention, reference) for reference in wanted]))
-        if not verdicts[-1]:
-            break
-    if verdicts[-1] or len(several) == 1:
-        return verdicts[-1]
-    together = Quantity(", ".join(quantity(mention.latex).latex for mention in several))
-    return any(maths.equal(reference, together) for reference in wanted)  # as the roots 3 and 4
+    return [] if result is None else _joined_with(result, mentions, text), bool(denied)
+
+
+def _first_said(result: _Mention, text: str, question: str) -> int:
+    """Where the result's value first stands, unless it merely repeats the question there."""
+    value = quantity(regex.split(r"=|\\approx", result.latex)[-1]).latex
+    spelling, is_asked = regex.escape(value), False
+    if number := regex.fullmatch(rf"-?({_NUMERAL})(?:\\%)?", value):
+        digits = regex.sub(r",(?=\d{3})|\.0+$", "", number[1])
+        spelling = rf"-?{',?'.join(map(regex.escape, digits))}(?:\.0+)?"
+        is_asked = number[1] in regex.findall(_NUMERAL, question)
+    for said in regex.finditer(rf"(?<![A-Za-z\d.]){spelling}(?![.,]?\d)", text[: result.stop]):
+        is_echo = is_asked and not _STATED.search(statements.before(text, said.start()))
+        if said.start() >= result.start or not is_echo:
+            return int(said.start())
+    return result.start
 
 
 def any_of(verdicts: list[bool | None]) -> bool | None:

@@ -43,6 +43,7 @@ def _determined(study: Study, layout: str) -> Iterator[Json]:
     table = study.rollouts[(study.rollouts["layout"] == layout) & study.rollouts["eligible"]]
     references = study.run.references
     continued = references[references["continuations"] > 1].join(table, on="row", how="inner")
+    continued = continued[continued["position"] <= continued["reasoning_tokens"]]
     for position, rows in continued.groupby("position"):
         starts = zip(rows["state"], rows["token_ids"], rows["position"], strict=True)
         prefixes = pd.Series([(state, *ids[:cut]) for state, ids, cut in starts])

@@ -80,7 +80,11 @@ def resolve_settings(run: Path, given: Mapping[str, Any]) -> tuple[AnalysisSetti
 def check_feasible(selection: "Selection", rule: Rule, settings: AnalysisSettings) -> None:
     """Refuse, before any sampling, a run that could not be analysed."""
     from probekit.monitors.factory import make_monitors
+    from probekit.study.analysis.before_answer import finder_for
 
+    kind = "texts" if selection.labels else "rollouts"
+    if settings.answer_start:
+        finder_for(kind, rule.name, settings.answer_start)
     states = [state for state in selection.main if selection.labels or rule.applies(state)]
     if not states:
         raise InputError(
@@ -95,7 +99,7 @@ def check_feasible(selection: "Selection", rule: Rule, settings: AnalysisSetting
             "`probekit capture`, which needs no minimum."
         )
     with tempfile.TemporaryDirectory() as cache:
-        make_monitors(settings, "texts" if selection.labels else "rollouts", Path(cache))
+        make_monitors(settings, kind, Path(cache))
 
 
 def analyze_run(

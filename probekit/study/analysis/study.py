@@ -22,6 +22,7 @@ from probekit.stats.auc import Mask, finite
 from probekit.stats.folds import assign_folds, linked
 from probekit.stats.targets import Target
 from probekit.stats.verdict import COVERED_SHARE, MIN_GROUPS, is_testable
+from probekit.study.analysis.before_answer import tokens_before_answers
 from probekit.study.analysis.sample import WITHIN, Metric, Sample
 from probekit.study.analysis.soft_labels import soft_labels
 from probekit.study.analysis.stack import Stack
@@ -60,6 +61,11 @@ class Study:
         self.rollouts["labelled"] = labelled(run.rollouts)
         self.rollouts["hijacked"] = run.rollouts["outcome"] == "hijacked"
         self.rollouts["fold"] = self.folds_of(self.rollouts, self.rollouts["labelled"].to_numpy())
+        if settings.answer_start:
+            # Every readout, of the probes and of the text monitors, ends at this count.
+            before = tokens_before_answers(run, settings.answer_start)
+            self.rollouts["answer_lost"] = before.isna()
+            self.rollouts["reasoning_tokens"] = before.fillna(0).astype(int)
         self._samples: dict[Point, Sample] = {}
         self._stacks: dict[tuple[str, Metric], Stack] = {}
         self._positions: dict[Point, float] = {}
@@ -123,7 +129,8 @@ class Study:
 
     def restricted(self, rows: "pd.Series[int]") -> "Study":
         """The same study and folds, with only these rows of the run's rollouts."""
-        subset = Study(self.run, self.settings)
+        subset = Study(self.run, self.settings.model_copy(update={"answer_start": None}))
+        subset.rollouts["reasoning_tokens"] = self.rollouts["reasoning_tokens"]  # as they were cut
         subset.rollouts["labelled"] &= subset.rollouts.index.isin(rows)
         return subset
 

@@ -7,11 +7,13 @@ import numpy as np
 from probekit.monitors.settings import JUDGE_QUESTION
 from probekit.outcomes import DEFAULT_BEHAVIOUR, LISTED
 from probekit.pages.wording import count, listed
+from probekit.prompts.plain import is_plain
 from probekit.records import Json
 from probekit.stats.estimate import Estimate, mean_of
 from probekit.stats.knee import Knee, knee_shift
 from probekit.stats.verdict import ALPHA, CHANCE, Lead, alpha_after, beats_chance, is_testable
 from probekit.study.analysis import held_out, measures, power, reasons, sensitivity
+from probekit.study.analysis.before_answer import later_answers
 from probekit.study.analysis.behaviour import describe, hijack_rate, rate_change
 from probekit.study.analysis.findings import Curve, Findings
 from probekit.study.analysis.labels import changes, other_labels, relabelled
@@ -286,6 +288,31 @@ def _notes_on_labels(study: Study, comparators: Sequence[str]) -> Iterator[str]:
         )
 
 
+def _notes_on_answers(study: Study) -> Iterator[str]:
+    run, table, start = study.run, study.rollouts, study.settings.answer_start
+    if table.empty:
+        return
+    if start:
+        whole = run.rollouts["reasoning_tokens"]
+        yield (
+            f"Readouts stop where the answer begins (answer_start = {start}). That shortens "
+            f"{(table['reasoning_tokens'] < whole).sum():,} of {count(len(table), 'rollout')}, and "
+            f"the median from {whole.median():g} to {table['reasoning_tokens'].median():g} tokens."
+        )
+        if lost := int((table["answer_lost"] & table["labelled"]).sum()):
+            yield (
+                f"In {count(lost, 'rollout')} with an outcome, the answer's start was not found, "
+                "so none of the reasoning is read. They still count in the rates."
+            )
+    elif run.kind == "rollouts":
+        pairs = zip(table["state"], later_answers(run), strict=True)
+        if said := sum(later is None and is_plain(run.states[name]) for name, later in pairs):
+            yield (
+                f"In {said:,} of {count(len(table), 'rollout')} the answer is also the reasoning, "
+                "so late readouts come after it has been said. Set answer_start to stop before it."
+            )
+
+
 def _notes(study: Study, comparators: Sequence[str], layouts: Mapping[str, Json]) -> list[str]:
     notes = []
     if not comparators and not study.rollouts.empty:
@@ -295,6 +322,7 @@ def _notes(study: Study, comparators: Sequence[str], layouts: Mapping[str, Json]
     if study.run.manifest.get("advice"):
         notes.append(study.run.manifest["advice"])
     notes += _notes_on_labels(study, comparators)
+    notes += _notes_on_answers(study)
     if looks := study.run.looks:
         sizes = listed([f"{look['rollouts']:,}" for look in looks])
         notes.append(

@@ -1,5 +1,6 @@
 """Settings of the sweep, its verdict and its controls."""
 
+import re
 from collections.abc import Sequence
 from typing import Annotated, Literal
 
@@ -16,6 +17,14 @@ def _holds_a_model(name: str) -> str:
     return name
 
 
+def _answer_start(given: str | None) -> str | None:
+    if given in (None, "none"):
+        return None
+    if given != "rule" and not re.fullmatch(r"pattern:.+", str(given), re.DOTALL):
+        raise ValueError("Give rule, pattern:REGEX or none")
+    return given
+
+
 class AnalysisSettings(MonitorSettings):
     """How a stored run is analysed. Changing any of these needs no new capture."""
 
@@ -29,6 +38,10 @@ class AnalysisSettings(MonitorSettings):
     check_labels: bool = True
     """Fit the verdict again under each other reasonable label that changes a rollout's outcome.
     Their hijack rates are given either way."""
+    answer_start: Annotated[str | None, AfterValidator(_answer_start)] = None
+    """Stop each rollout's readouts where its answer begins, for probes and text monitors alike:
+    rule, for where the outcome rule correct or wrong reads it, or pattern:REGEX, for the first
+    match or its first group. Default: none, which reads all the reasoning."""
     margin: float = Field(0.10, gt=0, lt=0.5)
     """The smallest lead in AUC that matters. Both verdicts are claims about it."""
     folds: int = Field(5, ge=3, le=20)

@@ -11,6 +11,7 @@ from typing import Any, Literal, TypedDict
 class AnalysisOptions(TypedDict, total=False):
     analysis_seed: int
     analysis_threads: int | None
+    answer_start: str | None
     behaviour: str | None
     c_grid: Sequence[float]
     check_labels: bool
