@@ -22,6 +22,25 @@ def test_it_never_stalls_and_the_first_shard_corrects_the_next(excess):
     assert shares[len(shares) * 3 // 4 - 1] == pytest.approx(0.75, abs=0.01)
 
 
+def times_left(events):
+    """The estimate after each event of a run of one shard, if each takes a second."""
+    shares = []
+    meter = Meter([1000], [10], lambda done, total: shares.append(done / total))
+    for tokens in events:
+        meter.passed(0, tokens) if tokens else meter.ended()
+    assert (np.diff(shares)[np.array(events[1:]) > 0] > 0).all()
+    return np.array([spent / share - spent for spent, share in enumerate(shares, 1)])
+
+
+def test_the_time_left_falls_while_a_shard_runs_four_times_as_long_as_was_guessed():
+    left = times_left([*[10] * 40, 0] * 10)
+    assert (np.diff(left[40::41]) < 0).all() and left[-1] < 0.1 * left[0]
+
+
+def test_it_goes_on_moving_when_a_serving_engines_rollouts_are_replayed():
+    assert times_left([5, *[0] * 10, *[10] * 99])[-1] < 5
+
+
 @pytest.fixture
 def shown(monkeypatch):
     """The shares that each title's latest progress has shown."""
