@@ -13,7 +13,7 @@ from probekit.study.analysis.stage import is_current, require_current
 from probekit.study.analysis.tables import COLUMNS, EXAMPLES, PATCHING, SCORES, STEERING
 from probekit.study.capture.replaying import sampling_differences
 from probekit.study.report.results import Results
-from probekit.study.store.exported import compact, export, exporting_to
+from probekit.study.store.exported import export, exporting_to
 from probekit.study.store.reader import StoredRun
 from probekit.study.store.tokens import TokenExport, require_sampled
 
@@ -54,4 +54,14 @@ def export_tokens(path: Path, out: Path, *, force: bool = False) -> None:
 def _smaller(scores: pa.Table) -> bytes:
     """Store scores as float32, which halves the file and seldom makes a new tie."""
     column = scores.schema.get_field_index("score")
-    return compact(scores.set_column(column, "score", scores["score"].cast(pa.float32())))
+    encodings = {"score": "BYTE_STREAM_SPLIT", "row": "DELTA_BINARY_PACKED"}
+    sink = pa.BufferOutputStream()
+    pq.write_table(
+        scores.set_column(column, "score", scores["score"].cast(pa.float32())),
+        sink,
+        compression="zstd",
+        compression_level=19,
+        use_dictionary=[name for name in scores.column_names if name not in encodings],
+        column_encoding=encodings,
+    )
+    return bytes(sink.getvalue())

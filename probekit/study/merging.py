@@ -22,6 +22,7 @@ from probekit.study.capture.resuming import differences
 from probekit.study.store import plan, references, tables
 from probekit.study.store.capture import StoredCapture
 from probekit.study.store.hidden import STORE
+from probekit.study.store.prompt_texts import read_prompt_texts, write_prompt_texts
 from probekit.study.store.reader import StoredRun
 from probekit.study.store.writer import write_inputs
 
@@ -46,6 +47,8 @@ def merge(paths: Sequence[Path], out: Path) -> None:
     with new_folder(out) as scratch, writing(scratch):
         folder = RunFolder.create(scratch, manifest)
         write_inputs(folder, states.values(), prompts)
+        texts = {key: text for path in paths for key, text in read_prompt_texts(path).items()}
+        write_prompt_texts(scratch, texts)
         for index, source in enumerate(sources):
             _copy_shard(source, folder, index)
         _join_references(runs, StoredCapture(folder))

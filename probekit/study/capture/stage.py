@@ -40,6 +40,7 @@ from probekit.study.capture.selection import Selection, keeping_removed
 from probekit.study.settings.capture import CaptureSettings
 from probekit.study.store.capture import read_inputs
 from probekit.study.store.plan import names_members
+from probekit.study.store.prompt_texts import decode_prompts, write_prompt_texts
 from probekit.study.store.reader import StoredRun
 from probekit.study.store.writer import write_inputs, write_shard
 
@@ -55,7 +56,10 @@ def capture(
     folder, units, resources = _open(settings, selection, tokenizer, runner, tokens)
     announce(folder.manifest, tools=not all(map(is_plain, selection.main)))
     shards = planning.by_shard(units, folder.manifest["plan"])
-    write_inputs(folder, [u.state for u in units if u.is_read], planning.prompt_rows(shards))
+    prompts = planning.prompt_rows(shards)
+    write_inputs(folder, [u.state for u in units if u.is_read], prompts)
+    if folder.manifest["kind"] == "rollouts":
+        write_prompt_texts(folder.path, decode_prompts(tokenizer, prompts))
     folder = replace(folder, path=folder.path.resolve())  # workers have their own directories
     tokens.export(folder)
     if settings.screening_rollouts:
