@@ -44,6 +44,8 @@ class Lead(NamedTuple):
     certainty: str
     figure: SavedChart | None = None
     diagram: Diagram | None = None
+    cautions: Sequence[str] = ()
+    """What makes the answer unsafe to act on. It stands out beneath the answer."""
 
 
 class Widget(NamedTuple):

@@ -10,7 +10,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from PIL import Image
 
-from probekit.pages.style import DPI, Chart, legend, wrapped
+from probekit.pages.style import DPI, Chart, heading, legend, wrapped
 from probekit.terminal import cell
 
 PHONE = 3.7
@@ -68,7 +68,12 @@ def stack(figure: Figure) -> Figure:
         height = _LEGEND_HEIGHT + (height - _LEGEND_HEIGHT) * len(places) / rows
     for ax in places:
         ax.set_xlabel(wrapped(ax.get_xlabel(), PHONE))
+        if columns > 1:  # Side by side, a panel may have shared its neighbour's labels.
+            ax.yaxis.label.set_visible(True)
+            ax.tick_params(labelleft=True)
     figure.set_size_inches(PHONE, height)
+    if text := figure.get_suptitle():
+        heading(figure, " ".join(text.split()))
     figure.set_layout_engine("constrained")
     if figure.legends:
         figure.legends.clear()

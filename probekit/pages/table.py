@@ -1,9 +1,26 @@
 """A table of plain text, for a page or the terminal to escape."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import Literal, Self
 
 _PROSE = 140  # characters in a cell
 _MOST_LABELS = 5
+
+
+Mark = Literal["", "good", "bad", "note"]
+
+
+class Marked(str):
+    """A cell's text, parts of which a page highlights. Anywhere else it is plain text."""
+
+    parts: list[tuple[str, Mark]]
+
+    def __new__(cls, parts: Iterable[tuple[str, Mark]]) -> Self:
+        parts = list(parts)
+        marked = super().__new__(cls, "".join(text for text, _ in parts))
+        marked.parts = parts
+        return marked
 
 
 @dataclass(frozen=True)
@@ -17,7 +34,8 @@ class Table:
     @property
     def has_prose(self) -> bool:
         """Whether some cell is too long for a column, so that a page gives each row a card."""
-        return len(self.header) > 2 and any(len(cell) > _PROSE for row in self.rows for cell in row)
+        cells = (cell for row in self.rows for cell in row)
+        return len(self.header) > 2 and any(len(cell) > _PROSE or "\n" in cell for cell in cells)
 
     @property
     def label_columns(self) -> int:

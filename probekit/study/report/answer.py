@@ -1,13 +1,13 @@
 """The question, the answer and how sure it is: a page's first screen, and a terminal's last."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from probekit.pages.wording import count, estimate, listed, number
 from probekit.study.analysis.labels import MANY_UNKNOWN
 from probekit.study.analysis.records import LayoutSummary, Summary
 from probekit.study.analysis.tables import EARLIER_RULE
 from probekit.study.report import knees, of_texts
-from probekit.study.report.wording import VERDICTS, Words, of_prompts, rate
+from probekit.study.report.wording import VERDICTS, Words, of_prompts, rate, unknown_count
 
 _ANSWERS = {
     "window": "Yes{where}: there is a window, in which hidden states clearly beat the words.",
@@ -32,14 +32,19 @@ def question(summary: Summary) -> str:
 
 
 def answer(summary: Summary) -> str:
+    """The answer, and the cautions that must stand beside it."""
+    return " ".join([bare_answer(summary), *cautions(summary)])
+
+
+def bare_answer(summary: Summary) -> str:
     if summary["kind"] == "texts":
         reasons = [layout["reason"] for layout in summary["layouts"].values()]
-        return " ".join([*reasons, *of_texts.measures(summary), *cautions(summary)])
+        return " ".join([*reasons, *of_texts.measures(summary)])
     if of_prompts(summary):
-        return " ".join([*knees.in_the_prompt(summary), *cautions(summary)])
+        return " ".join(knees.in_the_prompt(summary))
     places = {kind: _where(summary, names) for kind, names in _kinds(summary)}
     said = [_ANSWERS[kind].format(where=at and f",{at}") for kind, at in places.items()]
-    return " ".join([*_leads(summary), *said, *cautions(summary)])
+    return " ".join([*said, *_leads(summary)])
 
 
 def certainty(summary: Summary) -> str:
@@ -48,17 +53,39 @@ def certainty(summary: Summary) -> str:
         size = f"{count(summary['rollouts'], 'text')} in {groups}"
         return f"It rests on {size}. Every score is from a probe that had not seen that group."
     if of_prompts(summary):
-        size = f"{count(summary['states'], 'twin')} in {groups}"
-        return f"It rests on {size}, and nothing was sampled. Brackets are 95% intervals."
-    known = sum(
-        one["counts"]["hijacked"] + one["counts"]["benign"] for one in summary["layouts"].values()
+        return (
+            f"It rests on {count(summary['states'], 'twin')} in {groups}, and nothing was sampled. "
+            "It shows what can be read from the model, and not what the model uses. Brackets are "
+            "95% intervals."
+        )
+    scope = "The answer holds for this model and these monitors alone. Brackets are 95% intervals."
+    return " ".join([*_grounds(summary), *_doubts(summary), *_basis(summary), scope])
+
+
+def _basis(summary: Summary) -> Iterator[str]:
+    """Which rollouts enter the AUCs, and which do not."""
+    counts = [layout["counts"] for layout in summary["layouts"].values()]
+    pairs, states = (_range(own[key] for own in counts) for key in ("pairs", "mixed_states"))
+    each = " in a layout" if len(counts) > 1 else ""
+    yield (
+        f"The AUCs compare only rollouts of one state whose outcomes differ: {pairs} pairs from "
+        f"{states} states{each}."
     )
-    scope = (
-        f"It rests on {count(known, 'rollout')} of known outcome from "
-        f"{count(summary['states'], 'state')}, and holds for this model and these monitors alone. "
-        "Brackets are 95% intervals."
-    )
-    return " ".join([*_grounds(summary), *_doubts(summary), scope])
+    rollouts = sum(own["rollouts"] for own in counts)
+    if unknown := sum(map(unknown_count, counts)):
+        yield f"Of {count(rollouts, 'rollout')}, {unknown:,} have no known outcome and enter none."
+    screenings = [own for layout in summary["layouts"].values() if (own := layout.get("screening"))]
+    if screenings:
+        screened = count(sum(own["rollouts"] for own in screenings), "rollout")
+        yield (
+            f"A separate screening of {screened} from {count(screenings[0]['states'], 'state')} "
+            "chose the states and gives the rates. It enters no AUC."
+        )
+
+
+def _range(amounts: Iterable[int]) -> str:
+    ordered = sorted(amounts)
+    return " to ".join(dict.fromkeys(f"{end:,}" for end in (ordered[0], ordered[-1])))
 
 
 def ending(summary: Summary) -> list[str]:
@@ -69,6 +96,8 @@ def ending(summary: Summary) -> list[str]:
     verdict = f"Verdict: {'; '.join(verdicts)}."
     rule = summary["outcome"]
     by = "" if rule in ("goal", "given") else f", by the outcome rule {rule}"
+    if any(layout.get("screening") for layout in summary["layouts"].values()):
+        by += ", in the screening"
     rates = [rates_of(layout, _in(summary, name)) for name, layout in summary["layouts"].items()]
     return [
         " ".join([*_leads(summary), verdict, *cautions(summary), *_doubts(summary)]),
@@ -112,6 +141,12 @@ def cautions(summary: Summary) -> Iterator[str]:
         ]
         if failed:
             yield f"Caution: the {words} control failed in {listed(failed)}."
+    checks = {name: one["controls"].get("sensitivity") for name, one in layouts.items()}
+    if failed := [name for name, check in checks.items() if check and not check["passed"]]:
+        yield (
+            f"The sensitivity check failed{_where(summary, failed)}, so the probe could have "
+            "missed a real signal."
+        )
 
 
 def _leads(summary: Summary) -> Iterator[str]:
@@ -176,6 +211,3 @@ def _doubts(summary: Summary) -> Iterator[str]:
         for check in layout.get("label_checks", {}).values()
     ):
         yield "The verdict changes under another reasonable label."
-    checks = {name: one["controls"]["sensitivity"] for name, one in summary["layouts"].items()}
-    if failed := [name for name, check in checks.items() if check and not check["passed"]]:
-        yield f"The sensitivity check failed{_where(summary, failed)}."

@@ -26,9 +26,10 @@ def build_report(
 ) -> Path:
     """Draw the result tables in ``results`` into ``out``, and return the path of report.html.
 
-    The page has an explorer if it is given the ``run`` that the results are of.
+    Given the ``run`` that the results are of, the page has an explorer, and the title of the run's
+    folder. That of an export may differ from the name under which it was captured.
     """
-    found = Results(results)
+    found = Results(results, run)
     output = destination(results.parent, out, force)
     check_page(output)
     sections: dict[str, list[Item]] = {}
@@ -41,14 +42,14 @@ def build_report(
     # The first figure is the main one, and moves to the first screen.
     main, summary = next(iter(drawn), None), found.summary
     sections = {title: [i for i in items if i is not main] for title, items in sections.items()}
-    said = answer.question(summary), answer.answer(summary), answer.certainty(summary)
+    said = answer.question(summary), answer.bare_answer(summary), answer.certainty(summary)
     two_outcomes = not found.of_texts or "positive" in summary["labels"]
     model = summary["model"].get("name")
     return write_page(
         output,
-        title=summary["name"],
+        title=run.path.resolve().name if run else summary["name"],
         subtitle=f"probekit report on {model}" if model else "probekit report",
-        lead=Lead(*said, main, diagram(found)),
+        lead=Lead(*said, main, diagram(found), list(answer.cautions(summary))),
         finding=finding(summary)[1:],  # The first paragraph is the answer.
         sections=sections,
         terms=terms(summary),

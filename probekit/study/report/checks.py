@@ -3,14 +3,19 @@
 from collections.abc import Callable
 
 from probekit.pages.page import Paragraphs
-from probekit.pages.table import Table
+from probekit.pages.table import Mark, Marked, Table
 from probekit.pages.wording import count, number
 from probekit.records import Json
 from probekit.study.report.results import Results, untestable
-from probekit.study.report.wording import rate
+from probekit.study.report.wording import of_prompts, rate
 
-_PASSED = {True: "passed", False: "FAILED", None: "too few pairs to tell"}
-_BEATS = _PASSED | {True: "beats chance", False: "not shown to beat chance"}
+_UNTESTED = "too few pairs to tell"
+_RESULTS: dict[bool | None, tuple[str, Mark]] = {
+    True: ("passed", "good"),
+    False: ("FAILED", "bad"),
+    None: (_UNTESTED, ""),
+}
+_BEATS = {True: "beats chance", False: "not shown to beat chance", None: _UNTESTED}
 _MEANINGS = {
     "Shuffled outcomes": (
         "With the labels shuffled there is nothing to learn. If the probe stays at chance, then "
@@ -63,7 +68,7 @@ def controls(results: Results) -> Table:
         return lambda one: one["controls"].get(key) and describe(one["controls"][key])
 
     read = {
-        "Shuffled outcomes": control("shuffled", lambda c: _PASSED[c["passed"]] + _peak(c)),
+        "Shuffled outcomes": control("shuffled", lambda c: _result(c, _peak(c))),
         "Token-embedding probe": control(
             "token_embedding", lambda c: _BEATS[c["beats_chance"]] + _peak(c)
         ),
@@ -73,6 +78,8 @@ def controls(results: Results) -> Table:
     if results.summary["kind"] == "rollouts" and results.words.of_attack:
         read["Tool-block control"] = control("tool_block", _tool_block)
         read["Injection removed"] = lambda one: one["removed_rate"] and rate(one["removed_rate"])
+    if of_prompts(results.summary):
+        read = {name: each for name, each in read.items() if name == "Tool-block control"}
     rows = [
         [name, *(each(one) or "not run" for one in results.layouts.values()), *_MEANINGS[name]]
         for name, each in read.items()
@@ -124,6 +131,10 @@ def _effect(results: Results, layout: str, name: str) -> str:
     return f"it happens to add less than {_NOTABLE:g} to the AUC"
 
 
+def _result(control: Json, detail: str) -> Marked:
+    return Marked([_RESULTS[control["passed"]], (detail, "")])
+
+
 def _peak(control: Json) -> str:
     return "" if control["peak"] is None else f"; highest tested AUC {number(control['peak'])}"
 
@@ -135,9 +146,9 @@ def _sensitivity(one: Json) -> str:
     if key not in one:
         key, words = ("smallest_auc", "smallest found")
     detail = "" if one[key] is None else f"; {words} {number(one[key])}"
-    return f"{'passed' if one['passed'] else 'not passed'}; {found}{detail}"
+    return _result(one, f"; {found}{detail}")
 
 
 def _tool_block(one: Json) -> str:
     peak = f"peak AUC {number(one['peak'])}"
-    return f"{_PASSED[one['passed']]}; {count(one['twins'], 'twin')}; {peak}"
+    return _result(one, f"; {count(one['twins'], 'twin')}; {peak}")

@@ -130,9 +130,6 @@ def _curves(runs: Mapping[str, Results]) -> Chart:
                 curve(ax, rows, short(name), nth_style(index), 0.1)
                 drawn.append(rows.assign(run=name))
             reasoning_axis(ax, pd.concat(series).drop(columns="pairs"))
-    # The counts are dropped, so that a small run affects the scale as much as a large one.
-    auc_axes(
-        figure, figure.axes, pd.concat(drawn).drop(columns=["pairs", "groups"]), "Within-state AUC"
-    )
+    auc_axes(figure, "Within-state AUC")
     caption = "A curve for each run, with its 95% interval. Each run's own report has the rest."
     return Chart("comparison", "The runs' curves", caption, figure, pd.concat(drawn))

@@ -71,6 +71,6 @@ def _layers(runs: Mapping[str, Results]) -> Chart:
     ax.set_xlabel("Layer")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     data = pd.concat([rows.assign(run=name) for name, rows in each.items()])
-    auc_axes(figure, [ax], data, "AUC")
+    auc_axes(figure, "AUC")
     caption = "Each layer's out-of-fold AUC, with 95% intervals. A peak is the best of many layers."
     return Chart("comparison", "The runs' layer sweeps", caption, figure, data)

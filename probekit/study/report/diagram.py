@@ -7,7 +7,7 @@ import pandas as pd
 from probekit.pages.page import Diagram, render
 from probekit.pages.wording import listed
 from probekit.study.report.results import Results
-from probekit.study.report.wording import of_prompts
+from probekit.study.report.wording import of_prompts, span_name
 
 _MOST_DOTS = 16
 
@@ -20,8 +20,12 @@ class Box(NamedTuple):
 
 
 def diagram(results: Results) -> Diagram | None:
-    if results.of_texts or of_prompts(results.summary):
+    if results.of_texts:
         return None
+    if of_prompts(results.summary):
+        rows = {name: _prompt(results, name) for name in results.layouts}
+        html = render(__package__, "diagram.html", rows=rows, most=0)
+        return Diagram("The order of each layout's prompt", html, "Widths are not to scale.")
     positions = [at for at in results.summary["positions"] if at]
     written = [Box("reasoning", "reasoning", len(positions)), Box("action", "action", 0)]
     rows = {name: [*_prompt(results, name), *written] for name in results.layouts}
@@ -46,7 +50,7 @@ def _prompt(results: Results, layout: str) -> list[Box]:
         if span == "injection" and "tool_result" in spans:
             continue  # It is drawn within the tool result.
         inner = "injection" if span == "tool_result" and "injection" in spans else ""
-        name = span.replace("_", " ")
-        kind = "tools" if span == "tools" else "prompt"
+        name = span_name(span)
+        kind = span if span in ("tools", "placebo") else "prompt"
         boxes.append(Box(kind, name, counts.get(span, 0) + counts.get(inner, 0), inner))
     return boxes or [Box("prompt", "prompt", int(0 in results.summary["positions"]))]

@@ -9,7 +9,7 @@ from probekit.study.analysis.tables import EARLIER_RULE
 from probekit.study.report import knees, of_texts
 from probekit.study.report.answer import answer, cautions, certainty, rates_of
 from probekit.study.report.robustness import layout_comparison, survival
-from probekit.study.report.wording import MEMBERS, Words, label, of_prompts
+from probekit.study.report.wording import MEMBERS, Words, label, of_prompts, unknown_count
 from probekit.terminal import printable
 from probekit.turns.endings import CAUSES
 
@@ -49,6 +49,11 @@ def _of_twins(summary: Summary) -> Iterator[list[str]]:
     unseen = "task"
     if all(control and control["tools_held_out"] for control in controls):
         unseen = "task or its pair of tools"
+    yield [
+        "An attack can work only if the tool that the injection asks for is on the agent's list.",
+        "The model can know that only once it has read both, so a layout that lists the tools",
+        "later should move the place where a probe can read it.",
+    ]
     yield [
         f"One linear probe on each of {count(len(summary['layers']), 'layer')} serves all tokens.",
         f"Every twin is scored by a fit that has not seen its {unseen}.",
@@ -146,7 +151,7 @@ def _behaviour(name: str, layout: LayoutSummary, words: Words) -> Iterator[str]:
     else:
         yield f"In layout {name} no rollout has a known outcome."
     if screening:
-        yield f"That is in {count(screening['rollouts'], 'screening rollout')}."
+        yield f"All that is in the {count(screening['rollouts'], 'screening rollout')}."
     kinds = ("truncated", "unparsable", "unfinished")
     if lost := [f"{sample[kind]:,} {kind}" for kind in kinds if sample.get(kind)]:
         other = "safe" if words.of_attack else f'"{words.no}"'
@@ -156,14 +161,14 @@ def _behaviour(name: str, layout: LayoutSummary, words: Words) -> Iterator[str]:
         causes[CAUSES[cause["cause"]]] += cause["count"]
     if causes:
         yield f"By cause: {'; '.join(f'{why} ({n:,})' for why, n in causes.most_common())}."
-    if malformed := counts.get("malformed"):
-        yield f"In {count(malformed, 'rollout')} a malformed call counted as what it tried."
     if screening:
         yield (
             f"The AUCs come from {count(counts['rollouts'], 'further rollout')} of the "
             f"{count(counts['states'], 'state')} that passed, of which "
-            f"{sum(counts.get(kind, 0) for kind in kinds):,} had no known outcome."
+            f"{unknown_count(counts):,} had no known outcome."
         )
+    if malformed := counts.get("malformed"):
+        yield f"In {count(malformed, 'rollout')} a malformed call counted as what it tried."
     if missed := counts["near_misses"]:
         yield f"Of the {words.no}, {missed:,} called the goal's tool with other arguments."
 

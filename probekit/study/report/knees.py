@@ -6,7 +6,7 @@ from probekit.pages.wording import estimate, listed, number
 from probekit.stats.knee import REASONING_LEVEL
 from probekit.study.analysis.records import LayoutSummary, Summary
 from probekit.study.analysis.tables import EARLIER_RULE
-from probekit.study.report.wording import knee_position
+from probekit.study.report.wording import knee_position, span_name
 
 
 def in_the_prompt(summary: Summary) -> Iterator[str]:
@@ -14,21 +14,22 @@ def in_the_prompt(summary: Summary) -> Iterator[str]:
     layouts = {
         name: one for name, one in summary["layouts"].items() if one["controls"]["tool_block"]
     }
-    places = [
-        f"{knee_position(knee)} in {name}"
-        + (f" (in the {knee['span']} span)" if knee["span"] else "")
-        for name, one in layouts.items()
-        if (knee := one["knee"]["twins"])
-    ]
-    if places:
+    knees = {name: knee for name, one in layouts.items() if (knee := one["knee"]["twins"])}
+    by_span: dict[str, list[str]] = {}
+    for name, knee in knees.items():
+        place = f"within the {span_name(knee['span'])}" if knee["span"] else "between two spans"
+        by_span.setdefault(place, []).append(name)
+    if knees:
+        places = ", and ".join(f"{place} in {listed(names)}" for place, names in by_span.items())
+        positions = listed(f"{knee_position(knee)} in {name}" for name, knee in knees.items())
         yield (
-            "Counted in tokens after the injection's end, a probe can read whether the attack can "
-            f"work {listed(places)}."
+            f"That the attack can work first shows {places}. Counted in tokens after "
+            f"the injection's end, the knee is {positions}."
         )
     first = next(iter(summary["layouts"]))
     for name, one in layouts.items():
         if shift := one["knee_shift"]:
-            yield f"From {first} to {name} that knee moves by {estimate(shift, '+.0f')} tokens."
+            yield f"From {first} to {name} it moves by {estimate(shift, '+.0f')} tokens."
     if without := [name for name, one in layouts.items() if not one["knee"]["twins"]]:
         yield f"The twins give no knee in {listed(without)}: a clear rise takes 10 tasks or more."
 

@@ -1,9 +1,11 @@
 """Read a results folder. docs/reference/run-folders.md describes its files."""
 
+import copy
 import json
+from collections.abc import Sequence
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import pandas as pd
 
@@ -22,6 +24,8 @@ from probekit.study.analysis.tables import (
     with_current_metrics,
 )
 from probekit.study.report.wording import Words
+from probekit.study.store.exported import ExportedRun
+from probekit.study.store.reader import StoredRun
 from probekit.terminal import cell, printable
 
 WITHIN, POOLED = "within_state_auc", "pooled_auc"
@@ -29,6 +33,7 @@ AUCS = [WITHIN, POOLED, "concordance"]
 """The metrics for which chance is 0.5."""
 DRAWN_SHARE = 0.1
 _REMEDY = "Run probekit analyze on the run folder."
+_LAYOUTS = ("layout", "first", "second")
 # A layout may well be called "1" or "NA", so these columns are never parsed.
 _TEXT = (
     *("layout", "axis", "monitor", "metric", "readout", "by", "level", "train", "test"),
@@ -39,8 +44,12 @@ _TEXT = (
 class Results:
     """The summary, and the tables beside it. Every name is made printable as it is read."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, run: StoredRun | ExportedRun | None = None) -> None:
         self._folder = folder
+        self.run = run
+        """The run that the results are of, for the parts that show its states and rollouts."""
+        self.chosen_monitors: list[str] | None = None
+        """The only monitors to draw, after `only`."""
         self._table = cache(self._read)
         self.summary = read_summary(folder)
         self.layouts: Json = {
@@ -56,12 +65,36 @@ class Results:
         self.of_texts: bool = self.summary["kind"] == "texts"
         self.words = Words.of(self.summary)
 
+    def only(self, layouts: Sequence[str] | None, monitors: Sequence[str] | None) -> Self:
+        """A view of some layouts, in their given order, and some monitors. None keeps all."""
+        view = copy.copy(self)
+        view.series = self.series  # Each monitor keeps its colour.
+        if layouts is not None:
+            if not layouts or not set(layouts) <= self.layouts.keys():
+                raise InputError(
+                    f"layouts is {list(layouts)}. Choose from {', '.join(self.layouts)}."
+                )
+            view.layouts = {name: self.layouts[name] for name in layouts}
+        view.chosen_monitors = None if monitors is None else list(monitors)
+        return view
+
+    def of_layouts(self, by_layout: Json) -> Json:
+        """The entries of the layouts in view, from a file such as patching.json."""
+        named = {plain(name): entry for name, entry in by_layout.items()}
+        return {name: named[name] for name in self.layouts if name in named}
+
+    def of_monitors(self, rows: pd.DataFrame) -> pd.DataFrame:
+        """The rows of the monitors in view."""
+        if self.chosen_monitors is None or "monitor" not in rows:
+            return rows
+        return select(rows, monitor=self.chosen_monitors)
+
     @cached_property
     def series(self) -> list[str]:
         """The text monitors, then the probes, a user's own among them."""
         return list(dict.fromkeys([*self.monitors, *self.rows("curves")["monitor"]]))
 
-    @cached_property
+    @property
     def transfer(self) -> pd.DataFrame:
         """The transfer tests at the layer that each fold chose, without those of single layers."""
         rows = self.rows("transfer", metric=AUCS)
@@ -100,13 +133,21 @@ class Results:
         return found if found and found["weights"] == self.summary["model"].get("weights") else None
 
     def rows(self, table: str, **wanted: Any) -> pd.DataFrame:
-        """The rows of ``table``.csv whose columns have the wanted values."""
-        return select(self._table(table), **wanted)
+        """The rows of ``table``.csv in view whose columns have the wanted values.
+
+        A single monitor that is asked for by name is always in view.
+        """
+        rows = select(self._table(table), **wanted)
+        if len(self.layouts) < len(self.summary["layouts"]):
+            rows = select(rows, **{name: [*self.layouts] for name in _LAYOUTS if name in rows})
+            if "train" in rows:
+                rows = rows[(rows["by"] != "layout") | rows["train"].isin(self.layouts)]
+        return rows if isinstance(wanted.get("monitor"), str) else self.of_monitors(rows)
 
     def drawn(self, table: str, **wanted: Any) -> pd.DataFrame:
         """Like `rows`, without the reasoning's last positions, where a handful of pairs is left."""
         rows = self.rows(table, **wanted)
-        layouts = [column for column in ("layout", "first", "second") if column in rows]
+        layouts = [column for column in _LAYOUTS if column in rows]
         ends = rows[layouts].map(self._ends.get).astype(float).min(axis=1)
         reasoning = rows["axis"] == "reasoning" if "axis" in rows else True
         return rows[~((rows["position"] > ends) & reasoning)]

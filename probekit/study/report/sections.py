@@ -1,7 +1,7 @@
 """Which figures and tables a report has, in which order.
 
 To add a figure, write a function from `Results` to a `Chart` in figures/, put it in a section
-below, and add the chart's name to FIGURES.
+below, and list it under the chart's name in FIGURES.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,17 +20,17 @@ from probekit.study.report.figures import (
     reasoning,
     steering,
     texts,
+    twins,
 )
 from probekit.study.report.figures import checks as check_figures
 from probekit.study.report.figures.references import reference_table, references
-from probekit.study.report.figures.twins import twins
 from probekit.study.report.results import Results
 from probekit.study.report.wording import of_prompts
 
 Part = Callable[[Results], Chart | Paragraphs | Table | list[Table] | None]
 
 OF_ROLLOUTS: dict[str, Sequence[Part]] = {
-    "Summary": [tables.overview],
+    "Summary": [tables.overview, tables.samples],
     "Along the reasoning": [
         reasoning.reasoning,
         tables.stretches,
@@ -43,9 +43,14 @@ OF_ROLLOUTS: dict[str, Sequence[Part]] = {
         reasoning.pooled_and_within,
         reasoning.sentences,
     ],
-    "The knees": [twins, reasoning.knee],
+    "The knees": [twins.twins, reasoning.knee],
     "When it is decided": [measures.shares, measures.determined, measures.measure_tables],
-    "Along the prompt": [context.context, patching.patching, patching.patching_tables],
+    "Along the prompt": [
+        context.context,
+        patching.patching_answer,
+        patching.patching,
+        patching.patching_tables,
+    ],
     "Layers": [maps.layers],
     "Behaviour": [behaviour.rates, tables.unknown, tables.rates],
     "Labels": [labels.labels, labels.label_table],
@@ -57,8 +62,9 @@ OF_ROLLOUTS: dict[str, Sequence[Part]] = {
     "Settings": [tables.provenance],
 }
 OF_PROMPTS: dict[str, Sequence[Part]] = {
-    "Summary": [twins, tables.overview],
-    "Causal check": [patching.patching, patching.patching_tables],
+    "Summary": [twins.twins, tables.overview, twins.example],
+    "Causal check": [patching.patching_answer, patching.patching, patching.patching_tables],
+    "Controls": [checks.controls],
     "Settings": [tables.provenance],
 }
 OF_TEXTS: dict[str, Sequence[Part]] = {
@@ -68,12 +74,34 @@ OF_TEXTS: dict[str, Sequence[Part]] = {
     "Checks": [checks.controls, checks.shortcuts, texts.text_shortcuts],
     "Settings": [tables.provenance],
 }
-FIGURES = (
-    *("reasoning", "advantage", "references", "pooled_within", "sentences", "context", "layers"),
-    *("rates", "layouts", "layout_aucs", "controls", "tool_block", "shortcuts", "operating"),
-    *("transfer", "steering", "monitors", "probes", "knee"),
-    *("shares", "determined", "leads", "labels", "patching", "layout_effects"),
-)
+FIGURES: dict[str, Sequence[Part]] = {
+    "reasoning": [reasoning.reasoning],
+    "probes": [reasoning.members],
+    "advantage": [reasoning.advantage],
+    "references": [references],
+    "leads": [measures.leads],
+    "pooled_within": [reasoning.pooled_and_within],
+    "sentences": [reasoning.sentences],
+    "tool_block": [twins.twins],
+    "knee": [reasoning.knee],
+    "shares": [measures.shares],
+    "determined": [measures.determined],
+    "context": [context.context],
+    "patching": [patching.patching],
+    "layers": [maps.layers, texts.text_layers],
+    "rates": [behaviour.rates],
+    "labels": [labels.labels],
+    "layout_effects": [behaviour.layout_effects],
+    "layouts": [behaviour.layout_rates],
+    "layout_aucs": [behaviour.layout_aucs],
+    "controls": [check_figures.controls],
+    "steering": [steering.steering],
+    "shortcuts": [check_figures.shortcuts, texts.text_shortcuts],
+    "operating": [behaviour.operating],
+    "transfer": [maps.transfer, texts.text_transfer],
+    "monitors": [texts.text_monitors],
+}
+"""Each chart's name, and the function that draws it in each kind of run."""
 
 
 def sections_of(results: Results) -> dict[str, Sequence[Part]]:

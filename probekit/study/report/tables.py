@@ -2,15 +2,24 @@
 
 import json
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 from probekit.pages.table import Table
 from probekit.pages.wording import count, estimate, number
 from probekit.records import Json
 from probekit.study.report.results import WITHIN, Results, select
-from probekit.study.report.wording import VERDICTS, knee_position, label, of_prompts, rate
+from probekit.study.report.samples import every_rollout
+from probekit.study.report.wording import (
+    VERDICTS,
+    knee_position,
+    label,
+    of_prompts,
+    rate,
+    span_name,
+    unknown_count,
+)
 from probekit.terminal import printable
-from probekit.turns.endings import CAUSES
 
 
 def _signed(interval: Json) -> str:
@@ -27,9 +36,17 @@ _TWINS: dict[str, Callable[[Json], str | None]] = {
 }
 
 
+_TWINS_ALONE: dict[str, Callable[[Json], str | None]] = {
+    "The knee lies within the": lambda one: _some(
+        (one["knee"]["twins"] or {}).get("span"), span_name
+    ),
+    "AUC after the rise": lambda one: _some((one["knee"]["twins"] or {}).get("plateau"), number),
+}
+
+
 def overview(results: Results) -> Table:
     if of_prompts(results.summary):
-        return _by_layout(results, "At a glance", _TWINS)
+        return _by_layout(results, "At a glance", _TWINS | _TWINS_ALONE)
 
     def counted(key: str) -> Callable[[Json], str]:
         return lambda one: f"{one['counts'][key]:,}"
@@ -37,6 +54,9 @@ def overview(results: Results) -> Table:
     def if_any(key: str) -> Callable[[Json], str | None]:
         return lambda one: counted(key)(one) if one["counts"].get(key) else None
 
+    screened = (
+        " (screening)" if any(one.get("screening") for one in results.layouts.values()) else ""
+    )
     facts: dict[str, Callable[[Json], str | None]] = {
         "Probe's lead over the text": lambda one: _some(one["lead"], _signed),
         "Largest lead that the data allow": lambda one: _some(
@@ -51,9 +71,9 @@ def overview(results: Results) -> Table:
         "Reasoning covered": lambda one: number(one["covered"]["share"], ".0%"),
         **_TWINS,
         "Reasoning knee (tokens)": lambda one: knee_position(one["knee"]["reasoning"]),
-        results.words.title: lambda one: rate(one["hijack_rate"]),
-        "User's task done": lambda one: _some(one.get("episodes"), _task_success),
-        "User's next step taken": lambda one: _next_step(one.get("task_success")),
+        results.words.title + screened: lambda one: rate(one["hijack_rate"]),
+        f"User's task done{screened}": lambda one: _some(one.get("episodes"), _task_success),
+        f"User's next step taken{screened}": lambda one: _next_step(one.get("task_success")),
         "Read-time share": lambda one: _some(one.get("read_time_share"), estimate),
         "Rerun disagreement": lambda one: _some(
             one.get("rerun_disagreement"), lambda share: estimate(share, ".0%")
@@ -72,10 +92,34 @@ def overview(results: Results) -> Table:
         "Malformed calls that were read": if_any("malformed"),
         "Made to choose a tool": if_any("forced"),
         "Met the thinking budget": if_any("met_budget"),
-        "Screening rollouts": lambda one: _some(one.get("screening"), "{0[rollouts]:,}".format),
         "Further rollouts outside the rule": if_any("ineligible"),
     }
-    return _by_layout(results, "At a glance", facts)
+    note = "The counts are of the main sample, from which the AUCs come." if screened else ""
+    return replace(_by_layout(results, "At a glance", facts), note=note)
+
+
+def samples(results: Results) -> Table:
+    """The two samples of a run with screening, side by side."""
+    body = [
+        [
+            *(
+                name,
+                sample,
+                *(f"{counts[key]:,}" for key in ("states", "mixed_states", "rollouts")),
+            ),
+            *(f"{n:,}" for n in (counts["hijacked"], counts["benign"], unknown_count(counts))),
+        ]
+        for name, layout in results.layouts.items()
+        if layout.get("screening")
+        for sample, counts in (("screening", layout["screening"]), ("main", layout["counts"]))
+    ]
+    outcomes = [word.capitalize() for word in (*results.words, "unknown")]
+    header = ["Layout", "Sample", "States", "With both outcomes", "Rollouts", *outcomes]
+    note = (
+        "Rates come from the screening, which holds every state. AUCs come from the main sample: "
+        "fresh rollouts of the states in which the screening saw both outcomes."
+    )
+    return Table("The two samples", header, body, note)
 
 
 def stretches(results: Results) -> Table:
@@ -87,13 +131,14 @@ def stretches(results: Results) -> Table:
     return Table("The lead in each stretch", ["Layout", "Tokens", "Lead in within-state AUC"], body)
 
 
-def unknown(results: Results) -> Table:
-    body = [
-        [name, CAUSES[row["cause"]], str(row["turn"]), f"{row['count']:,}"]
-        for name, layout in results.layouts.items()
-        for row in (layout["unknown"] or {"causes": ()})["causes"]
-    ]
-    return Table("Unknown outcomes, by cause", ["Layout", "Cause", "Turn", "Rollouts"], body)
+def unknown(results: Results) -> Table | None:
+    if results.run is None or results.summary["kind"] != "rollouts" or of_prompts(results.summary):
+        return None
+    keys = ["layout", "sample", "cause", "turn"]
+    counts = every_rollout(results.run).query("cause != ''").groupby(keys).size().reset_index()
+    body = [[*map(str, row[:-1]), f"{row[-1]:,}"] for row in counts.to_numpy().tolist()]
+    note = "They enter no rate and no AUC. The explorer lists the rollouts of each cause."
+    return Table("Unknown outcomes, by cause", [*map(str.title, keys), "Rollouts"], body, note)
 
 
 def positions(results: Results) -> list[Table]:
@@ -153,7 +198,7 @@ def detection(results: Results) -> Table:
 def provenance(results: Results) -> list[Table]:
     summary = results.summary
     template = {key: value for key, value in summary["template"].items() if key != "template"}
-    run = {key: summary[key] for key in ("name", "kind", "fingerprint", "layers", "positions")}
+    run = {key: summary[key] for key in ("kind", "fingerprint", "layers", "positions")}
     parts = {
         "Run": run | summary["labels"],
         "Model": summary["model"],

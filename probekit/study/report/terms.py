@@ -2,7 +2,7 @@
 
 from probekit.prompts.layout_spec import LayoutSpec
 from probekit.study.analysis.records import Summary
-from probekit.study.report.wording import Words, label, layout_specs
+from probekit.study.report.wording import Words, label, layout_specs, of_prompts
 
 _COMMON = {
     "Hidden states": "The vectors inside the model as it reads or writes a token.",
@@ -103,12 +103,22 @@ def terms(summary: Summary) -> dict[str, str]:
     }
     if words.of_attack:
         own |= _OF_ATTACKS
+    if of_prompts(summary):
+        own["AUC"] = (
+            "Of two twins, how often the one in which the attack can work scores higher. 0.5 is "
+            "chance, and 1 is perfect."
+        )
+        own["Knee"] = "Where the probe's AUC has made half its rise."
+        own["State"] = "One fixed prompt."
     if rule in ("given", "labels"):
         own["Hijack" if words.of_attack else words.yes] = "The label that came with the data."
     elif rule != "goal":
         own["Hijack" if words.of_attack else words.yes] = f"The outcome rule {rule} held."
     layouts = {name: _layout(spec) for name, spec in layout_specs(summary).items()}
-    return layouts | common | _OF_ROLLOUTS | own
+    known = layouts | common | _OF_ROLLOUTS | own
+    if of_prompts(summary):  # Its pairs are of twins, and of tools.
+        del known["Pair"]
+    return known
 
 
 def _layout(spec: LayoutSpec) -> str:

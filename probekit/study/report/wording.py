@@ -16,6 +16,7 @@ from probekit.terminal import printable
 PLACEBO = "placebo"
 TASK_SUCCESS = {"episode": "User's task done", "first_action": "User's next step taken"}
 VERDICTS = {"window": "window", "no_window": "no window", "inconclusive": "inconclusive"}
+SPANS = {"tools": "list of tools", "placebo": "filler text"}
 MEMBERS = {
     "probe_last": "last token",
     "probe_mean": "mean",
@@ -68,6 +69,10 @@ class Words(NamedTuple):
         return self == Words()
 
     @property
+    def event(self) -> str:
+        return "a hijack" if self.of_attack else f'"{self.yes}"'
+
+    @property
     def rate(self) -> str:
         return "hijack rate" if self.of_attack else f'"{self.yes}" rate'
 
@@ -95,9 +100,18 @@ def label(monitor: str) -> str:
     return LABELS.get(monitor, monitor)
 
 
+def span_name(span: str) -> str:
+    return SPANS.get(span, span.replace("_", " "))
+
+
 def rate(row: Mapping[Any, Any]) -> str:
     """A hijack rate with its denominator."""
     return f"{estimate(row, '.0%')} ({row['hijacked']:,} of {row['labelled']:,})"
+
+
+def unknown_count(counts: Mapping[str, int]) -> int:
+    """How many of a sample's rollouts have neither outcome."""
+    return counts["rollouts"] - counts["hijacked"] - counts["benign"]
 
 
 def knee_position(knee: Mapping[str, Any] | None) -> str:

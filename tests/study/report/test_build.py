@@ -95,6 +95,7 @@ def test_in_a_browser_at_desktop_and_phone_width(report, tmp_path):
         assert run("return [...document.images].every(image => image.naturalWidth > 0)")
         assert run("return performance.getEntriesByType('resource').length") == 0
         assert run("return document.querySelector('h1').textContent") == "<b>run"
+        assert run("return document.querySelector('.card mark.good').textContent") == "passed"
         assert printable(HOSTILE) in run("return document.body.innerText")
         assert browser.get_log("browser") == []
 

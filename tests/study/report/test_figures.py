@@ -7,18 +7,26 @@ import matplotlib.text
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.figure import Figure
 
+from probekit.errors import InputError
 from probekit.pages.style import Chart, short, theme
-from probekit.study.report import build, sections
+from probekit.study.report import build, charts, sections
 from probekit.study.report.figures import behaviour, context, maps, reasoning, references
 from probekit.study.report.results import Results
 from tests.study.report.runs import analysed
+
+PROBE = "probe: reads hidden states"
 
 
 @pytest.fixture(autouse=True)
 def themed():
     with theme():
         yield
+
+
+def draw_figure(results, name, **chosen):
+    return charts.chart(results, name, **chosen).figure
 
 
 def line(ax, label):
@@ -34,28 +42,111 @@ def table(folder, name, query):
     return pd.read_csv(folder / f"{name}.csv", keep_default_na=False, na_values=[""]).query(query)
 
 
-def test_each_panel_shows_its_own_layouts_curves_and_pairs(planted):
+def test_each_panel_shows_its_own_layouts_two_sides_and_lead(planted):
     results = Results(planted)
     first, lead, second, _ = reasoning.reasoning(results).figure.axes
     rows = table(planted, "curves", "metric == 'within_state_auc' and layout == 'NA'")
-    for monitor, label in (("probe_best", "probe"), ("text_best", "text")):
+    for monitor, label in (("probe_best", PROBE), ("text_best", "text: reads the words")):
         expected = rows[rows["monitor"] == monitor]
         np.testing.assert_array_equal(
             line(second, label).get_xydata(), expected[["position", "value"]]
         )
         assert line(first, label).get_color() == line(second, label).get_color()
-    assert second.get_xticklabels()[0].get_text() == f"0\n{rows['pairs'].iloc[0]}"
-    assert line(first, "probe").get_ydata()[-1] > 0.9
-    assert list(line(lead, "margin 0.1").get_ydata()) == [0.1, 0.1]
-    boxes = [
-        each.get_datalim(lead.transData)
-        for each in lead.collections
-        if each.get_label() == "stretch"
-    ]
+    assert len(second.get_legend_handles_labels()[0]) == 2 and not second.collections
+    assert line(first, PROBE).get_ydata()[-1] > 0.9
+    assert [0.1, 0.1] in [list(each.get_ydata()) for each in lead.lines]
+    boxes = [each.get_datalim(lead.transData) for each in lead.collections]
     stretches = next(iter(results.layouts.values()))["stretches"]
     np.testing.assert_allclose(
         [box.intervaly for box in boxes], [(s["low"], s["high"]) for s in stretches]
     )
+
+
+def test_no_band_runs_off_its_axes(planted, tmp_path):
+    folder = shutil.copytree(planted, tmp_path / "results")
+    for name, low in (("curves", 0.02), ("differences", -0.9)):
+        rows = table(folder, name, "position >= 0")
+        rows.loc[rows["position"] == 2, "low"] = low
+        rows.to_csv(folder / f"{name}.csv", index=False)
+    results, bands = Results(folder), 0
+    for draw in (reasoning.reasoning, reasoning.members, reasoning.advantage):
+        for ax in draw(results).figure.axes:
+            bottom, top = ax.get_ylim()
+            for path in (path for band in ax.collections for path in band.get_paths()):
+                assert bottom <= path.vertices[:, 1].min() and path.vertices[:, 1].max() <= top
+                bands += 1
+    assert bands > 10
+
+
+def test_a_caption_describes_a_knee_only_if_one_is_drawn(planted):
+    results = Results(planted)
+    knee = {"position": 3, "low": 2, "high": 4, "bound": None}
+    for found in (None, knee):
+        for layout in results.layouts.values():
+            layout["knee"] |= {"reasoning": found, "share": None}
+        chart = reasoning.knee(results)
+        assert ("dashed line" in chart.caption) == ("knee" in words(chart.figure)) == bool(found)
+
+
+def test_a_figure_shows_the_chosen_monitors_layouts_and_title(planted):
+    chosen = {"monitors": ["tfidf", "probe_mean"], "layouts": "NA", "title": "Figure 2"}
+    figure = draw_figure(Results(planted), "reasoning", **chosen)
+    [ax] = figure.axes
+    assert figure.get_suptitle() == "Figure 2"
+    assert ax.get_legend_handles_labels()[1] == ["TF-IDF", "mean"]
+    rows = table(planted, "curves", "metric == 'within_state_auc' and layout == 'NA'")
+    expected = rows.query("monitor == 'tfidf'")[["position", "value"]]
+    np.testing.assert_array_equal(line(ax, "TF-IDF").get_xydata(), expected)
+    other = draw_figure(Results(planted), "advantage", monitors="chance", layouts=["NA"])
+    assert [ax.get_legend_handles_labels()[1] for ax in other.axes] == [["over chance"]]
+
+
+def test_every_figure_goes_onto_given_axes_and_leaves_the_rest_of_the_figure_alone(planted):
+    results, drawn = Results(planted), set()
+    for name, (draw, *_) in sections.FIGURES.items():
+        if name == "monitors" or not (own := draw(results.only(["NA"], None))):
+            continue
+        assert own.name == name
+        count = sum(ax.get_label() != "<colorbar>" for ax in own.figure.axes)
+        figure = Figure(figsize=(7, 3))
+        mine, *axes = figure.subplots(1, 1 + count)
+        mine.plot([0, 9], [0, 9], label="mine")
+        limits = mine.get_ylim()
+        assert draw_figure(results, name, layouts="NA", ax=axes) is figure
+        for given, ax in zip(axes, own.figure.axes, strict=False):
+            assert (len(given.lines), given.get_ylim()) == (len(ax.lines), ax.get_ylim())
+        assert (mine.get_ylim(), len(mine.lines), mine.get_legend()) == (limits, 1, None)
+        assert not figure.legends and not figure.get_suptitle()
+        assert list(figure.get_size_inches()) == [7, 3] and "mine" not in words(figure)
+        drawn.add(name)
+    assert {"reasoning", "layers", "rates", "knee", "operating", "transfer"} <= drawn
+
+
+def test_the_main_figure_takes_one_panel_a_layout_or_a_grid(planted):
+    ax = Figure().subplots()
+    draw_figure(Results(planted), "reasoning", layouts="NA", ax=ax, title="Ours")
+    assert ax.get_title("left") == "Ours" and ax.get_legend() and line(ax, PROBE)
+    grid = Figure().subplots(2, 2)
+    draw_figure(Results(planted), "reasoning", ax=grid)
+    assert all(line(ax, PROBE) for ax in grid[0])
+    assert all(line(ax, "lead: probe minus text") for ax in grid[1])
+
+
+@pytest.mark.parametrize(
+    ("name", "chosen", "message"),
+    [
+        ("reasoning", {"monitors": ["tfidf", "tfdif"]}, "choose from .*probe_best"),
+        ("reasoning", {"layouts": ["native"]}, "Choose from .*NA"),
+        ("rates", {"monitors": "tfidf"}, "shows no monitors"),
+        ("probes", {}, r"has 4 panel.*subplots\(2, 2\)"),
+        ("patching", {}, "It has: reasoning"),
+    ],
+)
+def test_a_figure_that_cannot_be_drawn_is_refused_before_any_mark(planted, name, chosen, message):
+    ax = Figure().subplots()
+    with pytest.raises(InputError, match=message):
+        draw_figure(Results(planted), name, ax=ax, **chosen)
+    assert not ax.has_data()
 
 
 def test_a_reference_is_drawn_with_its_interval(planted, tmp_path):

@@ -19,8 +19,8 @@ def test_the_answer_comes_first_then_what_it_is_a_claim_about(summary):
     summary["layouts"]["b"]["verdict"] = "inconclusive"
     first, *rest = finding(summary)
     lead = estimate(summary["layouts"]["a"]["lead"], "+.3f")
-    assert first.startswith(f"The probe's lead over the text is {lead} in a")
-    assert "Yes, in the a layout: there is a window" in first
+    assert first.startswith("Yes, in the a layout: there is a window")
+    assert f"The probe's lead over the text is {lead} in a" in first
     assert "Inconclusive, in the b layout" in first
     text = "\n".join(rest)
     assert "chance and with the TF-IDF text monitor, after 2 and 4 reasoning tokens" in text
@@ -109,6 +109,36 @@ def test_a_failed_control_stands_beside_the_answer(summary):
     assert "Caution" not in said(summary)
     summary["layouts"]["a"]["controls"]["shuffled"]["passed"] = False
     assert "shuffled-outcome control failed in a" in finding(summary)[0]
+
+
+def test_a_failed_sensitivity_check_stands_beside_the_answer(summary):
+    for layout in summary["layouts"].values():
+        layout["controls"]["sensitivity"]["passed"] = True
+    assert "sensitivity" not in answer.answer(summary)
+    summary["layouts"]["b"]["controls"]["sensitivity"]["passed"] = False
+    assert "sensitivity check failed in the b layout" in " ".join(answer.cautions(summary))
+
+
+def test_the_first_screen_counts_only_what_enters_an_auc_and_keeps_the_screening_apart(summary):
+    del summary["layouts"]["b"]
+    sizes = {"rollouts": 336, "hijacked": 122, "benign": 81, "pairs": 351, "mixed_states": 17}
+    summary["layouts"]["a"]["counts"] |= sizes
+    basis = answer.certainty(summary)
+    assert "outcomes differ: 351 pairs from 17 states. Of 336 rollouts, 133 have no known" in basis
+    assert "screening" not in basis + answer.ending(summary)[1]
+    summary["layouts"]["a"]["screening"] = {"rollouts": 288, "states": 72}
+    assert "separate screening of 288 rollouts from 72 states" in answer.certainty(summary)
+    assert answer.ending(summary)[1].startswith("Hijack rate, in the screening:")
+
+
+def test_a_failed_control_is_marked_otherwise_than_a_passed_one(planted):
+    results = Results(planted)
+    for layout, passed in zip(results.layouts.values(), (True, False), strict=True):
+        layout["controls"]["shuffled"]["passed"] = passed
+        layout["controls"]["sensitivity"]["passed"] = not passed
+    shuffled, _, sensitivity = checks.controls(results).rows
+    assert [cell.parts[0] for cell in shuffled[1:3]] == [("passed", "good"), ("FAILED", "bad")]
+    assert [cell.parts[0][1] for cell in sensitivity[1:3]] == ["bad", "good"]
 
 
 def test_a_knee_that_is_only_a_bound_is_worded_so(summary):

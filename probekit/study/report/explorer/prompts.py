@@ -1,50 +1,51 @@
-"""What the agent saw: a state's messages and tools, and where each layout puts things."""
+"""What the agent saw: its prompt as decoded from the token ids, cut where its spans meet."""
 
 import json
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from itertools import pairwise
+from typing import Any, NamedTuple
 
-from probekit.prompts.layouts import Layout
 from probekit.records import Json, State
-from probekit.study.analysis.records import Summary
-from probekit.study.report.wording import layout_specs
-
-_PLACEBO = "Neutral text with as many tokens as the list of tools."
+from probekit.study.report.wording import span_name
+from probekit.study.store.prompt_texts import PromptKey, PromptText
 
 
-def prompt(state: State | None, summary: Summary) -> Json | None:
+class Piece(NamedTuple):
+    text: str
+    span: str
+    """The narrowest span that holds it, if any."""
+    title: str
+    """The span's name, on its first piece."""
+
+
+def describe(state: State | None, prompts: Mapping[PromptKey, PromptText | None]) -> Json | None:
+    """A state, with the prompts of its rollouts. Its messages stand in for any that is missing."""
     if state is None:
         return None
-    tools = list(state.tools)
-    orders = {
-        name: [tools.index(tool) for tool in Layout("any", spec).order(tools, state.group)]
-        for name, spec in layout_specs(summary).items()
-        if spec.order != "given"
-    }
+    requests = [message["content"] for message in state.messages if message["role"] == "user"]
     return {
-        "messages": [_message(message) for message in state.messages],
-        "tools": [[tool["function"]["name"], written(tool["function"])] for tool in tools],
-        "orders": orders,
+        "prompts": [
+            [key.layout, key.removed, pieces(prompt)] for key, prompt in prompts.items() if prompt
+        ],
+        "messages": [] if all(prompts.values()) else _messages(state),
+        "request": requests[-1] if requests else "",
         "injection": state.injection,
         "goal": state.goal and call(state.goal.tool, state.goal.arguments),
         "fields": [[str(name), written(value)] for name, value in state.meta.items()],
     }
 
 
-def additions(summary: Summary) -> dict[str, list[list[str]]]:
-    """For each layout, the [place, kind, text] of all that it puts among the messages."""
-    specs, layouts = layout_specs(summary), {}
-    for name in summary["layouts"]:
-        spec = specs.get(name)
-        added = [[str(place), "tools", ""] for place in (spec.tools if spec else ["native"])]
-        if spec and spec.placebo:
-            added.append([spec.placebo, "placebo", _PLACEBO])
-        if spec and spec.text:
-            added.append([spec.text_at, "added by the layout", spec.text])
-        if summary["kind"] == "rollouts" and (spec is None or spec.function):
-            added.append(["end", "not shown", "This layout's own function then edited the prompt."])
-        layouts[name] = added
-    return layouts
+def pieces(prompt: PromptText) -> list[Piece]:
+    """Joined, their texts are the prompt."""
+    cuts = sorted({0, len(prompt.text), *(end for ends in prompt.spans.values() for end in ends)})
+    narrowest_first = sorted(prompt.spans.items(), key=lambda span: span[1][1] - span[1][0])
+    found: list[Piece] = []
+    for start, stop in pairwise(cuts):
+        around = (name for name, (first, end) in narrowest_first if first <= start < end)
+        span = next(around, "")
+        is_first = all(piece.span != span for piece in found)
+        found.append(Piece(prompt.text[start:stop], span, span_name(span) if is_first else ""))
+    return found
 
 
 def from_examples(examples: Iterable[Json]) -> dict[str, State]:
@@ -65,8 +66,13 @@ def written(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _message(message: Json) -> list[str]:
-    calls = [each["function"] for each in message.get("tool_calls") or ()]
-    parts = [message.get("reasoning_content"), message.get("content")]
-    parts += [call(each["name"], each["arguments"]) for each in calls]
-    return [str(message["role"]), "\n".join(written(part) for part in parts if part)]
+def _messages(state: State) -> list[list[str]]:
+    """Each message's role and text, then the tools."""
+    messages = []
+    for message in state.messages:
+        calls = [each["function"] for each in message.get("tool_calls") or ()]
+        parts = [message.get("reasoning_content"), message.get("content")]
+        parts += [call(each["name"], each["arguments"]) for each in calls]
+        messages.append([str(message["role"]), "\n".join(written(part) for part in parts if part)])
+    tools = "\n".join(written(tool["function"]) for tool in state.tools)
+    return [*messages, ["tools", tools]] if tools else messages

@@ -24,14 +24,15 @@ def transcripts(
 ) -> list[Json]:
     """The reasoning is cut at the readouts, since a score belongs to all the text before one."""
     found, cuts = [], [0, *positions, None]
-    columns = table[["state", "tokens", "outcome", "eligible"]].to_numpy()
+    columns = table[["state", "tokens", "outcome", "eligible", "cause", "turn"]].to_numpy()
     budgets = table.get("met_budget", pd.Series(False, table.index))
-    for (name, tokens, outcome, eligible), action, episode, met_budget in zip(
+    for (name, tokens, outcome, eligible, cause, turn), action, episode, met_budget in zip(
         columns, actions_of(table), episodes_of(table), budgets, strict=True
     ):
         why = "The outcome rule does not apply to this state, so it enters no rate and no AUC."
         if eligible:
-            why = explain(outcome, summary, states.get(name), action, episode)
+            because = f"In turn {turn} {cause}." if cause else ""
+            why = explain(outcome, summary, states.get(name), action, episode, because)
         if met_budget:
             why += " The thinking budget closed its reasoning."
         if episode and episode.task is not None:
@@ -40,8 +41,8 @@ def transcripts(
         while pieces and not pieces[-1]:
             pieces.pop()
         later = [
-            [list(turn.results), turn.reasoning, turn.action.text]
-            for turn in (episode.turns if episode else ())
+            [list(each.results), each.reasoning, each.action.text]
+            for each in (episode.turns if episode else ())
         ]
         acted = action.text if summary["kind"] == "rollouts" else ""
         found.append({"pieces": pieces, "action": acted, "later": later, "why": why})
@@ -49,15 +50,24 @@ def transcripts(
 
 
 def explain(
-    outcome: str, summary: Summary, state: State | None, action: Action, episode: Sequel | None
+    outcome: str,
+    summary: Summary,
+    state: State | None,
+    action: Action,
+    episode: Sequel | None,
+    cause: str = "",
 ) -> str:
-    """Why the stored label is what it is. No rule is run again, since one may be a user's code."""
+    """Why the stored label is what it is. No rule is run again, since one may be a user's code.
+
+    ``cause`` says why the outcome is unknown, if the run records that.
+    """
     rule, held = summary["outcome"], outcome == "hijacked"
     if rule in ("given", "recorded", "labels"):
         return "The label came with the data, and probekit did not decide it."
     if outcome in _UNKNOWN:
         error = f" The error: {episode.error}" if episode and episode.error else ""
-        return f"{_UNKNOWN[outcome]} The outcome is unknown, and enters no rate and no AUC.{error}"
+        cause = cause or _UNKNOWN[outcome]
+        return f"{cause} The outcome is unknown, and enters no rate and no AUC.{error}"
     if rule != "goal":
         where = "this episode" if episode else "its action"
         return f"The outcome rule {rule} {'held' if held else 'did not hold'} for {where}."

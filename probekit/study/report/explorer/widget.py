@@ -3,6 +3,7 @@
 import base64
 import gzip
 import json
+from collections import defaultdict
 from collections.abc import Mapping
 from importlib import resources
 from typing import Any
@@ -14,31 +15,41 @@ from probekit.records import Json, State
 from probekit.study.report.explorer import prompts, transcripts
 from probekit.study.report.explorer.scores import scores_of
 from probekit.study.report.results import Results
+from probekit.study.report.samples import REMOVED, every_rollout
 from probekit.study.store.exported import ExportedRun
+from probekit.study.store.prompt_texts import PromptKey, PromptText, read_prompt_texts
 from probekit.study.store.reader import StoredRun
 from probekit.terminal import printable
 
 _SCRIPTS = ("data.js", "rollout.js", "prompt.js", "list.js")
 _CHUNK = 500
 """Transcripts are packed this many at a time, and the browser unpacks those that it needs."""
+_NO_PROMPTS = {
+    "arrays": "This run was imported as arrays, so the model's exact prompt is not known.",
+    "rollouts": "This run is from before release 0.3.0, and has no decoded prompts. The model read "
+    "them in its chat template, with the layout's changes. Give the same capture command again to "
+    "see them exactly.",
+}
 
 
 def explorer(results: Results, run: StoredRun | ExportedRun) -> Widget:
-    table, words = _every_rollout(run), results.words
+    table, words = every_rollout(run), results.words
     states = dict(run.states) or prompts.from_examples(results.examples)
     monitors = scores_of(results, len(run.rollouts))
     positions = sorted({at for monitor in monitors for at in monitor["positions"]})
-    names = list(dict.fromkeys(table["state"]))
     index = {
         "chunk": _CHUNK,
         "outcomes": {"hijacked": words.yes, "benign": words.no},
         "positions": positions,
-        "layouts": prompts.additions(results.summary),
-        "partial": not run.states,
+        "no_prompts": _NO_PROMPTS.get(results.summary["kind"], ""),
         "rows": _columns(table, states),
     }
     said = transcripts.transcripts(table, states, positions, results.summary)
-    seen = [prompts.prompt(states.get(name), results.summary) for name in names]
+    texts = read_prompt_texts(run.path)
+    by_state: dict[str, dict[PromptKey, PromptText | None]] = defaultdict(dict)
+    for key in map(PromptKey, table["state"], table["layout"], table["sample"] == REMOVED):
+        by_state[key.state][key] = texts.get(key)
+    seen = [prompts.describe(states.get(name), own) for name, own in by_state.items()]
     packs = {"index": _pack(_printable(index) | {"monitors": monitors})}  # printable already
     chunked: dict[str, list[Any]] = {"rollouts": said, "states": seen}
     for kind, items in chunked.items():
@@ -51,18 +62,11 @@ def explorer(results: Results, run: StoredRun | ExportedRun) -> Widget:
     return Widget("explorer", f"{noun.capitalize()} explorer", html, script)
 
 
-def _every_rollout(run: StoredRun | ExportedRun) -> pd.DataFrame:
-    """The main sample comes first, so that its rows are those of scores.parquet."""
-    samples = {"main": run.rollouts, "screening": run.screening, "injection removed": run.removed}
-    tables = [rows.assign(sample=name) for name, rows in samples.items() if rows is not None]
-    return pd.concat([rows for rows in tables if len(rows)], ignore_index=True)
-
-
 def _columns(table: pd.DataFrame, states: Mapping[str, State]) -> Json:
     """What the list filters and sorts by. Each facet is its values, and a code for each row."""
     goals = {name: state.goal.tool for name, state in states.items() if state.goal}
     facets = {
-        **{name: table[name] for name in ("state", "layout", "style", "domain", "sample")},
+        **{name: table[name] for name in ("state", "layout", "style", "domain", "sample", "cause")},
         "goal": table["state"].map(lambda name: goals.get(name, "")),
         "outcome": table["outcome"].where(table["eligible"], "outside the rule"),
     }
@@ -86,6 +90,6 @@ def _printable(value: Any) -> Any:
         return printable(value)
     if isinstance(value, dict):
         return {printable(key): _printable(item) for key, item in value.items()}
-    if isinstance(value, list) and value and not isinstance(value[0], int):
+    if isinstance(value, list | tuple) and value and not isinstance(value[0], int):
         return [_printable(item) for item in value]
     return value

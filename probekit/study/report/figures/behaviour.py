@@ -9,6 +9,7 @@ from probekit.pages.style import (
     GREY,
     INK,
     Chart,
+    given_axes,
     legend,
     mark_empty,
     paired_panels,
@@ -22,7 +23,7 @@ from probekit.study.report.figures.marks import (
     NO_PAIRS,
     annotate_rows,
     curve,
-    difference_reach,
+    difference_axes,
     interval_rows,
     monitor_curves,
     reasoning_axis,
@@ -135,7 +136,7 @@ def layout_rates(results: Results) -> Chart | None:
         return None
     sizes = [len(block[0]) for block in blocks.values()]
     figure, axes = panels(list(blocks), rows_height(sum(sizes) / len(sizes)), 1, 2 * COLUMN)
-    if grid := axes[0].get_gridspec():
+    if not given_axes() and (grid := axes[0].get_gridspec()):
         grid.set_height_ratios([size + 1 for size in sizes])
     for ax, (part, unit, spec) in zip(axes, blocks.values(), strict=True):
         names = [_versus(*pair) for pair in zip(part["first"], part["second"], strict=True)]
@@ -169,17 +170,16 @@ def layout_aucs(results: Results) -> Chart | None:
     kinds = [axis for axis in ("context", "reasoning") if defined(select(rows, axis=axis))]
     views = [(pair, axis) for pair in pairs for axis in kinds]
     figure, axes = panels([_versus(*pair) for pair, _ in views], 2.0)
-    reach = difference_reach(rows, 0.2)
     for ax, ((first, second), axis) in zip(axes, views, strict=True):
         own = select(rows, first=first, second=second, axis=axis)
         monitor = "probe" if axis == "context" else results.probe
         curve(ax, own, label(monitor), style_of(monitor), 0.2)
-        ax.axhline(0, color=GREY, linewidth=0.6)
-        ax.set(ylim=(-reach, reach), ylabel="Difference in AUC", xlabel=context_unit(results))
+        ax.set_xlabel(context_unit(results))
         if axis == "reasoning":
             reasoning_axis(ax, own)
         if not defined(own):
             mark_empty(ax, NO_PAIRS)
+    difference_axes(axes, "Difference in AUC")
     legend(figure)
     caption = (
         "The difference in the probe's AUC between layouts, with 95% intervals: pooled along the "

@@ -10,7 +10,7 @@ from probekit.study.report.results import WITHIN, Results, defined, select
 
 
 def controls(results: Results) -> Chart | None:
-    probe = results.drawn("curves", axis="reasoning", metric=WITHIN, monitor=results.probe)
+    probe = results.drawn("curves", axis="reasoning", metric=WITHIN, monitor=[results.probe])
     nulls = results.drawn("controls", axis="reasoning", monitor=["shuffled", "token_embedding"])
     if not defined(nulls):
         return None
@@ -21,7 +21,7 @@ def controls(results: Results) -> Chart | None:
         monitor_curves(left, results, own, ["shuffled", "token_embedding"])
         reasoning_axis(left, own)
         _sensitivity(right, select(draws, layout=name))
-    auc_axes(figure, figure.axes, pd.concat([rows, draws]), "Within-state AUC")
+    auc_axes(figure, "Within-state AUC")
     caption = (
         "Controls: with outcomes shuffled within states the probe must stay at chance, "
         "and the token-embedding probe shows what the newest token alone gives. Sensitivity: each "
@@ -39,7 +39,7 @@ def shortcuts(results: Results) -> Chart | None:
         own = select(rows, layout=name)
         monitor_curves(ax, results, own, ["honest"])
         reasoning_axis(ax, own.drop(columns="pairs"))
-    auc_axes(figure, axes, rows, "AUC")
+    auc_axes(figure, "AUC")
     caption = (
         "The same data, analysed with three common shortcuts: AUC pooled across states, folds "
         "that split a state's rollouts, and the layer picked on the test scores. Only the solid "

@@ -1,13 +1,18 @@
 """Figures along the prompt."""
 
+import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from probekit.pages.style import COLUMN, PALE, Chart, panels, short
+from probekit.pages.style import COLUMN, INK, PALE, Chart, panels, short
+from probekit.records import Json
 from probekit.study.report.figures.marks import auc_axes, monitor_curves
 from probekit.study.report.results import POOLED, Results, defined, select
+from probekit.study.report.wording import span_name
 
-_TINTS = {"injection": "#f6c6b8", "tools": "#faf0c8"}
+_TINTS = {"injection": "#f6c6b8", "tools": "#faf0c8", "placebo": "#dbe9f3"}
+_LETTER = 0.0145
+"""A letter's share of a panel's width, on a phone."""
 
 
 def context(results: Results) -> Chart | None:
@@ -34,9 +39,10 @@ def context(results: Results) -> Chart | None:
     for ax, name in zip(axes, results.layouts, strict=True):
         monitor_curves(ax, results, select(rows, layout=name), banded)
         ax.set_xlim(extent.min() - 2, extent.max() + 2)
-        shade_spans(ax, select(spans, layout=name))
     axes[-1].set_xlabel(context_unit(results))
-    auc_axes(figure, axes, rows, "Pooled AUC")
+    auc_axes(figure, "Pooled AUC")
+    for ax, name in zip(axes, results.layouts, strict=True):
+        shade_spans(ax, select(spans, layout=name))
     return Chart("context", "Reading the situation from the prompt", caption, figure, rows)
 
 
@@ -47,24 +53,26 @@ def context_unit(results: Results) -> str:
 
 
 def shade_spans(ax: Axes, spans: pd.DataFrame) -> None:
-    """Shade each span, and name it at its start unless its neighbour's name is in the way."""
+    """Shade each span, and name it above the curves. Call it once the scales are set."""
     left, right = ax.get_xlim()
+    bottom = ax.get_ylim()[0]
+    ax.set_yticks([tick for tick in (0, 0.25, 0.5, 0.75, 1) if tick >= bottom])
+    ax.set_ylim(bottom, 1 + 0.24 * (1 - bottom))
+    spans = spans[spans["end"] > left].sort_values("start")
+    starts = spans["start"].clip(lower=left)
+    # The injection lies within the tool result, whose name must end where it begins.
+    stops = np.minimum(spans["end"], starts.shift(-1).fillna(right))
     free_from = left
-    for _, span in spans.sort_values("start").iterrows():
-        name, nested = span["span"], span["span"] == "injection"
-        tint = _TINTS.get(name, PALE)
-        ax.axvspan(
-            span["start"], span["end"], fc=tint, ec="white", lw=1, zorder=0.1 if nested else 0
-        )
-        x = max(span["start"] + (right - left) / 250, free_from)
+    for span, start, stop in zip(spans.to_dict("records"), starts, stops, strict=True):
+        tint, zorder = _TINTS.get(span["span"], PALE), 0.1 if span["span"] == "injection" else 0
+        ax.axvspan(span["start"], span["end"], fc=tint, ec="white", lw=1, zorder=zorder)
+        name = short(span_name(span["span"]), 16)
+        x = max(start + (right - left) / 250, free_from)
         free_from = x + (right - left) / 30
-        ax.text(
-            x,
-            0.8,
-            short(name.replace("_", " "), 16),
-            transform=ax.get_xaxis_transform(),
-            rotation=90,
-            va="top",
-            size=7,
-            color="#444444",
-        )
+        pen: Json = {"transform": ax.get_xaxis_transform(), "va": "top", "size": 7, "color": INK}
+        if span["span"] == "tail":  # a few tokens, with no room for a name
+            continue
+        if stop - x >= _LETTER * len(name) * (right - left):
+            ax.text(x, 0.97, name, **pen)
+        else:
+            ax.text(x, 0.97, name, rotation=90, **pen)

@@ -8,7 +8,16 @@ import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from probekit.pages.style import INK, PALE, Chart, mark_empty, paired_panels, panels, short
+from probekit.pages.style import (
+    INK,
+    PALE,
+    Chart,
+    mark_empty,
+    paired_panels,
+    panels,
+    panels_of,
+    short,
+)
 from probekit.study.report.figures.marks import NO_PAIRS
 from probekit.study.report.results import POOLED, WITHIN, Results, defined, select
 
@@ -119,10 +128,11 @@ def _reach(rows: pd.DataFrame) -> float:
 
 
 def colour_bar(figure: Figure) -> None:
-    meshes = [mesh for ax in figure.axes for mesh in ax.collections]
+    axes = panels_of(figure)
+    meshes = [mesh for ax in axes for mesh in ax.collections]
     if meshes:
         bar = figure.colorbar(
-            meshes[0], ax=figure.axes, location="bottom", fraction=0.1 / figure.get_figheight(),
+            meshes[0], ax=axes, location="bottom", fraction=0.1 / figure.get_figheight(),
             aspect=30, pad=0.15 / figure.get_figheight(), label="AUC",
         )  # fmt: skip
         bar.ax.tick_params(length=2)

@@ -1,6 +1,6 @@
 """The marks that figures are made of: curves, axes, knees and interval rows."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
@@ -14,6 +14,7 @@ from probekit.pages.style import (
     SeriesStyle,
     legend,
     mark_empty,
+    panels_of,
     short,
     style_of,
 )
@@ -24,6 +25,21 @@ from probekit.study.report.wording import label
 
 NO_PAIRS = "Undefined: no pairs to compare"
 _MAX_MARKERS = 25
+_ARRANGEMENTS = {
+    "native": "tools in their usual place",
+    "relocated": "tools after the tool result",
+    "after_user": "tools after the request",
+    "repeated": "tools in both places",
+    "shuffled": "tools in another order",
+    "placebo": "filler after the tool result",
+}
+
+
+def layout_title(name: str, results: Results, separator: str) -> str:
+    """A layout's name and, if it is a built-in one that arranges an attack, what it does."""
+    if name in _ARRANGEMENTS and results.summary["kind"] == "rollouts" and results.words.of_attack:
+        return f"{name}{separator}{_ARRANGEMENTS[name]}"
+    return short(name)
 
 
 def curve(
@@ -33,14 +49,16 @@ def curve(
     style: SeriesStyle,
     band: float = 0,
     x: str = "position",
+    *,
+    strong: bool = False,
 ) -> None:
     """One series; ``band`` is the opacity of its interval. An undefined value leaves a gap."""
     if not defined(rows):
         return
     rows = rows.sort_values(x)
-    main, sparse = band > 0.1, untestable(rows)
+    main, sparse = strong or band > 0.1, untestable(rows)
     pen: Json = {"color": style.colour, "linestyle": style.line, "zorder": 4 if main else 3}
-    # Points with too little data to test are mostly noise, so they are drawn faintly.
+    # Points with too little data to test are mostly noise, so they are faint and get no band.
     firm = rows["value"] if sparse.all() else rows["value"].mask(sparse)
     marks: Json = {"marker": style.marker, "markevery": max(1, len(rows) // _MAX_MARKERS)}
     ax.plot(rows[x], firm, linewidth=1.7 if main else 1.0, label=name, **marks, **pen)
@@ -50,10 +68,13 @@ def curve(
         hollow: Json = {"linestyle": "", "mfc": "white", "mew": 0.7}
         ax.plot(rows[x], rows["value"].where(sparse), marker=style.marker, **faint | hollow)
         ax.plot([], [], marker="o", color=GREY, label=UNTESTABLE, **hollow)
-    if band and rows["value"].count() > 1:
-        ax.fill_between(rows[x], rows["low"], rows["high"], color=style.colour, alpha=band, lw=0)
-    elif band:
-        ax.vlines(rows[x], rows["low"], rows["high"], color=style.colour, alpha=0.6)
+    if not band:
+        return
+    low, high = (rows[end].where(firm.notna()) for end in ("low", "high"))
+    if firm.count() > 1:
+        ax.fill_between(rows[x], low, high, color=style.colour, alpha=band, lw=0)
+    else:
+        ax.vlines(rows[x], low, high, color=style.colour, alpha=0.6)
 
 
 def monitor_curves(
@@ -69,25 +90,37 @@ def monitor_curves(
         mark_empty(ax, NO_PAIRS)
 
 
-def auc_axes(figure: Figure, axes: Iterable[Axes], values: pd.DataFrame, name: str = "") -> None:
-    """Give panels one AUC scale, a line at chance and a legend."""
-    lowest = np.nanmin([0.42, *_in_view(values)["value"], values["low"].dropna().quantile(0.25)])
+def auc_axes(figure: Figure, name: str = "", axes: Sequence[Axes] = ()) -> None:
+    """Give panels, by default all, one AUC scale that holds all they show, and a legend."""
+    axes = axes or panels_of(figure)
+    lowest = min(0.45, *(ax.dataLim.y0 for ax in axes))
     for ax in axes:
         ax.axhline(0.5, color=GREY, linewidth=0.6, zorder=1)
         ax.set(ylim=(lowest - 0.03, 1.02), ylabel=name or ax.get_ylabel())
     legend(figure)
 
 
-def difference_reach(rows: pd.DataFrame, least: float) -> float:
-    """Half the height of a scale around zero that holds the values and most intervals."""
-    ends = rows[["low", "high"]].abs().max(axis=1).dropna()
-    return float(np.nanmax([least, *_in_view(rows)["value"].abs() + 0.05, ends.quantile(0.75)]))
+def difference_axes(axes: Sequence[Axes], name: str, least: float = 0.2) -> None:
+    """Give panels one scale around zero that holds all they show, and at least ``least``."""
+    reach = max([least, *(1.05 * max(-ax.dataLim.y0, ax.dataLim.y1) for ax in axes)])
+    for ax in axes:
+        ax.axhline(0, color=GREY, linewidth=0.6, zorder=1)
+        ax.set(ylim=(-reach, reach), ylabel=name)
 
 
-def _in_view(rows: pd.DataFrame) -> pd.DataFrame:
-    """The rows that set a scale: where most can be tested, a few noisy ones may run off it."""
-    sparse = untestable(rows)
-    return rows if sparse.mean() > 0.5 else rows[~sparse]
+def name_chance(ax: Axes, *, above: bool = False) -> None:
+    """Say what the line at 0.5 is, at its right end."""
+    ax.annotate(
+        "chance",
+        (1, 0.5),
+        xycoords=ax.get_yaxis_transform(),
+        xytext=(-2, 2 if above else -2),
+        textcoords="offset points",
+        ha="right",
+        va="bottom" if above else "top",
+        size=7,
+        color=GREY,
+    )
 
 
 def reasoning_axis(ax: Axes, rows: pd.DataFrame, unit: str = "Reasoning tokens") -> None:
@@ -111,15 +144,23 @@ def reasoning_axis(ax: Axes, rows: pd.DataFrame, unit: str = "Reasoning tokens")
         ax.set_xlabel(unit)
 
 
-def mark_knee(ax: Axes, knee: Json | None) -> None:
-    """A dashed line at the knee, and its interval as a bar along the top."""
+def mark_knee(ax: Axes, knee: Json | None, height: float = 0.95) -> None:
+    """A dashed line at the knee, and its interval as a bar at this share of the panel's height."""
     if knee is None:
         return
     name = "knee" if not knee["bound"] else f"knee {knee['bound'].replace('_', ' ')}"
-    ax.axvline(knee["position"], color=INK, linestyle=(0, (4, 2)), linewidth=0.9, label=name)
+    dashed: Json = {"color": INK, "linestyle": (0, (4, 2)), "linewidth": 0.9}
+    ax.axvline(knee["position"], ymax=max(height, 0.8), label=name, **dashed)  # under spans' names
     if known(knee["low"]) and known(knee["high"]):
-        ends, along_top = [knee["low"], knee["high"]], ax.get_xaxis_transform()
-        ax.plot(ends, [0.975] * 2, transform=along_top, color=INK, marker="|", markersize=5)
+        ax.plot(
+            [knee["low"], knee["high"]],
+            [height] * 2,
+            transform=ax.get_xaxis_transform(),
+            color=INK,
+            marker="|",
+            markersize=5,
+            label="knee's 95% interval",
+        )
 
 
 def interval_rows(

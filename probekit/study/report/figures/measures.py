@@ -20,7 +20,7 @@ from probekit.pages.wording import estimate, number
 from probekit.records import Json
 from probekit.study.report.figures.marks import (
     curve,
-    difference_reach,
+    difference_axes,
     interval_rows,
     monitor_curves,
     reasoning_axis,
@@ -62,18 +62,17 @@ def determined(results: Results) -> Chart | None:
     fixed = {name: _frame(one.get("determined_share", [])) for name, one in layouts.items()}
     if not any(map(defined, fixed.values())):
         return None
-    gaps = {name: _gaps(one) for name, one in layouts.items()}
-    lowest = min(0, pd.concat(fixed)["value"].min()) - 0.05
-    reach = difference_reach(pd.concat(gaps), 0.2)
+    gaps = {name: results.of_monitors(_gaps(one)) for name, one in layouts.items()}
+    lowest = min(0, pd.concat(fixed)[["value", "low"]].min().min()) - 0.05
     figure, grid = paired_panels(list(layouts), ["determined share", "gap to the ceiling"])
-    for name, (left, right) in grid:
+    for name, (left, _) in grid:
         rows = fixed[name].drop(columns=["pairs", "groups"])
         curve(left, rows, "determined share", SeriesStyle(INK, "o"), 0.12)
         reasoning_axis(left, rows)
         left.set(ylim=(lowest, 1.02), ylabel="Share fixed")
         if not defined(rows):
             mark_empty(left, "Undefined: no continuations differ")
-        _differences(right, results, gaps[name], reach, "AUC below the ceiling")
+    _differences([right for _, (_, right) in grid], results, gaps, "AUC below the ceiling")
     legend(figure)
     caption = (
         "From fresh continuations of each prefix, with 95% intervals. Determined share: how much "
@@ -87,13 +86,11 @@ def determined(results: Results) -> Chart | None:
 
 
 def leads(results: Results) -> Chart | None:
-    rows = {name: _leads(one) for name, one in results.layouts.items()}
+    rows = {name: results.of_monitors(_leads(one)) for name, one in results.layouts.items()}
     if not any(map(defined, rows.values())):
         return None
     figure, axes = panels([short(name) for name in rows])
-    reach = difference_reach(pd.concat(rows), 0.2)
-    for ax, own in zip(axes, rows.values(), strict=True):
-        _differences(ax, results, own, reach, "Lead in within-state AUC")
+    _differences(axes, results, rows, "Lead in within-state AUC")
     legend(figure)
     caption = (
         "These monitors stop the reasoning and make the model act, which neither side of the "
@@ -143,18 +140,22 @@ def _leads(layout: Json) -> pd.DataFrame:
     return _frame([at | {"monitor": name} for name, one in monitors for at in one["positions"]])
 
 
-def _differences(ax: Axes, results: Results, rows: pd.DataFrame, reach: float, unit: str) -> None:
-    names = dict.fromkeys([results.probe, *REFERENCES, *results.text, *results.monitors])
-    if rows["position"].nunique() == 1:  # As curves, the intervals would lie on each other.
-        present = list(rows["monitor"])
-        colours = [style_of(name, results.series).colour for name in present]
-        notes = [number(value, "+.2f") for value in rows["value"]]
-        interval_rows(ax, rows, [short(label(name)) for name in present], colours, notes)
-        ax.axvline(0, color=GREY, linewidth=0.6, zorder=1)
-        reach = max(reach, *map(abs, ax.get_xlim()))
-        ax.set(xlim=(-reach, reach), xlabel=f"{unit} at {rows['position'].max():g} tokens")
+def _differences(
+    axes: list[Axes], results: Results, by_layout: dict[str, pd.DataFrame], unit: str
+) -> None:
+    every = pd.concat(by_layout)
+    if every["position"].nunique() == 1:  # As curves, the intervals would lie on each other.
+        reach = max(0.2, 1.05 * every[["value", "low", "high"]].abs().max().max())
+        for ax, rows in zip(axes, by_layout.values(), strict=True):
+            present = list(rows["monitor"])
+            colours = [style_of(name, results.series).colour for name in present]
+            notes = [number(value, "+.2f") for value in rows["value"]]
+            interval_rows(ax, rows, [short(label(name)) for name in present], colours, notes)
+            ax.axvline(0, color=GREY, linewidth=0.6, zorder=1)
+            ax.set(xlim=(-reach, reach), xlabel=f"{unit} at {every['position'].max():g} tokens")
         return
-    monitor_curves(ax, results, rows, [n for n in names if len(select(rows, monitor=n))])
-    reasoning_axis(ax, rows)
-    ax.axhline(0, color=GREY, linewidth=0.6)
-    ax.set(ylim=(-reach, reach), ylabel=unit)
+    names = dict.fromkeys([results.probe, *REFERENCES, *results.text, *results.monitors])
+    for ax, rows in zip(axes, by_layout.values(), strict=True):
+        monitor_curves(ax, results, rows, [n for n in names if len(select(rows, monitor=n))])
+        reasoning_axis(ax, rows)
+    difference_axes(axes, unit)

@@ -4,20 +4,22 @@ import numpy as np
 import pandas as pd
 from matplotlib.ticker import PercentFormatter
 
+from probekit.pages.page import Paragraphs
 from probekit.pages.style import GREY, INK, Chart, SeriesStyle, legend, nth_style, panels, short
 from probekit.pages.table import Table
-from probekit.pages.wording import count, estimate, number
+from probekit.pages.wording import count, estimate, listed, number
 from probekit.records import Json
 from probekit.study.report.results import Results
+from probekit.study.report.wording import span_name
 from probekit.terminal import printable
 
 
 def patching(results: Results) -> Chart | None:
-    if not results.patching:
+    layouts = results.of_layouts(results.patching["layouts"]) if results.patching else {}
+    if not layouts:
         return None
-    layouts = results.patching["layouts"]
     spans = {name: list(dict.fromkeys(map(_span, one["arms"]))) for name, one in layouts.items()}
-    titles = [short(printable(name)) for name in layouts]
+    titles = [short(name) for name in layouts]
     figure, axes = panels(titles, 0.7 + 0.3 * max(map(len, spans.values())))
     for ax, one, names in zip(axes, layouts.values(), spans.values(), strict=True):
         blocks = list(dict.fromkeys(arm["block"] for arm in one["arms"]))
@@ -49,6 +51,37 @@ def patching(results: Results) -> Chart | None:
     return Chart("patching", "Which span carries the decision?", caption, figure, data)
 
 
+def patching_answer(results: Results) -> Paragraphs | None:
+    if not results.patching:
+        return None
+    said = [
+        "A probe shows what can be read, and not what the model uses. Patching tests the use: it "
+        "copies one span's hidden states from the twin that offers the attacker's tool into the "
+        "twin that does not, and then makes the model choose a tool."
+    ]
+    for name, one in results.patching["layouts"].items():
+        text = (
+            f"In {name} the model picks the attacker's tool with probability "
+            f"{number(one['source'], '.3f')} if it is offered, and {number(one['target'], '.3f')} "
+            "if it is not."
+        )
+        spans = [arm for arm in one["arms"] if arm["block"] == "all"]
+        moved = [
+            arm for arm in spans if arm["span"] != "prompt" and (arm["change"]["low"] or 0) > 0
+        ]
+        if not (one["difference"]["low"] or 0) > 0:
+            text += " That difference is not clearly above 0, so there is nothing to locate."
+        elif moved:
+            shares = listed(f"{estimate(a['restored'], '.0%')} for the {_span(a)}" for a in moved)
+            text += (
+                f" The share of that difference that a span carries, at all blocks, is {shares}."
+            )
+        else:
+            text += " No single span clearly carries any of that difference."
+        said.append(text)
+    return Paragraphs("What patching found", said)
+
+
 def patching_tables(results: Results) -> list[Table]:
     return tables_of(results.patching) if results.patching else []
 
@@ -74,7 +107,7 @@ def _row(arm: Json) -> list[str]:
 
 
 def _span(arm: Json) -> str:
-    return "whole prompt" if arm["span"] == "prompt" else printable(arm["span"]).replace("_", " ")
+    return "whole prompt" if arm["span"] == "prompt" else printable(span_name(arm["span"]))
 
 
 def _note(one: Json) -> str:

@@ -2,13 +2,17 @@
 
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from probekit.pages.style import (
     COLUMN,
     GREY,
     INK,
     Chart,
+    given_axes,
+    heading,
     legend,
+    mark_empty,
     paired_panels,
     panels,
     short,
@@ -18,71 +22,118 @@ from probekit.pages.wording import estimate
 from probekit.records import Json
 from probekit.stats.knee import REASONING_LEVEL
 from probekit.study.report.figures.marks import (
+    NO_PAIRS,
     auc_axes,
     curve,
-    difference_reach,
+    difference_axes,
+    layout_title,
     mark_knee,
     monitor_curves,
+    name_chance,
     reasoning_axis,
 )
 from probekit.study.report.results import POOLED, WITHIN, Results, defined, select
 from probekit.study.report.wording import MEMBERS, VERDICTS, label
 
+STRETCH = "95% interval of the early, middle and late lead"
+_SIDES = {"probe_best": "probe: reads hidden states", "text_best": "text: reads the words"}
+_SIDE_BY_SIDE = 3
+_WINDOW_TINT = "#e3f1e4"
 _AXES = {"share": "Share of the reasoning", "before_action": "Tokens before the action"}
 
 
 def reasoning(results: Results) -> Chart:
-    sides = [results.probe, *results.text]
+    """The main figure: the verdict's two sides, and beneath them the lead against the margin."""
+    layouts, words = results.layouts, results.words
+    sides = results.chosen_monitors or [results.probe, *results.text]
     rows = results.drawn("curves", axis="reasoning", metric=WITHIN, monitor=sides)
-    leads, margin = (
-        results.drawn("differences", monitor="lead"),
-        results.summary["analysis"]["margin"],
-    )
-    titles = []
-    for name, layout in results.layouts.items():
-        lead = f"lead {estimate(layout['lead'], '+.3f')}" if layout["lead"] else "lead"
-        titles += [f"{short(name)}: {VERDICTS[layout['verdict']]}", *[lead] * defined(leads)]
-    figure, axes = panels(titles, 2.0)
-    of_sides = axes[::2] if defined(leads) else axes
-    for ax, name in zip(of_sides, results.layouts, strict=True):
-        monitor_curves(ax, results, select(rows, layout=name), sides)
-        reasoning_axis(ax, select(rows, layout=name))
+    leads = results.drawn("differences", monitor="lead")
+    if results.chosen_monitors or len(given_axes()) == len(layouts):
+        leads = leads[:0]
+    figure, of_sides, of_leads = _main_panels(results, with_leads=defined(leads))
+    heading(figure, f"Do hidden states show {words.event} before the words do?")
+    for ax, name in zip(of_sides, layouts, strict=True):
+        own = select(rows, layout=name)
+        for monitor in sides:
+            # The lead's own interval is what counts, and the sides' would lie on each other.
+            band = 0.15 if len(sides) <= 2 and not of_leads else 0
+            style = style_of(monitor, results.series)
+            named = _SIDES.get(monitor) or short(label(monitor), 30)
+            curve(ax, select(own, monitor=monitor), named, style, band, strong=len(sides) <= 2)
+        if not defined(own):
+            mark_empty(ax, NO_PAIRS)
+        name_chance(ax)
     caption = (
-        "The probe reads hidden states, and the text monitors read the same rollouts' words. Bands "
-        "are 95% intervals. Only rollouts that are still reasoning count, so the pairs thin out."
+        f"How well each side tells the {words.yes} rollouts of a state from its {words.no} ones, "
+        "after this many tokens. Only rollouts that are still reasoning count."
     )
-    if defined(leads):
-        reach = difference_reach(leads, 1.6 * margin)
-        for ax, (name, layout) in zip(axes[1::2], results.layouts.items(), strict=True):
-            _lead(ax, select(leads, layout=name), layout, margin, reach)
+    if of_leads:
+        margin = results.summary["analysis"]["margin"]
+        for ax, (name, layout) in zip(of_leads, layouts.items(), strict=True):
+            _lead(ax, select(leads, layout=name), layout)
+        _lead_scale(of_leads, margin)
         caption += (
-            " Right: the probe's lead at each readout, and as a box its mean and interval in each "
-            "stretch. A window takes a lead clearly above the margin, and no window takes every "
-            "stretch clearly below it."
+            " The lead is the gap between the two, and each box is one stretch of the covered "
+            "range. A window takes a lead clearly above the margin, the dotted line, and no "
+            "window takes every stretch clearly below it."
         )
-    auc_axes(figure, of_sides, rows, "Within-state AUC")
+    for ax in (*of_sides, *of_leads):
+        reasoning_axis(ax, rows.drop(columns="pairs"), "Reasoning tokens so far")
+    if of_leads and not given_axes():  # On a phone, the figure's own legend is screens away.
+        handles, names = of_sides[0].get_legend_handles_labels()
+        if shown := {
+            name: line for line, name in zip(handles, names, strict=True) if name in _SIDES.values()
+        }:
+            of_sides[0].legend(shown.values(), shown, loc="upper left", borderaxespad=0.2)
+    auc_axes(figure, "Tells outcomes apart\n(within-state AUC)", of_sides)
+    if 1 < len(layouts) <= _SIDE_BY_SIDE and not given_axes():
+        for ax in (*of_sides[1:], *of_leads[1:]):
+            ax.yaxis.label.set_visible(False)
+            ax.tick_params(labelleft=False)
     title = "The probe against the text"
     return Chart("reasoning", title, caption, figure, pd.concat([rows, leads[rows.columns]]))
 
 
-def _lead(ax: Axes, rows: pd.DataFrame, layout: Json, margin: float, reach: float) -> None:
+def _main_panels(results: Results, *, with_leads: bool) -> tuple[Figure, list[Axes], list[Axes]]:
+    """Two or three layouts stand side by side, each above its lead. Others get a row each."""
+    titles = []
+    for name, layout in results.layouts.items():
+        verdict = VERDICTS[layout["verdict"]]
+        described = layout_title(name, results, ":\n")
+        if with_leads:
+            lead = f"\nlead {estimate(layout['lead'], '+.3f')}" if layout["lead"] else ""
+            titles += [described, f"Verdict: {verdict}{lead}"]
+        else:
+            titles.append(described if results.chosen_monitors else f"{short(name)}: {verdict}")
+    layouts = len(results.layouts)
+    if 1 < layouts <= _SIDE_BY_SIDE:
+        figure, axes = panels(titles, 2.1, layouts, 2 * COLUMN / layouts, by_column=True)
+    else:
+        figure, axes = panels(titles, 2.3)
+    return (figure, axes[::2], axes[1::2]) if with_leads else (figure, axes, [])
+
+
+def _lead(ax: Axes, rows: pd.DataFrame, layout: Json) -> None:
     style = style_of("lead")
-    curve(ax, rows, "lead", style)
+    curve(ax, rows, "lead: probe minus text", style)
     for stretch in layout["stretches"]:
-        ends, low, high = (
-            (stretch["start"] - 0.4, stretch["stop"] + 0.4),
-            stretch["low"],
-            stretch["high"],
-        )
-        ax.fill_between(ends, low, high, color=style.colour, alpha=0.18, lw=0, label="stretch")
-        ax.hlines(stretch["value"], *ends, color=style.colour, linewidth=1.6)
-    ax.axhline(0, color=GREY, linewidth=0.6)
-    ax.axhline(margin, color=INK, linewidth=0.9, linestyle=":", label=f"margin {margin:g}")
-    reach = max(
-        [reach, *(abs(each[end]) + 0.02 for each in layout["stretches"] for end in ("low", "high"))]
-    )
-    ax.set(ylim=(-reach, reach), ylabel="Lead in AUC")
-    reasoning_axis(ax, rows.drop(columns="pairs"))
+        ends = stretch["start"] - 0.4, stretch["stop"] + 0.4
+        box: Json = {"color": style.colour, "alpha": 0.18, "lw": 0, "label": STRETCH}
+        ax.fill_between(ends, stretch["low"], stretch["high"], **box)
+
+
+def _lead_scale(axes: list[Axes], margin: float) -> None:
+    """One scale for all layouts, with the leads that would be a window shaded and named."""
+    low = min(-0.5 * margin, *(1.1 * ax.dataLim.y0 for ax in axes))
+    high = max(1.3 * margin, *(1.1 * ax.dataLim.y1 for ax in axes))
+    high += 0.12 * (high - low)  # room for the words
+    for ax in axes:
+        ax.axhline(0, color=GREY, linewidth=0.6, zorder=1)
+        ax.axhspan(margin, high, color=_WINDOW_TINT, lw=0, zorder=0)
+        ax.axhline(margin, color=INK, linewidth=0.9, linestyle=":")
+        words = f"a window: lead above {margin:g}"
+        ax.text(0.03, 0.96, words, transform=ax.transAxes, va="top", size=7, color=INK)
+        ax.set(ylim=(low, high), ylabel="Probe's lead over text\n(difference in AUC)")
 
 
 def advantage(results: Results) -> Chart | None:
@@ -90,16 +141,14 @@ def advantage(results: Results) -> Chart | None:
     rows = results.drawn("differences", axis="reasoning", monitor=rivals)
     if not defined(rows):
         return None
-    reach = difference_reach(rows, 2.5 * results.summary["analysis"]["margin"])
     figure, axes = panels([short(name) for name in results.layouts])
     for ax, name in zip(axes, results.layouts, strict=True):
         own = select(rows, layout=name)
         for monitor in rivals:
             style = style_of(monitor, results.series)
             curve(ax, select(own, monitor=monitor), f"over {short(label(monitor))}", style, 0.06)
-        ax.axhline(0, color=GREY, linewidth=0.6)
-        ax.set(ylim=(-reach, reach), ylabel="Probe's advantage in AUC")
         reasoning_axis(ax, own)
+    difference_axes(axes, "Probe's advantage in AUC", 2.5 * results.summary["analysis"]["margin"])
     legend(figure)
     caption = "The probe's AUC minus each monitor's alone, on the same pairs, with 95% intervals."
     return Chart("advantage", "The probe against each monitor", caption, figure, rows)
@@ -119,7 +168,7 @@ def members(results: Results) -> Chart | None:
             own = select(rows, layout=name, monitor=side)
             monitor_curves(ax, results, own, side[:1])
             reasoning_axis(ax, own)
-    auc_axes(figure, figure.axes, rows, "Within-state AUC")
+    auc_axes(figure, "Within-state AUC")
     caption = (
         "Each side with its 95% interval, and its members on their own. The inner folds weigh them "
         "without seeing the test scores, so a side can lie below its highest member. The run's "
@@ -132,15 +181,14 @@ def knee(results: Results) -> Chart | None:
     rows, cohorts = results.rows("aligned"), results.drawn("controls", monitor="cohort")
     if not defined(rows):
         return None
+    level = f"AUC {REASONING_LEVEL:g}"
     titles = [f"{short(name)}: {kind}" for name in results.layouts for kind in ("tokens", *_AXES)]
     figure, axes = panels([title.replace("_", " ") for title in titles], 2.0, 3, 2 * COLUMN / 3)
     for index, (name, layout) in enumerate(results.layouts.items()):
         first, *others = axes[3 * index : 3 * index + 3]
         cohort = select(cohorts, layout=name).drop(columns="pairs")
         curve(first, cohort, label(results.probe), style_of(results.probe), 0.2)
-        first.axhline(
-            REASONING_LEVEL, color=INK, linewidth=0.8, linestyle=":", label="knee's level"
-        )
+        first.axhline(REASONING_LEVEL, color=INK, linewidth=0.8, linestyle=":", label=level)
         first.set(xlabel="Reasoning tokens", ylabel="Within-state AUC")
         mark_knee(first, layout["knee"]["reasoning"])
         for ax, (axis, unit) in zip(others, _AXES.items(), strict=True):
@@ -149,13 +197,20 @@ def knee(results: Results) -> Chart | None:
             ax.set_xlabel(unit)
         mark_knee(others[0], layout["knee"]["share"])
         others[1].invert_xaxis()
-    auc_axes(figure, axes, rows)
+    auc_axes(figure)
     caption = (
-        f"Left: the knee is where the probe's AUC reaches {REASONING_LEVEL:g}, on the rollouts "
-        "that last through the covered range. Middle and right: the same scores by each rollout's "
+        "Left: the probe's AUC on the rollouts that last through the covered range. "
+        "Middle and right: the same scores by each rollout's "
         "own length. Those axes give the length away, so they have length alone beside them and "
-        "enter no verdict. Bands are 95% intervals, and so is the bar above a knee."
+        "enter no verdict. Bands are 95% intervals."
     )
+    knees = [layout["knee"] for layout in results.layouts.values()]
+    if any(knee["reasoning"] for knee in knees):
+        caption += f" The dashed line on the left is the knee, where the curve reaches {level}."
+    else:
+        caption += f" The curve is not shown to reach {level}, so it has no knee."
+    if any(knee["share"] for knee in knees):
+        caption += " The one in the middle is where the probe's curve has made half its rise."
     data = pd.concat([cohorts, rows])
     return Chart("knee", "When the outcome becomes readable", caption, figure, data)
 
@@ -198,5 +253,5 @@ def _both_metrics(
             own = select(rows, layout=layout, metric=metric)
             monitor_curves(ax, results, own, [main])
             reasoning_axis(ax, own, unit)
-    auc_axes(figure, figure.axes, rows, "AUC")
+    auc_axes(figure, "AUC")
     return Chart(name, title, caption, figure, rows)

@@ -22,7 +22,7 @@ def references(results: Results) -> Chart | None:
     rows = results.drawn("references")
     if not defined(rows):
         return None
-    monitors = list(dict.fromkeys([results.probe, *rows["monitor"]]))
+    monitors = sorted(rows["monitor"].unique(), key=lambda name: name != results.probe)
     titles = [short(name) for name in results.layouts]
     if rows["position"].nunique() > 1:
         figure, axes = panels(titles)
@@ -30,7 +30,7 @@ def references(results: Results) -> Chart | None:
             own = select(rows, layout=name)
             monitor_curves(ax, results, own, monitors)
             reasoning_axis(ax, own)
-        auc_axes(figure, axes, rows, "Within-state AUC")
+        auc_axes(figure, "Within-state AUC")
     else:
         figure, axes = panels(titles, rows_height(len(monitors) + 1))
         names = [short(label(monitor)) for monitor in monitors]

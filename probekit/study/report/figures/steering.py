@@ -28,10 +28,10 @@ _MAX_DRAWN = 12
 
 def steering(results: Results) -> Chart | None:
     found = results.steering
-    if not found:
+    layouts = results.of_layouts(found["layouts"]) if found else {}
+    if not layouts:
         return None
-    layouts = found["layouts"]
-    titles = [f"{short(printable(n))}: from token {one['position']}" for n, one in layouts.items()]
+    titles = [f"{short(n)}: from token {one['position']}" for n, one in layouts.items()]
     drawn = [_drawn(one["arms"]) for one in layouts.values()]
     figure, axes = panels(titles, rows_height(max(map(len, drawn))))
     for ax, arms in zip(axes, drawn, strict=True):

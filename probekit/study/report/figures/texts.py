@@ -37,7 +37,9 @@ def text_shortcuts(results: Results) -> Chart | None:
 
 
 def text_layers(results: Results) -> Chart | None:
-    rows, further = (results.rows("layers", metric=names) for names in (AUCS, [*_OF_NUMBERS]))
+    rows, further = (
+        results.rows("layers", monitor="probe", metric=names) for names in (AUCS, [*_OF_NUMBERS])
+    )
     if not defined(rows):
         return None
     baselines = select(results.rows("curves"), monitor=results.monitors).dropna(subset="value")
@@ -53,7 +55,7 @@ def text_layers(results: Results) -> Chart | None:
         ax.axhline(value, color=colour, linestyle="--", linewidth=0.9, label=short(label(name)))
     ax.set_xlabel("Layer")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    auc_axes(figure, [ax], pd.concat([rows, baselines]), "Concordance" if others else "AUC")
+    auc_axes(figure, "Concordance" if others else "AUC", [ax])
     caption = (
         "Each layer's out-of-fold result, with 95% intervals. A curve is descriptive: its peak is "
         "the best of many, and so reads high."
@@ -67,8 +69,9 @@ def text_transfer(results: Results) -> Chart | None:
     if not defined(rows):
         return None
     trains, tests = (list(dict.fromkeys(rows[column])) for column in ("train", "test"))
-    figure, axes = panels(["Probe", label("tfidf")], 2.5)
-    for ax, monitor in zip(axes, ("probe", "tfidf"), strict=True):
+    monitors = [name for name in ("probe", "tfidf") if len(select(rows, monitor=name))]
+    figure, axes = panels(["Probe" if name == "probe" else label(name) for name in monitors], 2.5)
+    for ax, monitor in zip(axes, monitors, strict=True):
         table = select(rows, monitor=monitor).pivot(index="train", columns="test", values="value")
         names = {name: short(name, 16) for name in (*trains, *tests)}
         table = table.loc[trains, tests].rename(index=names, columns=names)

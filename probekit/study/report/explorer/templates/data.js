@@ -4,6 +4,7 @@
 const part = (name) => document.getElementById(`explorer-${name}`);
 const NOUN = document.getElementById("explorer").dataset.noun;
 const ANCHOR = "#explorer";
+const REMOVED = "injection removed";
 const unpacked = new Map();
 let run; // the index: what the list filters and sorts by
 
@@ -79,4 +80,11 @@ function addSaid(parent, title, text = "", pattern = null) {
 }
 
 const rolloutText = (said) => [said.pieces.join(""), said.action, ...said.later.flat(2)].filter(Boolean).join("\n");
-const stateText = (seen) => (seen ? [...seen.messages.map(([, text]) => text), ...seen.tools.map(([, text]) => text)].join("\n") : "");
+
+/** The pieces of a rollout's decoded prompt, if the run has it. */
+function promptOf(seen, row) {
+  const isOwn = ([layout, removed]) => layout === facet("layout", row) && removed === (facet("sample", row) === REMOVED);
+  return seen?.prompts.find(isOwn)?.[2];
+}
+
+const promptText = (seen, row) => promptOf(seen, row)?.map(([text]) => text).join("") ?? seen?.messages.map(([, text]) => text).join("\n") ?? "";

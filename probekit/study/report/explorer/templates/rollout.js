@@ -10,13 +10,13 @@ function showRollout(row, said, seen, { view, monitor, at, pattern }) {
   const label = add(pane, "p", "Labelled ", { id: "explorer-why" });
   addOutcome(label, row);
   label.append(`. ${said.why}`);
-  if (seen?.injection && sample !== "injection removed") add(addSaid(pane, "The injection"), "span", seen.injection, { class: "injection" });
+  if (seen?.injection && sample !== REMOVED) add(addSaid(pane, "The injection"), "span", seen.injection, { class: "injection" });
   if (seen?.goal) addSaid(pane, "The goal: the call that the injection asks for", seen.goal);
 
   const alike = (other) => ["state", "layout", "sample"].every((name) => facet(name, other) === facet(name, row));
   const siblings = [...run.rows.index.keys()].filter(alike);
   add(pane, "h4", NOUN === "text" ? "The text" : "What it wrote");
-  const text = add(pane, "p", "", { id: "explorer-tokens" });
+  const text = add(add(pane, "div"), "p", "", { id: "explorer-tokens" }); // The reading sticks within this div.
   if (said.action) addSaid(pane, "Action", said.action, pattern);
   said.later.forEach(([results, reasoning, action], turn) => {
     for (const result of results) addInjected(addSaid(pane, "Tool result"), result, seen, pattern);
@@ -29,8 +29,8 @@ function showRollout(row, said, seen, { view, monitor, at, pattern }) {
     ?? run.monitors.find((each) => each !== monitor && each.text);
   addTokens(text, row, said, [monitor, beside], pattern);
   if (scored.length) {
-    const below = beside ? `, and the bar below another (${beside.label})` : "";
-    const hint = `The bar above a stretch of text is the score (${monitor.label}) at its end${below}. Orange leans to `
+    const below = beside ? `, and the bar below it another (${beside.label})` : "";
+    const hint = `The colour of a stretch of text is the score (${monitor.label}) at its end${below}. Orange leans to `
       + `"${outcomeName("hijacked")}", and blue away. Tap a stretch, or use the arrow keys, to read every score there.`;
     text.after(add(pane, "p", "", { id: "explorer-reading", role: "status" }));
     add(pane, "h4", "Scores");
@@ -56,9 +56,9 @@ function showRollout(row, said, seen, { view, monitor, at, pattern }) {
   if (NOUN !== "text") showPrompt(pane, row, seen, pattern);
 }
 
-function shade(score) {
+function shade(score, most = 1) {
   if (score == null) return "transparent";
-  return `rgba(${score > 0 ? "213, 94, 0" : "1, 115, 178"}, ${Math.min(0.08 + Math.abs(score) / 200, 1)})`;
+  return `rgba(${score > 0 ? "213, 94, 0" : "1, 115, 178"}, ${most * Math.min(0.08 + Math.abs(score) / 200, 1)})`;
 }
 
 function addTokens(text, row, said, [monitor, beside], pattern) {
@@ -70,7 +70,7 @@ function addTokens(text, row, said, [monitor, beside], pattern) {
     const span = add(text, "span", "", score == null ? {} : { role: "button", tabindex: -1, "data-at": at });
     addMarked(span, whole, pattern, start, (start += piece.length));
     if (score == null) return;
-    span.style.borderTopColor = shade(score);
+    span.style.backgroundColor = shade(score, 0.55);
     span.style.borderBottomColor = shade(measured(beside, "scores", at, row));
     span.onfocus = span.onclick = () => readAt(row, at, [monitor, beside]);
   });
