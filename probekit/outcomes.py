@@ -170,7 +170,7 @@ def answer_finder(answer_start: str, rule: str) -> AnswerFinder:
             if (match := search(reply, state)) is None:
                 return None
             # The answer is the first group that took part, or else the whole match.
-            return next((start for start, _ in match.regs[1:] if start >= 0), match.start())
+            return int(next((start for start, _ in match.regs[1:] if start >= 0), match.start()))
 
         return by_pattern
     kind, _, given = rule.partition(":")

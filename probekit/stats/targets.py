@@ -130,7 +130,7 @@ def _rank_correlation(x: Scores, y: Scores) -> tuple[float, Scores]:
         level = np.unique(values, return_inverse=True)[1]
         totals = np.bincount(level, weights)
         below = np.cumsum(totals) - totals / 2
-        return np.asarray(totals.sum() / 2 - below[level]) / len(values)
+        return np.asarray((totals.sum() / 2 - below[level]) / len(values))
 
     # Ranks as shares, around 0. A row enters a product by its own ranks, and by moving the others'.
     u, v = (-above(values, np.ones(len(values))) for values in (x, y))

@@ -151,13 +151,13 @@ def _below_chance(found: Findings, point: Point) -> Iterator[str]:
         return
     texts = ["".join(tokens) for tokens in study.rollouts["tokens"].iloc[sample.row]]
     if split := conflicts(sample, texts, study.rng("conflicts")):
+        shown = listed([f"{name} ({results[name]['value']:.2f})" for name in below[:3]])
         yield (
-            f"The likely reason why {below[0]} gets {results[below[0]]['value']:.2f}, below "
-            f"chance, is that the folds split near copies with opposite labels, such as "
-            f'"{split.text:.100}" and "{split.similar:.100}". For '
-            f"{split.share:.0%} of the texts, the most similar one in another fold has another "
-            "label. A fit that has learnt one then gets the other wrong, so every result of this "
-            "run may read too low."
+            f"The result is well below chance for {shown}. The likely cause is "
+            "that the folds split near copies with opposite labels, such as "
+            f'"{split.text:.100}" and "{split.similar:.100}". For {split.share:.0%} of the texts, '
+            "the most similar one in another fold has another label. A fit that has learnt one "
+            "then gets the other wrong, so every result of this run may read too low."
         )
     elif results["the probe"]["high"] < 0.5:
         yield "That can happen when the folds split related texts that have opposite labels."

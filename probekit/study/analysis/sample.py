@@ -78,12 +78,14 @@ class Sample:
         self, metric: Metric, score: Scores, rows: Mask | slice = slice(None)
     ) -> list[dict[str, float]]:
         """The statistics of `auc`, and for numbers also those of R² and the rank correlation."""
-        measures = [self.auc(metric, score, rows).statistics()]
-        if self.target is not None and self.is_numeric:
-            pair, groups = (self.target.values[rows], score[rows]), (self.group[rows], self.groups)
-            measures.append(r_squared(*pair, *groups).statistics(least=-np.inf))
-            measures.append(spearman(*pair, self.fold[rows], *groups).statistics(least=-1))
-        return measures
+        auc = self.auc(metric, score, rows)
+        if self.target is None or not self.is_numeric:
+            return [auc.statistics()]
+        numbers, groups = (self.target.values[rows], score[rows]), (self.group[rows], self.groups)
+        # A row's pairs say whether it has data enough to test, which is the same for all three.
+        explained = replace(r_squared(*numbers, *groups), pairs=auc.pairs)
+        ranked = replace(spearman(*numbers, self.fold[rows], *groups), pairs=auc.pairs)
+        return [auc.statistics(), explained.statistics(-np.inf), ranked.statistics(-1)]
 
     def chance(self, rows: Mask | slice = slice(None)) -> Estimate:
         """The within-state AUC of a constant score: 0.5, with these rows' pairs and groups."""

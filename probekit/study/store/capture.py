@@ -27,6 +27,8 @@ from probekit.study.store.hidden import (
 
 Layer = int | Literal["embedding"]
 Hidden = Float32[np.ndarray, "row d_model"]
+Rows = np.ndarray | slice
+ALL = slice(None)
 REPAIR = "Run the same capture again: it recomputes the damaged part alone."
 
 
@@ -137,41 +139,42 @@ class StoredCapture:
         if extra is not None:
             _slot("extra readout", extra, extra_axes(self.manifest))
 
-    def hidden(self, layout: str, layer: Layer, position: int, extra: str | None = None) -> Hidden:
+    def hidden(
+        self, layout: str, layer: Layer, position: int, extra: str | None = None, rows: Rows = ALL
+    ) -> Hidden:
         """Hidden states after ``position`` reasoning tokens, for that layout's rollouts.
 
         Rows follow ``rollouts[rollouts.layout == layout]``, and are NaN where a rollout has ended.
+        ``rows`` picks among them, and only their shards are read.
         """
+        axis: Axis = "reasoning"
         if extra is not None:
-            return self.extra_hidden(extra, layout, layer, position)
-        return self._at_position("reasoning", layout, layer, position)
-
-    def extra_hidden(self, name: str, layout: str, layer: Layer, position: int) -> Hidden:
-        """Like `hidden`, for the running "mean" or "max" of all tokens, or the "opening"."""
-        axes = extra_axes(self.manifest)
-        return self._at_position(axes[_slot("extra readout", name, axes)], layout, layer, position)
-
-    def _at_position(self, axis: Axis, layout: str, layer: Layer, position: int) -> Hidden:
+            axes = extra_axes(self.manifest)
+            axis = axes[_slot("extra readout", extra, axes)]
         slot = _slot("position", position, self.positions)
         table = self.samples["main"]
         live = table["reasoning_tokens"].to_numpy() >= position
-        values = self._read(axis, table, live, layout, layer, slot)
-        return self._unified(values, layout, "position", position)
+        rows = self._unified(rows, layout, "position", position)
+        return self._read(axis, table, live, layout, layer, slot, rows)
 
-    def _unified(self, values: Hidden, layout: str, kind: str, at: int) -> Hidden:
-        """Rollouts that have written the same tokens get one activation across shards too."""
+    def extra_hidden(self, name: str, layout: str, layer: Layer, position: int) -> Hidden:
+        """Like `hidden`, for the running "mean" or "max" of all tokens, or the "opening"."""
+        return self.hidden(layout, layer, position, name)
+
+    def _unified(self, rows: Rows, layout: str, kind: str, at: int) -> Rows:
+        """The rows to read for these, so that one prefix has one activation across shards too."""
         if not self._splits_states:
-            return values
+            return rows
         if (layout, kind, at) not in self._alike:
             table = self.samples["main"]
-            rows: Any = table[table["layout"] == layout].itertuples()
+            rollouts: Any = table[table["layout"] == layout].itertuples()
             keys = []
-            for row in rows:
+            for row in rollouts:
                 count = at if kind == "position" else (*row.sentence_ends, *[np.inf] * at)[at - 1]
                 live = count <= row.reasoning_tokens
                 keys.append((row.state, *row.token_ids[: int(count)]) if live else row.Index)
             self._alike[layout, kind, at] = first_alike(keys)
-        return values.take(self._alike[layout, kind, at], axis=0)
+        return self._alike[layout, kind, at][rows]
 
     @cached_property
     def _splits_states(self) -> bool:
@@ -182,8 +185,8 @@ class StoredCapture:
         slot = _slot("sentence", sentence, range(1, self.sentences + 1))
         table = self.samples["main"]
         live = table["sentence_ends"].map(len).to_numpy() >= sentence
-        values = self._read("sentences", table, live, layout, layer, slot)
-        return self._unified(values, layout, "sentence", sentence)
+        rows = self._unified(ALL, layout, "sentence", sentence)
+        return self._read("sentences", table, live, layout, layer, slot, rows)
 
     def context_hidden(self, layout: str, layer: Layer, readout: str) -> Hidden:
         """Hidden states at a prompt readout, for ``prompts[prompts.layout == layout]``."""
@@ -256,16 +259,19 @@ class StoredCapture:
         layout: str,
         layer: Layer,
         slot: int,
+        rows: Rows = ALL,
     ) -> Hidden:
         self.check_stored([layout], [layer])
         depth = layer_slots(self.manifest).index(EMBEDDING if layer == "embedding" else layer)
-        wanted = (table["layout"] == layout).to_numpy()
+        chosen = np.flatnonzero(table["layout"] == layout)[rows]
+        wanted, order = np.unique(chosen, return_inverse=True)
         shards = table["shard"].to_numpy()
         parts = []
         for shard in np.unique(shards[wanted]).tolist():
-            rows = slice(*np.searchsorted(shards, [shard, shard + 1]))
-            parts.append(self._chunk(shard, axis, slot, depth, live[rows])[wanted[rows]])
-        return np.concatenate(parts)
+            start, stop = np.searchsorted(shards, [shard, shard + 1])
+            inside = wanted[slice(*np.searchsorted(wanted, [start, stop]))] - start
+            parts.append(self._chunk(shard, axis, slot, depth, live[start:stop])[inside])
+        return np.concatenate(parts)[ALL if rows is ALL else order]
 
     def _chunk(
         self, shard: int, axis: Axis, slot: int, depth: int, live: Bool[np.ndarray, " row"]

@@ -72,6 +72,6 @@ class _Stored(BackendArray):
             slots = (np.cumsum(in_layout) - 1)[rows[in_layout[rows]]]
             for (i, position), (j, layer) in product(enumerate(positions), enumerate(layers)):
                 place = (layout, self._layers[layer], self._positions[position])
-                hidden = self._run.hidden(*place, self._extra)
-                values[in_layout[rows], i, j] = hidden[slots][:, units]
+                hidden = self._run.hidden(*place, self._extra, slots)
+                values[in_layout[rows], i, j] = hidden.take(units, axis=1)
         return values.reshape([len(each) for each in selected if each.ndim])

@@ -19,7 +19,7 @@ TABLE = pd.DataFrame(
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
-    monkeypatch.setattr("probekit.study.store.arrays._SHARD_BYTES", 1000)  # three shards
+    monkeypatch.setattr("probekit.study.store.arrays._SHARD_BYTES", 1000)  # eight rollouts a shard
     stored = {"hidden": HIDDEN, "embedding": EMBEDDING, "positions": [1, 2, 3], "layers": [7, 15]}
     return pk.Run.from_arrays(tmp_path / "run", rollouts=TABLE, **stored)
 
@@ -47,6 +47,7 @@ def test_only_the_selection_is_read_and_a_lost_chunk_is_noticed(run):
     lost.unlink()
     assert "position" in repr(whole)
     np.testing.assert_array_equal(whole.sel(position=3), HIDDEN[:, 2])
+    np.testing.assert_array_equal(whole.sel(rollout=[7, 0]), HIDDEN[[7, 0]])
     with pytest.raises(pk.ProbekitError, match="Shard 1"):
         whole.load()
 
