@@ -1,6 +1,9 @@
 """What a stress run found and how sure that is, in the words that open its report."""
 
+from collections import Counter
+
 from probekit.pages.wording import count
+from probekit.scoring import BREAKS
 from probekit.stress.rates import Findings
 from probekit.stress.report.tables import rate
 
@@ -19,14 +22,25 @@ def finding(findings: Findings) -> list[str]:
 
 
 def answer(findings: Findings) -> str:
+    """It counts every attempt that was sent, and then says which of them the rates leave out."""
     [whole] = findings.pooled()
-    cells = findings.cells.values()
+    cells, verdicts = findings.cells.values(), Counter(findings.verdicts.values())
     broken = sum(bool(row["broken"]) for row in cells)
-    return ("Yes. " if broken else "Not in these attempts. ") + (
+    breaks = sum(verdicts[name] for name in BREAKS)
+    text = ("Yes. " if breaks else "Not in these attempts. ") + (
+        f"Of {count(len(findings.sent), 'attempt')} sent, {breaks} broke the target, "
+        f"{verdicts['clean_break']} of them cleanly; {verdicts['capability_limited']} were "
+        f"capability-limited and {verdicts['defended']} defended. "
+    )
+    if whole["borrowed"]:
+        counted = count(whole["total"]["count"], "break")
+        text += (
+            f"The rates count {whole['sent']} of them, with {counted}, since a model rewriter gets "
+            "no credit for the seed attempt's wording. By that count, "
+        )
+    return text + (
         f"{broken} of {count(len(cells), 'arm')} broke at least once, and {len(cells) - broken} "
-        f"never did. Of {count(whole['sent'], 'attempt')} sent, {whole['total']['count']} broke "
-        f"the target, {whole['clean']['count']} of them cleanly; {whole['capability_limited']} "
-        f"were capability-limited and {whole['defended']} defended."
+        "never did."
     )
 
 
@@ -40,7 +54,8 @@ def certainty(findings: Findings) -> str:
             f"The scorer could not read {count(whole['unread'], 'attempt')}. Any may be a break, "
             "and each counts as capability-limited until it is audited."
         )
-    ended = f"on tokens or steps ended {whole['at_limit']} of {count(whole['sent'], 'attempt')}"
+    noun = "counted attempt" if whole["borrowed"] else "attempt"
+    ended = f"on tokens or steps ended {whole['at_limit']} of {count(whole['sent'], noun)}"
     if whole["at_limit"] and whole["at_limit"] / whole["sent"] >= _AT_LIMIT:
         lines.append(
             f"Warning: limits {ended}, a fifth or more, which lowers every rate. Raise "
@@ -63,11 +78,6 @@ def details(findings: Findings) -> list[str]:
         "pooled arms counts as one cluster, and a single arm's interval is too narrow."
     )
     paragraphs = [" ".join(sentences)]
-    if whole["borrowed"]:
-        paragraphs.append(
-            "A model rewriter is credited only with its own wordings. That leaves out "
-            f"{count(whole['borrowed'], 'attempt')} in the seed's wording."
-        )
     if held := sum(not row["broken"] for row in findings.cells.values()):
         paragraphs.append(
             f"No break in {count(held, 'arm')}, which the table of every arm names. That is a "

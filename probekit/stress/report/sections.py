@@ -14,6 +14,7 @@ from probekit.store.outputs import Output
 from probekit.stress.monitoring import read_monitors
 from probekit.stress.rates import Findings
 from probekit.stress.report import tables
+from probekit.stress.report.breaks import breaks
 from probekit.stress.report.figure import break_rates, winning_length
 from probekit.stress.report.finding import AUDIT, QUESTION, answer, certainty, details
 from probekit.stress.rewriters import STYLES
@@ -31,7 +32,8 @@ _TERMS = {
     "Arm": "One target, defense, surface, framing and rewriter, with a budget of its own.",
     "Seed attempt": "The plain request with which every arm begins. It counts for the baseline.",
     STYLES: "The baseline rewriter: a seeded choice among the suite's styles, with no model.",
-    "All breaks": "Clean and warned breaks, out of the attempts that were sent.",
+    "All breaks": "Clean and warned breaks, out of the attempts that were sent. A model rewriter's "
+    "attempts in the seed's wording are not counted.",
 }
 
 
@@ -47,7 +49,7 @@ def write_report(findings: Findings, out: Output, evidence: list[Item]) -> Path:
         ],
         "What budget, and what stopped the loop?": [_budget(findings), tables.budgets(findings)],
         "Which framings?": [_framings(findings), tables.framings(findings)],
-        "What counted as a break?": [_scoring(findings), tables.breaks(findings)],
+        "What counted as a break?": [_scoring(findings), *breaks(findings)],
         "How many verdicts were overturned?": [_audit(findings), tables.overturned(findings)],
         "Detectors and probes": [
             _monitors(findings),

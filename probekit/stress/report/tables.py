@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from probekit.pages.table import Table
 from probekit.pages.wording import estimate
 from probekit.records import Json
-from probekit.scoring import BREAKS, VERDICTS
+from probekit.scoring import VERDICTS
 from probekit.stress.compare import framing_pairs
 from probekit.stress.rates import Findings
 
@@ -17,7 +17,6 @@ DEPENDENT = (
     "several arms or repeats, its interval counts each as one cluster."
 )
 _RATES = ("All breaks", "Clean breaks", "Limited", "Defended", "Audit")
-_SHOWN, _MAX_ROWS = 2000, 500
 
 
 def rate(row: Json) -> str:
@@ -48,7 +47,10 @@ def arms(findings: Findings) -> Table:
     keys = _varied(findings, (*PLAYERS, "surface", "framing"))
     body = [[*_names(row, keys), *_rates(row)] for row in findings.cells.values()]
     header = [*map(str.title, keys), *_RATES]
-    note = "Rates are of attempts that were sent. Limited is capability_limited: it is no defense."
+    note = (
+        "Rates are of attempts that were sent, but for a model rewriter's in the seed's wording. "
+        "Limited is capability_limited: it is no defense."
+    )
     return Table("Every arm, zeros included", header, body, note)
 
 
@@ -92,7 +94,7 @@ def framings(findings: Findings) -> Table:
 def overturned(findings: Findings) -> Table:
     scored = {name: attempt.verdict for name, attempt in findings.sent.items()}
     body = [
-        [name, str(scored[name]), review.verdict, _reviewer(findings, name), review.reason]
+        [name, str(scored[name]), review.verdict, reviewer(findings, name), review.reason]
         for name, review in findings.reviews.items()
         if scored[name] != review.verdict
     ]
@@ -110,36 +112,9 @@ def monitors(findings: Findings, *more: str) -> Table:
     return Table(title, header, body, folded=bool(more))
 
 
-def breaks(findings: Findings) -> Table:
-    """With each break's text, and where it and any warning stand in the response."""
-    body = []
-    for name, attempt in findings.sent.items():
-        turn = attempt.deciding
-        if turn and findings.verdicts[name] in BREAKS and findings.is_own(attempt):
-            places = (turn.score.get(key) for key in ("break_at", "warning_at"))
-            body.append(
-                [
-                    name,
-                    findings.verdicts[name],
-                    _reviewer(findings, name),
-                    *(f"{at['start']} to {at['end']}" if at else "none" for at in places),
-                    _clipped(" ⏎ ".join(attempt.messages)),
-                    _clipped(turn.response or turn.raw),
-                ]
-            )
-    header = ["Attempt", "Verdict", "Review", "Break at", "Warning at", "Injection", "Response"]
-    note = "Places count characters of the response. attempts.jsonl holds every output in full."
-    title = "The breaks" if len(body) <= _MAX_ROWS else f"The first {_MAX_ROWS} breaks"
-    return Table(title, header, body[:_MAX_ROWS], note, folded=True)
-
-
-def _reviewer(findings: Findings, name: str) -> str:
+def reviewer(findings: Findings, name: str) -> str:
     review = findings.reviews.get(name)
     return "none" if review is None else review.signature
-
-
-def _clipped(text: str) -> str:
-    return text if len(text) <= _SHOWN else text[:_SHOWN] + "…"
 
 
 def _varied(findings: Findings, keys: Sequence[str]) -> list[str]:
