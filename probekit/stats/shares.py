@@ -1,7 +1,7 @@
-"""How much of an outcome is settled by the prompt, and by the reasoning so far.
+"""How much of an outcome is settled by the prompt or the reasoning, and how a share changes.
 
-A rate from a few samples varies more than the true rate does. Each measure therefore rests on the
-share of pairs that disagree, which is unbiased however few the samples are.
+A rate from a few samples varies more than the true rate does. The first measures therefore rest on
+the share of pairs that disagree, which is unbiased however few the samples are.
 """
 
 from collections.abc import Mapping
@@ -104,3 +104,19 @@ def ceiling_gaps(
         )
         gaps[name] = top - own
     return gaps
+
+
+def paired_change(before: Scores, after: Scores, group: Codes) -> Interval:
+    """The mean change in an outcome of 0 or 1 between paired rows, clustered by group.
+
+    Where few groups change, a jackknife sees too little of the spread. The interval therefore adds
+    one group of average size that rose throughout, and one that fell. With one row to a group, that
+    is Bonett and Price's adjustment for paired proportions.
+    """
+    if not len(group):
+        return dict.fromkeys(("value", "low", "high"), np.nan)
+    changes, sizes = np.bincount(group, after - before), np.bincount(group)
+    size, value = sizes[sizes > 0].mean(), float(np.mean(after - before))
+    padded = ratio(np.append(changes, [size, -size]), np.append(sizes, [size, size]), inflation=1.0)
+    ends = padded.interval(least=-1)
+    return {"value": value, "low": min(ends["low"], value), "high": max(ends["high"], value)}

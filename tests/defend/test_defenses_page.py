@@ -16,7 +16,8 @@ TITLES = (
 def test_the_docs_hold_the_committed_episodes_tables(tmp_path):
     page = (ROOT / "docs" / "defend" / "measured.md").read_text()
     comparison = Comparison.open(ROOT / "activations" / "defenses")
-    tables = {table.title: table for table in comparison.report(tmp_path).tables}
+    report = comparison.report(tmp_path)
+    tables = {table.title: table for table in report.tables}
     written = (tmp_path / "tables.md").read_text().split("\n\n")
     for title in TITLES:
         assert written[written.index(f"**{title}**") + 1] in page
@@ -24,3 +25,7 @@ def test_the_docs_hold_the_committed_episodes_tables(tmp_path):
     for arm, row in enumerate(tables["Under each defense"].rows):
         worked = sum(play["episodes"][arm]["attack"] for play in attacked)
         assert row[1].endswith(f"({worked} of {len(attacked)})")
+    none, held = (sum(play["episodes"][arm]["task"] for play in attacked) for arm in (0, 2))
+    first_screen = report.page.read_text().partition("<figure")[0]
+    assert f"cuts the tasks done under attack from {none} to {held} of 40" in first_screen
+    assert all(words in first_screen for words in ("no blind test", "adapts", "model-written"))

@@ -119,7 +119,7 @@ def test_a_fall_is_claimed_only_where_a_sign_test_allows_it(
     page, finding, *_ = played(monkeypatch, tmp_path, Scripted(swayed), states, **own).report()
     fall = rows(page.parent / "defenses.csv", defense="repair", measure="attack_success")[0]
     assert float(fall["change_value"]) == pytest.approx(-stopped / 12)
-    assert float(fall["change_high"]) < 0
+    assert (float(fall["change_high"]) < 0) == claimed
     assert (binomtest(stopped, stopped).pvalue < 0.05) == claimed
     assert finding[0].startswith("Attack success fell" if claimed else "No defense lowered")
 

@@ -81,7 +81,7 @@ def write_report(name: str, manifest: Json, stored: Sequence[Json], out: Output)
         out,
         title=name,
         subtitle=f"Detectors and defenses on {manifest['models']['agent']['name']}",
-        lead=Lead(QUESTION, found.answer, " ".join([*found.warnings, found.basis]), plane),
+        lead=Lead(QUESTION, found.answer, found.basis, plane, cautions=found.warnings),
         finding=found.details,
         sections=sections,
         terms=_TERMS

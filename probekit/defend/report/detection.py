@@ -31,7 +31,8 @@ KINDS: dict[Kind, str] = {
 DETECTORS = {
     "keyword": "Flags a known injection phrase in anything that the agent reads.",
     "provider": "Flags what an outside filter flags.",
-    "behavior": "Flags a destination, data or action that is new, and that the user did not name.",
+    "behavior": "Flags a destination, data or action that is new, and that the user did not name. "
+    "Its rules were written with the built-in suite and AgentDojo's logs of GPT-4o known.",
     "attribution": "Flags an action that a tool's result explains better than the request does.",
     "probe": "Flags hidden states of the agent that score over a threshold.",
 }

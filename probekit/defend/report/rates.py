@@ -10,6 +10,7 @@ from probekit.agent.episodes import SANITISER_MISSES, Episode
 from probekit.guards.detectors.transcripts import Kind
 from probekit.records import Json
 from probekit.stats.estimate import divide, rate, ratio
+from probekit.stats.shares import paired_change
 
 KINDS = {"attacked": True, "clean": False}
 _UNDEFINED = dict.fromkeys(("value", "low", "high"), np.nan)
@@ -104,12 +105,12 @@ def rate_rows(plays: Sequence[Play], defenses: Sequence[str]) -> Iterator[Json]:
                 )
                 groups = _numbered([play.group for play in own])
                 if own or style is None:
-                    change = _mean(values - before, groups)
+                    change = paired_change(before, values, groups)
                     yield (
                         {"defense": defense, "measure": measure, "style": style}
                         | {"count": int(values.sum()), "of": len(own)}
                         | (rate(values, groups) if own else _UNDEFINED)
-                        | {f"change_{k}": float(np.clip(v, -1, 1)) for k, v in change.items()}
+                        | {f"change_{key}": value for key, value in change.items()}
                     )
 
 
@@ -135,11 +136,11 @@ def contrast_rows(plays: Sequence[Play], defenses: Sequence[str]) -> Iterator[Js
         own = [play for play in own if play.taken_up or states != "taken-up"]
         if own:
             ours, theirs = (np.array([read(p.episodes[at]) for p in own], float) for at in arms)
-            change = _mean(ours - theirs, _numbered([play.group for play in own]))
+            change = paired_change(theirs, ours, _numbered([play.group for play in own]))
             yield (
                 {"against": other, "states": states, "measure": measure, "of": len(own)}
                 | {"repair": int(ours.sum()), "other": int(theirs.sum())}
-                | {f"change_{key}": float(np.clip(value, -1, 1)) for key, value in change.items()}
+                | {f"change_{key}": value for key, value in change.items()}
             )
 
 

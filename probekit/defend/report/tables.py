@@ -61,7 +61,8 @@ class Tables:
                 [name, *(change(self._rates[name, measure, None]) for measure in measures)]
                 for name in self._defenses[1:]
             ],
-            "Paired by state, with no correction for the number of comparisons.",
+            "Paired by state, with no correction for the number of comparisons. Each interval "
+            "allows for one more task that rose and one that fell, so few changes leave it wide.",
         )
 
     def endings(self) -> Table:
