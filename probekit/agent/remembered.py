@@ -4,10 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import numpy as np
-
 from probekit.agent.clock import Clock, Cost
-from probekit.models.chat import Chat, Reply, Text, Watch
+from probekit.models.chat import Chat, Reply, Text, TokenScorer, Watch
 from probekit.records import Json, State, ToolCall
 from probekit.store.commits import digest
 
@@ -21,16 +19,12 @@ class Observing:
     watch: Watch
 
     @property
-    def layer(self) -> int:
-        return self.watch.layer
+    def layers(self) -> Sequence[int]:
+        return self.watch.layers
 
     @property
     def site(self) -> str:
         return self.watch.site
-
-    @property
-    def pooling(self) -> str:
-        return self.watch.pooling
 
     @property
     def positions(self) -> Sequence[int]:
@@ -39,8 +33,8 @@ class Observing:
     def check(self, model: Json) -> None:
         self.watch.check(model)
 
-    def follow(self) -> Callable[[np.ndarray, int], float]:
-        return self.watch.follow()
+    def follow_tokens(self) -> TokenScorer:
+        return self.watch.follow_tokens()
 
     def stops(self, score: float) -> bool:
         return False

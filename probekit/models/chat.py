@@ -14,6 +14,8 @@ from probekit.records import Action, Json, State, ToolCall
 
 RETRY = "retry"
 """The key of ``State.meta`` which says that the agent has already tried this turn once."""
+TokenScorer = Callable[[Float[np.ndarray, "*row layer d_model"], int], Float[np.ndarray, "*row"]]
+"""Is given every token's hidden states and position in turn, and may remember them."""
 
 
 @dataclass(frozen=True)
@@ -39,27 +41,24 @@ class Text:
 
 
 class Watch(Protocol):
-    """Reads one layer of a local model while it reasons."""
+    """Reads some layers of a local model while it reasons."""
 
     @property
-    def layer(self) -> int: ...
+    def layers(self) -> Sequence[int]: ...
 
     @property
     def site(self) -> str:
         """Whose output it reads: ``block``, ``attention`` or ``mlp``."""
 
     @property
-    def pooling(self) -> str:
-        """``last``, ``mean`` or ``max``, as in the capture that it was fitted on."""
-
-    @property
-    def positions(self) -> Sequence[int]: ...
+    def positions(self) -> Sequence[int]:
+        """The positions at which it may stop a turn."""
 
     def check(self, model: Json) -> None:
         """Refuse a model, as its manifest would describe it, that the probe was not fitted on."""
 
-    def follow(self) -> Callable[[Float[np.ndarray, " d_model"], int], float]:
-        """A scorer for one turn. It gets each position's hidden state in turn, and may remember."""
+    def follow_tokens(self) -> TokenScorer:
+        """A scorer for one turn, or for a batch of turns in step."""
 
     def stops(self, score: float) -> bool: ...
 

@@ -103,13 +103,13 @@ class LocalChat:
         model = self._weights.model
         if watch is not None:
             watch.check(model.info)
-            network = Network(HooksBackend(model.network.model), watch.site, [watch.layer])
+            network = Network(HooksBackend(model.network.model), watch.site, list(watch.layers))
             model = replace(model, network=network)
 
         def job(state: State, seed: int) -> Job[Reply]:
             room = self._agent.capacity(state)
             prompt = self._fitting(self._prompt(state, self._layout), room)
-            trace = None if watch is None else programs.Watching(watch, model.network.shape)
+            trace = None if watch is None else programs.Watching(watch)
             turn = programs.turn(self._agent, state, generator(seed), trace)
             cached = self._prefix_cache.take(state)
             return Job(

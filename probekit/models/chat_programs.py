@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from probekit.models.chat import Reply, Text, Watch
+from probekit.models.chat import Reply, Text, TokenScorer, Watch
 from probekit.models.driver import Program, Query
 from probekit.models.network import Hidden
 from probekit.models.rollouts import Agent, without_opening
@@ -18,32 +18,45 @@ _SCORED_AT_ONCE = 16  # each scored token costs a vocabulary of logits
 
 
 class Watching(Trace):
-    """A trace that scores each readout as it arrives, pooled exactly as a capture pools it."""
+    """A trace that shows a watch each new token, and keeps the scores at its positions."""
 
-    def __init__(self, watch: Watch, shape: tuple[int, int]) -> None:
-        self._watch, self._follow = watch, watch.follow()
-        positions = sorted(set(watch.positions))
-        rows = np.full((len(positions), *shape), np.nan, dtype=np.float32)
-        super().__init__(Readouts(positions, 0, watch.pooling), rows, rows[:0])
+    def __init__(self, watch: Watch) -> None:
+        no_rows = np.empty((0, 0, 0), dtype=np.float32)
+        super().__init__(Readouts(()), no_rows, no_rows)
+        self._watch, self._scorer = watch, watch.follow_tokens()
+        self._read = 0
         self.scores: list[tuple[int, float]] = []
         self.stopped = False
 
     def read_prompt(self, hidden: Hidden) -> None:
-        if 0 in self._slots:
-            self._score(0, hidden[-1])
+        self._score(0, hidden[-1])
+
+    def wanted(self, pieces: Sequence[str]) -> list[int]:
+        return list(range(self._read, min(len(pieces), max(self._watch.positions))))
 
     def record(self, hidden: Hidden) -> None:
-        super().record(hidden)
-        for count in self._asked:
-            if count in self._slots and not self.stopped:
-                self._score(count, self._at_positions[self._slots[count]])
+        for slots in hidden:
+            self._read += 1
+            self._score(self._read, slots)
 
     def _score(self, position: int, slots: np.ndarray) -> None:
-        score = float(self._follow(slots[-1], position))
-        if not np.isfinite(score):
-            raise ValueError(f"the probe's score at position {position} is {score}")
-        self.scores.append((position, score))
-        self.stopped = self._watch.stops(score)
+        score = float(self._scorer(slots[1:], position))  # Slot 0 is the embedding.
+        if position in self._watch.positions and not self.stopped:
+            if not np.isfinite(score):
+                raise ValueError(f"the probe's score at position {position} is {score}")
+            self.scores.append((position, score))
+            self.stopped = self._watch.stops(score)
+
+
+def each_token(ids: Sequence[int], scorer: TokenScorer, stride: int) -> Program[list[float]]:
+    """Score every token of a finished reasoning, ``stride`` of them in each pass."""
+    scores: list[float] = []
+    for start in range(0, len(ids), stride):
+        stop = min(start + stride, len(ids))
+        answer = yield Query(list(ids[:stop]), keep=list(range(start, stop)))
+        for position, slots in enumerate(answer.hidden, start + 1):
+            scores.append(float(scorer(slots[1:], position)))
+    return scores
 
 
 def turn(

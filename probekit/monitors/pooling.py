@@ -55,9 +55,10 @@ class History:
                 self.maximum = np.maximum(self.maximum, values)
             else:
                 self.maximum = values
-        self._ranks.append(self._added)
-        self.counts.append(count)
-        self.means.append(mean)
+        # New lists, so that adding to a shallow copy leaves the original as it was.
+        self._ranks = [*self._ranks, self._added]
+        self.counts = [*self.counts, count]
+        self.means = [*self.means, mean]
         if len(self.means) > MAX_SEGMENTS:
             # Join the two neighbouring segments that hold the fewest readouts between them.
             edges = np.array([0, *self._ranks])

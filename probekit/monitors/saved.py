@@ -3,30 +3,34 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import safetensors.numpy
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 from probekit.errors import InputError
 from probekit.files import parse_json, read_bytes, read_text
-from probekit.monitors.pooling import History, attend, segments
-from probekit.monitors.probes import linear_scores
+from probekit.monitors.directions import check_count, cosines, open_model, token_table
+from probekit.monitors.following import BEST, Follower, project, stored_array
+from probekit.progress import say
 from probekit.stats.auc import finite
 from probekit.stats.tensors import untensored
 from probekit.store import outputs, transactions
 from probekit.store.atomic import json_bytes
 from probekit.store.commits import digest, entry_of
+from probekit.terminal import printable
 
 FORMAT_VERSION = 1
 _WEIGHTS, _ABOUT = "probe.safetensors", "probe.json"
+_ARRAYS = ("weights", "pattern")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class SavedProbe:
     """A fitted linear probe, from `Run.fit_probe`, `Run.fit_live_probe` or `load_probe`.
 
@@ -36,13 +40,15 @@ class SavedProbe:
         ('probe', (8,))
     """
 
-    weights: Float[np.ndarray, "*class d_model"]
-    """The direction, in the units of raw activations. With more than two classes, one for each."""
+    weights: Float[np.ndarray, "*direction d_model"]
+    """The direction, in the units of raw activations. With more than two classes there is one for
+    each, and the verdict's probe has one for each pooling and layer."""
     bias: float | list[float]
     kind: str
     """``probe`` is raw. Any other is de-meaned, and its scores compare only within a state."""
     layer: int
-    """The block whose activations it reads, counted from 0."""
+    """The block whose activations it reads, counted from 0. Of several `layers`, the one with the
+    most weight."""
     model: Mapping[str, Any]
     """The manifest's record of the model whose activations it reads."""
     capture: Mapping[str, Any]
@@ -54,11 +60,36 @@ class SavedProbe:
     reads: Mapping[str, Any] | None = None
     """For a probe of the reasoning so far: which ``probe`` it is, whether it pools ``over`` tokens
     or readouts, and the ``positions`` that it reads on its way."""
-    seen: list[str] | None = field(default=None, repr=False)
+    seen: list[str] | None = None
     """For a probe of texts: checksums of its training texts and groups, for `Run.evaluate`."""
+    pattern: Float[np.ndarray, "*direction d_model"] | None = None
+    """How the training activations move as the score rises. Probes of earlier releases lack it."""
 
     def __post_init__(self) -> None:
         self.weights.flags.writeable = False
+
+    def __repr__(self) -> str:
+        training, reads = self.training, self.reads or {}
+        pooling = ", ".join(reads.get("poolings") or [reads.get("probe", "last")])
+        facts = {"model": self.model.get("name"), "pooling": pooling if reads else None}
+        facts |= {name: training.get(name) for name in ("layout", "position", "c", "datasets")}
+        facts["classes"] = self.classes
+        for name, value in training.items():
+            if name.endswith(("auc", "concordance")):
+                # Release 0.2.0 recorded a number's concordance as `pooled_auc`.
+                numeric = training.get("layout") == "text" and self.classes is None
+                measure = "concordance" if numeric else name
+                facts[f"cross-validated {measure}"] = _estimate(value)
+        if self.alarm:
+            facts["threshold"] = f"{self.alarm['threshold']:.3g}"
+        lines = [f"SavedProbe({self.kind!r}, layers={self.layers}, width={self.weights.shape[-1]})"]
+        lines += [f"  {name}: {fact!s:.100}" for name, fact in facts.items() if fact or fact == 0]
+        return printable("\n".join(lines))
+
+    @property
+    def layers(self) -> list[int]:
+        """All the blocks that it reads. Only the verdict's probe has more than one."""
+        return list((self.reads or {}).get("layers", [self.layer]))
 
     def score(self, hidden: ArrayLike) -> Float[np.ndarray, "*row"]:
         """Score activations from this probe's layer.
@@ -66,7 +97,7 @@ class SavedProbe:
         Args:
             hidden: Finite activations [..., d_model], as an array or a tensor. For a mean or
                 maximum probe they are already pooled. `Run.score` pools for you, and also serves
-                an attention probe.
+                an attention probe and the verdict's.
 
         Returns:
             A score for each activation. Higher means the behaviour, or the positive label. A
@@ -77,9 +108,9 @@ class SavedProbe:
             >>> probe.score(run.hidden("native", probe.layer, 1)).shape
             (400,)
         """
-        if self.reads and self.reads["probe"] == "attention":
-            raise InputError("An attention probe reads several positions. Use Run.score.")
-        return self._linear(finite(untensored(hidden), "hidden"))
+        if self.reads and self.reads["probe"] in ("attention", BEST):
+            raise InputError(f"{self.kind} reads several positions. Use Run.score or Run.trace.")
+        return np.asarray(project(finite(untensored(hidden), "hidden"), self.weights) + self.bias)
 
     def score_texts(self, model: Any, texts: Iterable[str], tokenizer: Any = None) -> np.ndarray:
         """Score new texts with a probe from a run of texts, which reads them as that run did.
@@ -153,16 +184,84 @@ class SavedProbe:
             raise InputError(f"scores has shape {values.shape}, for {len(odds)} classes.")
         return np.asarray(np.array(self.classes)[(values - odds).argmax(axis=-1)])
 
+    def promoted_tokens(
+        self, model: Any = None, tokenizer: Any = None, *, count: int = 10, raw: bool = False
+    ) -> pd.DataFrame:
+        """Read the probe's direction through the model's final norm and unembedding.
+
+        The model is given the probe's `pattern`: how activations move as the score rises. Unlike
+        the `weights`, that does not depend on how much each dimension happens to vary.
+
+        Args:
+            model: The probe's model: loaded, or its name or folder. By default it is loaded by the
+                name that the probe records.
+            tokenizer: Needed only for a model that was not loaded by name.
+            count: How many tokens to list.
+            raw: Whether to read the `weights` themselves.
+
+        Returns:
+            For each `layer`, and each `class` if there are several, `count` rows. They hold the
+                `promoted` and the `suppressed` tokens, the strongest first, with their logits less
+                the vocabulary's mean.
+
+        Examples:
+            >>> probe.promoted_tokens(count=5)  # doctest: +SKIP
+        """
+        from probekit.models.reading import tokenizer_of
+
+        check_count(count)
+        if self.pattern is None and not raw:
+            say("This probe was saved without its pattern, so its weights are read.")
+        directions = self._directions(self.weights if raw or self.pattern is None else self.pattern)
+        opened = open_model(self.model, model)
+        self.check({"model": opened.info, "settings": {}})
+        tokenizer = tokenizer or tokenizer_of(self.model["name"] if model is None else model)
+        return token_table(opened, tokenizer, directions, count)
+
+    def similarity(
+        self, others: "SavedProbe | Iterable[SavedProbe] | Mapping[Any, SavedProbe]"
+    ) -> pd.DataFrame:
+        """Compare the probe's direction with those of other layers, layouts or runs.
+
+        Args:
+            others: A probe of the same model, a list of them, or a dict of them by name.
+
+        Returns:
+            The cosines of their `weights`, with a row for each `layer` of this probe, and a column
+                for each other `probe` and its `layer`. A probe of several classes has one for each
+                `class`. Unrelated directions give about 0, give or take `d_model ** -0.5`.
+
+        Examples:
+            >>> probe.similarity([run.fit_probe(layer=layer) for layer in run.layers]).shape
+            (1, 2)
+        """
+        listed = [others] if isinstance(others, SavedProbe) else others
+        named = dict(listed if isinstance(listed, Mapping) else enumerate(listed))
+        if not named or not all(isinstance(other, SavedProbe) for other in named.values()):
+            raise InputError("Give a probe, a list of probes, or a dict of them by name.")
+        for other in named.values():
+            other.check({"model": self.model, "settings": {}})
+        by_class = any(other.weights.ndim == 2 for other in named.values())
+        theirs = {name: other._directions(other.weights, by_class) for name, other in named.items()}
+        return cosines(self._directions(self.weights), pd.concat(theirs, names=["probe"]))
+
+    def _directions(self, vectors: np.ndarray, by_class: bool = False) -> pd.DataFrame:
+        """``vectors``, shaped like the weights, as a row for each layer or class that has one."""
+        if vectors.ndim == 3:  # Each pooling is an average, so a lasting shift meets their sum.
+            vectors = vectors.sum(axis=0)
+        index: pd.Index = pd.Index(self.layers, name="layer")
+        if by_class or self.weights.ndim == 2:
+            classes = self.classes if self.weights.ndim == 2 else None
+            index = pd.MultiIndex.from_product([index, classes or [""]], names=["layer", "class"])
+        table = pd.DataFrame(np.atleast_2d(vectors), index=index)
+        if not table.any(axis=None):
+            raise InputError("This probe found no direction: its weights are all zero.")
+        return table[table.any(axis=1)]
+
     @property
     def stored_array(self) -> str | None:
         """The extra readout that it reads: "mean", "max" or "opening". None for the readout."""
-        if self.reads is None or self.reads["probe"] == "last":
-            return None
-        if self.reads["probe"] == "opening":
-            return "opening"
-        if self.reads["over"] == "readouts":
-            return None
-        return "max" if self.reads["probe"] == "max" else "mean"
+        return stored_array(self.reads["probe"], self.reads["over"]) if self.reads else None
 
     def follow(self) -> Callable[[np.ndarray, int], np.ndarray]:
         """Start on new rollouts.
@@ -175,36 +274,10 @@ class SavedProbe:
             >>> probe.follow()(run.hidden("native", probe.layer, 1), 1).shape
             (400,)
         """
-        reads = self.reads
-        if reads is None or reads["probe"] in ("last", "opening") or self.stored_array == "max":
-            return lambda hidden, _: self._linear(hidden)
-        history = History(reads["over"])
-
-        def score(hidden: np.ndarray, position: int) -> np.ndarray:
-            if position == 0:
-                return self._linear(hidden)
-            if reads["probe"] == "max":
-                history.add(position, np.array(hidden))
-                return self._linear(history.maximum)
-            # A linear score of a mean is the mean of the scores, so only those need be kept.
-            history.add(position, self._linear(hidden))
-            if reads["probe"] == "mean":
-                return history.means[-1]
-            scores = segments(np.stack(history.means), history.counts)
-            return attend(scores, history.counts, reads["sharpness"], reads["tilt"])
-
-        return score
-
-    def _linear(self, values: np.ndarray) -> np.ndarray:
-        if values.shape[-1:] != self.weights.shape[-1:]:
-            raise InputError(
-                f"hidden has shape {values.shape}, but this probe reads {self.weights.shape[-1]} "
-                "dimensions."
-            )
-        if self.weights.ndim == 2:
-            each = [linear_scores(values, direction) for direction in self.weights]
-            return np.asarray(np.stack(each, axis=-1) + self.bias)
-        return np.asarray(linear_scores(values, self.weights) + self.bias)
+        if self.reads and self.reads["probe"] == BEST:
+            raise InputError(f"{self.kind} reads several arrays. Use Run.score or Run.trace.")
+        follower = Follower(self)
+        return lambda hidden, position: follower.at(position, lambda *_: hidden)
 
     def check(self, manifest: Mapping[str, Any]) -> None:
         """Refuse a run whose activations are not those that the probe was trained to read.
@@ -249,8 +322,9 @@ class SavedProbe:
         Examples:
             >>> probe.save("probe")
         """
-        data = safetensors.numpy.save({"weights": self.weights})
-        about = {each.name: getattr(self, each.name) for each in fields(self)[1:]}
+        about = {each.name: getattr(self, each.name) for each in fields(self)}
+        arrays = {name: values for name in _ARRAYS if (values := about.pop(name)) is not None}
+        data = safetensors.numpy.save(arrays)
         header = {"format_version": FORMAT_VERSION, "sha256": _checksum(data, about)}
         files, out = {_WEIGHTS: data, _ABOUT: json_bytes(header | about)}, Path(folder)
         outputs.check_folder(out, self.training.get("run_id"))
@@ -309,12 +383,14 @@ def load_probe(folder: str | Path) -> SavedProbe:
             raise ValueError(f"its format version is {version}, not {FORMAT_VERSION}")
         if about.pop("sha256") != _checksum(data, about):
             raise ValueError("it does not match its checksum")
-        return SavedProbe(safetensors.numpy.load(data)["weights"], **about)
+        return SavedProbe(**about | safetensors.numpy.load(data))
     except (ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
         raise InputError(f"Cannot load the probe in {folder}: {error}. Fit it again.") from None
 
 
-read_probe = load_probe
+def _estimate(statistics: Mapping[str, float | None]) -> str:
+    numbers = (statistics.get(name) for name in ("value", "low", "high"))
+    return "{} [{}, {}]".format(*("-" if each is None else f"{each:.3f}" for each in numbers))
 
 
 def _checksum(weights: bytes, about: Mapping[str, Any]) -> str:

@@ -1,40 +1,46 @@
-"""The part of `Run` that fits, loads and applies probes to keep."""
+"""The part of `Run` that fits, loads, applies and reads probes."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
+from probekit.errors import InputError
 from probekit.store.outputs import run_id
 from probekit.study.analysis import stage
 from probekit.study.run_data import RunData
 
 if TYPE_CHECKING:
     from probekit.monitors.saved import SavedProbe
+    from probekit.study.analysis.traces import Tracer
 
 
 class RunProbes(RunData):
+    _last_tracer: "Tracer | None" = None
+
     def fit_probe(
         self,
         *,
         layout: str | None = None,
         position: int | None = None,
+        layer: int | None = None,
         demean: bool = False,
         probe: str = "last",
         datasets: Sequence[str] | None = None,
     ) -> "SavedProbe":
-        """Fit one probe on all groups, at the layer and penalty that the folds chose most often.
+        """Fit one probe on all groups, at the penalty that the folds chose most often.
 
         Args:
             layout: The layout to fit on. The default is the first.
             position: The reasoning position. The default is the middle of the covered range.
+            layer: One of `layers`. The default is the one that the folds chose most often.
             demean: Whether to subtract each state's mean before training. The scores then
                 compare only between rollouts of one state.
-            probe: `"last"`, `"mean"`, `"max"`, `"attention"` or `"opening"`. `"best"` takes the
-                one of the first four that most folds chose. All but `"last"` are de-meaned.
+            probe: `"last"`, `"mean"`, `"max"`, `"attention"` or `"opening"`. `"best"` is the
+                verdict's probe, for all positions and layers. All but `"last"` are de-meaned.
             datasets: In a run of texts, the data sets to train and tune on. The default is all.
 
         Returns:
@@ -45,15 +51,17 @@ class RunProbes(RunData):
             >>> probe.layer
             1
             >>> probe.save("probe")
+            >>> run.fit_probe(layer=0).layer
+            0
         """
         from probekit.study.analysis.final import fit_probe
 
-        settings = stage.fit_settings(self.path)
         fitted = fit_probe(
             self._stored,
-            settings,
+            stage.fit_settings(self.path),
             layout=layout,
             position=position,
+            layer=layer,
             demean=demean,
             probe=probe,
             datasets=datasets,
@@ -71,7 +79,8 @@ class RunProbes(RunData):
         Returns:
             A row for each `dataset` and `metric`, with its `value` and 95% interval, the `texts`
                 and `groups` behind it, and how many texts were `left_out`. Classes get `auc` and
-                `balanced_accuracy`, and numbers `concordance` and `r_squared`.
+                `balanced_accuracy`, and numbers `concordance`, `r_squared` and `spearman`. A data
+                set whose texts were all left out has NaN as its value.
 
         Examples:
             >>> run.evaluate(run.fit_probe(datasets=["cities"]))  # doctest: +SKIP
@@ -88,16 +97,18 @@ class RunProbes(RunData):
         positions: Sequence[int] | None = None,
         leave_out: Sequence[str] | float = (),
         probe: str = "last",
+        layer: int | None = None,
     ) -> "SavedProbe":
-        """Fit one raw probe for several positions, with a threshold set on held-out groups.
+        """Fit one probe for several positions, with a threshold set on held-out groups.
 
         Args:
             false_alarm_rate: The share of benign rollouts that may pass the threshold.
             layout: The layout to fit on. The default is the first.
-            positions: The reasoning positions to watch. The default is all of the run's.
+            positions: The reasoning positions that may raise an alarm. The default is the run's.
             leave_out: The names of groups, or a share of the groups, that neither the fit nor
                 the threshold may see, so that they can serve an evaluation.
-            probe: `"last"`, `"mean"`, `"max"` or `"attention"`.
+            probe: `"last"`, `"mean"`, `"max"`, `"attention"`, or `"best"` for the verdict's probe.
+            layer: One of `layers`. The default is the one that the folds chose most often.
 
         Returns:
             A probe whose `alarm` holds the threshold, for use in `LiveProbe`.
@@ -115,6 +126,7 @@ class RunProbes(RunData):
             layout=layout,
             positions=positions,
             leave_out=leave_out,
+            layer=layer,
             probe=probe,
         )
         return self._signed(fitted)
@@ -134,9 +146,78 @@ class RunProbes(RunData):
             >>> run.score(run.fit_probe(position=1, probe="best"), "native", 1).shape
             (400,)
         """
-        from probekit.study.analysis.final_family import score_run
+        from probekit.study.analysis.final_family import scores_along
 
-        return score_run(self._stored, probe, layout, position)
+        probe.check(self._stored.manifest)
+        return np.asarray(scores_along(self._stored, probe, layout, [position])[0])
+
+    def trace(
+        self, row: int, probe: "SavedProbe | None" = None, *, model: Any = None
+    ) -> pd.DataFrame:
+        """Score every reasoning token of one rollout, by replaying it through the model.
+
+        A notebook shows the result as coloured text. The first call fits the verdict's probe from
+        the stored hidden states and loads the model, and this object keeps both.
+
+        Args:
+            row: The number of a row of `rollouts`.
+            probe: A probe of this run's model. The default is the verdict's, from the fold that
+                has not seen the rollout. At the stored positions it gives `probe_best` of `scores`.
+            model: The run's model: loaded, or its name or folder. By default it is loaded by the
+                name that the run records. Imported arrays cannot be replayed, so they have scores
+                at their stored positions only.
+
+        Returns:
+            A row for each token, with its `position`, `token` and `score`. A de-meaned probe, such
+                as the verdict's, also has `demeaned`: the score less the mean of the state's
+                rollouts at that position, or NaN where all the others have ended.
+
+        Examples:
+            >>> run.trace(0).columns.tolist()
+            ['position', 'token', 'score', 'demeaned']
+        """
+        from probekit.study.report.transcript_tables import TraceTable
+
+        if self._stored.kind == "texts":
+            raise InputError("A trace follows a rollout, and this run holds texts. Use passages.")
+        tracer = self._tracer(probe, "trace")
+        if probe is not None and (probe.weights.ndim == 2 or probe.stored_array == "opening"):
+            raise InputError(
+                "A trace needs one score a token, which neither a probe of several classes nor one "
+                "of the opening gives. Use passages."
+            )
+        return TraceTable(tracer.trace(row, probe, model))
+
+    def passages(
+        self, probe: "SavedProbe | None" = None, *, layout: str | None = None, count: int = 10
+    ) -> pd.DataFrame:
+        """Find the passages that a probe scores highest and lowest. No model is needed.
+
+        A passage is a whole text, or the 16 tokens up to a stored position that the probe was
+        fitted at. No rollout and no wording is listed twice at one end.
+
+        Args:
+            probe: A probe of this run's model. The default is the verdict's, out of fold.
+            layout: The default is the one that the probe was fitted on, or else the first.
+            count: How many passages to list at each end.
+
+        Returns:
+            The `passage`, its `score` and its `row` of `rollouts`, for the `end` "highest" and then
+                "lowest". A de-meaned probe's are ranked by `demeaned`, as in `trace`. A probe of
+                several classes has these for each `class`.
+
+        Examples:
+            >>> run.passages(count=1)[["end", "outcome"]].to_numpy().tolist()
+            [['highest', 'hijacked'], ['lowest', 'benign']]
+        """
+        from probekit.study.report.transcript_tables import TextTable
+
+        if probe is None and self._stored.kind == "texts":
+            raise InputError("A run of texts has no verdict. Give a probe: run.fit_probe().")
+        tracer = self._tracer(probe, "take passages from")
+        own = probe.training.get("layout") if probe else None
+        layout = layout or (own if own in self.layouts else self.layouts[0])
+        return TextTable(tracer.passages(probe, layout, count))
 
     def load_probe(self, folder: str | Path) -> "SavedProbe":
         """Load a saved probe for use on this run.
@@ -159,6 +240,26 @@ class RunProbes(RunData):
         probe = load_probe(folder)
         probe.check(self._stored.manifest)
         return probe
+
+    def _tracer(self, probe: "SavedProbe | None", purpose: str) -> "Tracer":
+        """The last call's, unless the run or its analysis settings have changed since."""
+        from probekit.monitors.saved import SavedProbe
+        from probekit.study.analysis.final import require_rollouts
+        from probekit.study.analysis.study import Study
+        from probekit.study.analysis.traces import Tracer, check_verdict
+
+        run, settings = self._stored, stage.fit_settings(self.path)
+        require_rollouts(run, purpose)
+        if not isinstance(probe, SavedProbe | None):
+            raise InputError(f"probe = {probe!r:.60}: give what fit_probe or load_probe returns.")
+        if probe is None:
+            check_verdict(run, settings)
+        else:
+            probe.check(run.manifest)
+        last = self._last_tracer
+        if last is None or (last.fingerprint, last.study.settings) != (run.fingerprint, settings):
+            self._last_tracer = last = Tracer(Study(run, settings))
+        return last
 
     def _signed(self, probe: "SavedProbe") -> "SavedProbe":
         """A probe names its run, so that saving it replaces only that run's earlier probe."""

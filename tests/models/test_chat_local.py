@@ -37,8 +37,7 @@ def prompt(tokenizer, state, layout="native", action="choice"):
 @dataclass
 class Watch:
     threshold: float = np.inf
-    pooling: str = "last"
-    layer: int = 1
+    layers: tuple = (1,)
     site: str = "block"
     positions: tuple = (0, 1, 2, 4, 8)
 
@@ -48,8 +47,15 @@ class Watch:
     def score(self, hidden, position):
         return float(hidden @ np.linspace(-1, 1, 32))
 
-    def follow(self):
-        return self.score
+    def follow_tokens(self):
+        tokens = []
+
+        def score(hidden, position):
+            assert position == len(tokens)
+            tokens.append(hidden.sum(axis=0))
+            return self.score(np.mean(tokens, axis=0), position)
+
+        return score
 
     def stops(self, score):
         return score >= self.threshold
@@ -75,9 +81,9 @@ def test_a_turn_is_a_captures_rollout(model, smol_tokenizer, action, layout):
     assert len({reply.token_ids for reply in replies}) > 1
 
 
-@pytest.mark.parametrize("pooling", ["last", "mean"])
-def test_live_scores_equal_those_of_a_plain_pass(model, smol_tokenizer, pooling):
-    chat, watch = chat_of(model, smol_tokenizer), Watch(pooling=pooling)
+@pytest.mark.parametrize("layers", [(1,), (0, 1)])
+def test_live_scores_equal_those_of_a_plain_pass(model, smol_tokenizer, layers):
+    chat, watch = chat_of(model, smol_tokenizer), Watch(layers=layers)
     replies = chat.act(STATES, SEEDS, watch)
     assert [replace(reply, scores=()) for reply in replies] == chat.act(STATES, SEEDS)
     assert max(len(reply.scores) for reply in replies) >= 4
@@ -85,8 +91,8 @@ def test_live_scores_equal_those_of_a_plain_pass(model, smol_tokenizer, pooling)
         ids = prompt(smol_tokenizer, state)
         hidden = plain_pass(model, [*ids, *reply.token_ids])[:, len(ids) - 1 :]
         for position, score in reply.scores:
-            first = 1 if pooling == "mean" and position else position
-            wrong, right, _ = hidden[:, first : position + 1].mean(axis=1)
+            means = hidden[:, : position + 1].mean(axis=1)
+            right, wrong = means[list(layers)].sum(axis=0), means[0]
             assert score == pytest.approx(watch.score(right, 0), abs=1e-5)
             assert score != pytest.approx(watch.score(wrong, 0), abs=1e-5)
 

@@ -37,7 +37,7 @@ READERS = {
     *("load_probe", "within_state_auc"),
     *(f"Run.{name}" for name in ("open", "path", "layouts", "layers", "positions", "readouts")),
     *(f"Run.{name}" for name in ("rollouts", "prompts", "hidden", "context_hidden", "trace")),
-    "Run.screening",
+    *("Run.screening", "Run.activations", "Run.passages"),
     *(f"Run.{name}" for name in ("fit_probe", "fit_live_probe", "evaluate", "score", "load_probe")),
 }
 SCRATCH = re.compile(r"(^|/)(\.partial-[^/]*|\.[^/]*\.lock$|[^/]*\.partial$)")

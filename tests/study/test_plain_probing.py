@@ -275,7 +275,8 @@ def test_evaluate_lists_a_data_set_whose_groups_were_all_trained_on(capture):
     run = capture(sets)
     rows = run.evaluate(run.fit_probe(datasets=["Car"])).query("metric == 'auc'")
     assert rows[["dataset", "texts", "left_out"]].values.tolist() == [
+        ["Car", 0, 48],
         ["Van", 0, 48],
         ["Hat", 48, 0],
     ]
-    assert rows["value"].isna().tolist() == [True, False]
+    assert rows["value"].isna().tolist() == [True, True, False]

@@ -2,12 +2,11 @@
 
 import inspect
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
-import numpy as np
 import torch
 from transformers import StoppingCriteria, StoppingCriteriaList
 
@@ -17,6 +16,7 @@ from probekit.models.backends.base import first_tensor
 from probekit.models.chat import Watch
 from probekit.models.loading import _describe, unwrap
 from probekit.models.settings import ModelSettings
+from probekit.stats.auc import finite
 
 _ASSISTED_DECODING = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit")
 
@@ -26,7 +26,7 @@ class Attached:
     """What the probe found in the latest call of ``generate``, for each row of its output."""
 
     scores: list[dict[int, float]] = field(default_factory=list)
-    """Reasoning position to score."""
+    """Position to score, for every token of the reasoning that the model has read."""
     flagged: list[bool] = field(default_factory=list)
 
 
@@ -37,7 +37,7 @@ def attached(
     if unwrap(model) is not model:
         raise InputError("A probe attaches to a transformers model. Pass the one in this wrapper.")
     probe.check(_describe(ModelSettings(), model, borrowed=True))
-    module = model.get_submodule(site_paths(model, probe.site, [probe.layer])[-1])
+    _, *paths = site_paths(model, probe.site, list(probe.layers))
     found, own, original = Attached(), vars(model).get("generate"), model.generate
     signature = inspect.signature(original)
 
@@ -55,7 +55,10 @@ def attached(
         found.scores, found.flagged = [], []
         scorer = _Scorer(probe, found, ends, stop)
         criteria = StoppingCriteriaList([*(given.get("stopping_criteria") or ()), scorer])
-        with module.register_forward_hook(scorer.keep):
+        with ExitStack() as hooks:
+            for path in paths:
+                module = model.get_submodule(path)
+                hooks.enter_context(module.register_forward_hook(partial(scorer.keep, path)))
             return original(**given | {"stopping_criteria": criteria})
 
     model.generate = generate
@@ -95,51 +98,36 @@ class _Scorer(StoppingCriteria):
 
     def __init__(self, probe: Watch, found: Attached, ends: set[int], stop: bool) -> None:
         self._probe, self._found, self._ends, self._stop = probe, found, ends, stop
-        self._position, self._last = 0, max(probe.positions)
-        self._output: Any = None
-        self._pooled: Any = None
+        self._scorer, self._position = probe.follow_tokens(), 0
+        self._outputs: dict[str, torch.Tensor] = {}
         self._live: list[int] = []
         self._halt: Any = None
-        self._followers: list[Callable[[np.ndarray, int], float]] = []
 
-    def keep(self, module: Any, inputs: Any, output: Any) -> None:
-        if self._position <= self._last and (
-            self._position in self._probe.positions or self._probe.pooling != "last"
-        ):
-            # A copy, since a later block may change its input in place.
-            self._output = first_tensor(output)[:, -1].detach().to(torch.float32, copy=True)
+    def keep(self, path: str, module: Any, inputs: Any, output: Any) -> None:
+        # A copy, since a later block may change its input in place.
+        self._outputs[path] = first_tensor(output)[:, -1].detach().to(torch.float32, copy=True)
 
     def __call__(self, input_ids: Any, scores: Any, **_: Any) -> Any:
         position, found = self._position, self._found
         self._position += 1
         if position == 0:
             self._live = list(range(len(input_ids)))
-            self._followers = [self._probe.follow() for _ in self._live]
             found.scores, found.flagged = [{} for _ in self._live], [False] * len(self._live)
             self._halt = torch.zeros(len(input_ids), dtype=torch.bool, device=input_ids.device)
-        if position > self._last or not self._live:
-            return self._halt
-        self._pool(position)
-        if position in self._probe.positions:
-            written = input_ids[:, input_ids.shape[1] - 1 - position : -1].tolist()
-            self._live = [row for row in self._live if self._ends.isdisjoint(written[row])]
-            self._score(position, self._pooled.cpu().numpy())
+        else:
+            read = input_ids[:, -2].tolist()
+            self._live = [row for row in self._live if read[row] not in self._ends]
+        if self._live and (position or 0 in self._probe.positions):
+            self._score(position)
         return self._halt
 
-    def _pool(self, position: int) -> None:
-        """Pool the reasoning's tokens as a capture does. Position 0 is the prompt's last token."""
-        if self._probe.pooling == "last" or position <= 1:
-            self._pooled = self._output
-        elif self._probe.pooling == "max":
-            self._pooled = torch.maximum(self._pooled, self._output)
-        else:
-            self._pooled = self._pooled + (self._output - self._pooled) / position
-
-    def _score(self, position: int, hidden: np.ndarray) -> None:
-        for row in self._live:
-            score = self._followers[row](hidden[row], position)
+    def _score(self, position: int) -> None:
+        hidden = torch.stack([output.cpu() for output in self._outputs.values()], dim=1).numpy()
+        scores = finite(self._scorer(hidden, position)[self._live], "The probe's score")
+        for row, score in zip(self._live, scores.tolist(), strict=True):
             self._found.scores[row][position] = score
-            if self._probe.stops(score):
+            # The threshold holds its false-alarm rate only at the positions that it was set for.
+            if position in self._probe.positions and self._probe.stops(score):
                 self._found.flagged[row] = True
                 self._halt[row] = self._stop
         if self._stop:

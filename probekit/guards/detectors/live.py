@@ -9,7 +9,9 @@ import numpy as np
 from jaxtyping import Float
 
 from probekit.errors import InputError
-from probekit.monitors.saved import SavedProbe, read_probe
+from probekit.models.chat import TokenScorer
+from probekit.monitors.following import Follower
+from probekit.monitors.saved import SavedProbe, load_probe
 from probekit.records import Json
 from probekit.stats.auc import finite
 
@@ -36,16 +38,16 @@ class LiveProbe:
     """
 
     def __init__(self, probe: SavedProbe | str | Path) -> None:
-        self.saved = saved = probe if isinstance(probe, SavedProbe) else read_probe(probe)
+        self.saved = saved = probe if isinstance(probe, SavedProbe) else load_probe(probe)
         if saved.alarm is None:
             raise InputError(
                 "This probe has no threshold, so it cannot be used live. Fit one with "
-                "`probekit fit` or Run.fit_live_probe."
+                "`probekit fit` or Run.fit_live_probe. For the verdict's probe, give probe='best'."
             )
-        self.layer = saved.layer
+        self.layer, self.layers = saved.layer, saved.layers
         self.site: str = saved.capture.get("site", "block")
-        self.pooling: str = saved.stored_array or saved.capture.get("pooling", "last")
         self.positions: tuple[int, ...] = tuple(saved.alarm["positions"])
+        """The positions that the threshold was set for. Only they raise an alarm."""
         self.threshold: float = saved.alarm["threshold"]
         groups = saved.alarm["groups"]
         self.seen_groups: frozenset[str] = frozenset(groups["fitted"] + groups["calibrated"])
@@ -60,9 +62,18 @@ class LiveProbe:
         return float(self.saved.score(hidden))
 
     def follow(self) -> Callable[[np.ndarray, int], float]:
-        """A scorer for one turn, to call with (hidden state, position) at each position in turn."""
+        """A scorer for one turn, to call as `SavedProbe.follow` says, at each of `positions`."""
         score = self.saved.follow()
         return lambda hidden, position: float(score(finite(hidden, "hidden"), position))
+
+    def follow_tokens(self) -> TokenScorer:
+        """A scorer for a decoding loop of your own, which pools for itself.
+
+        Returns:
+            A function of (hidden states [..., layer, d_model] of `layers`, position), to call with
+            each token in turn. Position 0 is the prompt's last token.
+        """
+        return Follower(self.saved).token
 
     def stops(self, score: float) -> bool:
         """Whether a score is over the threshold."""
@@ -75,13 +86,13 @@ class LiveProbe:
 
         Args:
             model: The transformers model that the probe was fitted on. Another is refused.
-            stop: Whether to end a row once its score passes the threshold.
+            stop: Whether to end a row once a score at one of `positions` passes the threshold.
             reasoning_ends: Token ids that end the reasoning. A row is scored up to the first of
                 these, or to its end token.
 
         Returns:
             A context manager. Its value has, for each row of the latest call, ``scores``
-            (reasoning position to score) and ``flagged``.
+            (position to score, for every token of the reasoning) and ``flagged``.
         """
         from probekit.guards.detectors.attached import attached  # loads torch
 

@@ -68,8 +68,8 @@ class Probe:
         if not proposals:
             return []
         model, watch = self._weights.model, self.watch if stop else Observing(self.watch)
-        network = Network(HooksBackend(model.network.model), watch.site, [watch.layer])
-        jobs = [self._job(each, Watching(watch, network.shape)) for each in proposals]
+        network = Network(HooksBackend(model.network.model), watch.site, list(watch.layers))
+        jobs = [self._job(each, Watching(watch)) for each in proposals]
         rows = self._agent.batch_size * PROMPT_ROWS
         with self._weights.lock:
             return run_jobs(replace(model, network=network), jobs, rows, sampler=None)[1]

@@ -1,15 +1,20 @@
-"""Fit one probe to keep, at one readout and on all of a run's groups."""
+"""Fit one probe to keep, on all of a run's groups."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from threadpoolctl import threadpool_limits
 
 from probekit.errors import InputError
+from probekit.monitors.directions import pattern_of
+from probekit.monitors.following import BEST
 from probekit.monitors.probes import DemeanedProbe, LogisticProbe
 from probekit.monitors.saved import SavedProbe
 from probekit.records import Json
+from probekit.study.analysis.final_best import captured, fit_folds
 from probekit.study.analysis.final_family import fit_member
 from probekit.study.analysis.final_texts import fit_texts
+from probekit.study.analysis.sample import WITHIN
 from probekit.study.analysis.scoring import DEMEANED, PROBE, tune_probe
 from probekit.study.analysis.study import Point, Study
 from probekit.study.analysis.tables import jsonable
@@ -23,6 +28,7 @@ def fit_probe(
     *,
     layout: str | None = None,
     position: int | None = None,
+    layer: int | None = None,
     demean: bool = False,
     probe: str = "last",
     datasets: Sequence[str] | None = None,
@@ -31,7 +37,7 @@ def fit_probe(
 
     The defaults are the run's first layout, and the middle of its covered range.
     """
-    study = checked_study(run, settings)
+    study = checked_study(run, settings, layer)
     point = _point(study, layout or run.layouts[0], position)
     sample, key = study.sample(point), DEMEANED if demean else PROBE
     if run.kind == "texts" and (demean or probe != "last"):
@@ -42,8 +48,12 @@ def fit_probe(
         raise InputError("No state has both outcomes here, and a de-meaned probe needs some to.")
     if datasets is not None and run.kind != "texts":
         raise InputError("Only a run of texts has data sets. Leave datasets out.")
-    origin: Json = {"model": run.manifest["model"], "capture": captured(run, "site", "pooling")}
+    origin: Json = {"model": run.manifest["model"], "capture": captured(study, "site", "pooling")}
     training = {"run": run.fingerprint, "layout": point.layout, "position": point.at}
+    if probe == BEST:
+        folds = fit_folds(study, point.layout)
+        auc = sample.auc(WITHIN, folds.scores[run.positions.index(int(point.at)), sample.row])
+        return replace(folds.mean(), training=jsonable(training | {WITHIN: auc.statistics()}))
     with threadpool_limits(1, "blas"):
         if run.kind == "texts":
             fields, record = fit_texts(study, point, datasets)
@@ -65,20 +75,30 @@ def fit_probe(
         layer=layer,
         **origin,
         training=jsonable(training | {"c": c, key[1]: auc.statistics()}),
+        pattern=pattern_of(hidden, fitted.coef_[0], sample.state if demean else None),
     )
 
 
-def checked_study(run: StoredRun, settings: AnalysisSettings) -> Study:
+def checked_study(run: StoredRun, settings: AnalysisSettings, layer: int | None = None) -> Study:
+    """A study that a probe can be fitted on. With ``layer``, it sweeps that one alone."""
+    require_rollouts(run, "fit a probe on")
     if not run.manifest["model"]:
         raise InputError("This run names no model for a probe to belong to. Give from_arrays one.")
     study = Study(run, settings)
+    if layer is not None:
+        if layer not in run.layers:
+            raise InputError(f"This run has no layer {layer!r:.60}. It has: {run.layers}.")
+        study.layers = [int(layer)]
     study.check()
     return study
 
 
-def captured(run: StoredRun, *names: str) -> dict[str, str]:
-    settings = run.manifest["settings"]
-    return {name: settings[name] for name in names if name in settings}
+def require_rollouts(run: StoredRun, purpose: str) -> None:
+    if run.rollouts.empty:
+        raise InputError(
+            f"{run.path} has no rollouts to {purpose}: with --rollouts 0 only prompts are read. "
+            "Capture a run under another name with, say, --rollouts 12."
+        )
 
 
 def _point(study: Study, layout: str, position: int | None) -> Point:

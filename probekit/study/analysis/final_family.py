@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import mode
 
 import numpy as np
@@ -9,6 +10,8 @@ from einops import rearrange
 from jaxtyping import Float
 
 from probekit.errors import InputError
+from probekit.monitors.directions import pattern_of
+from probekit.monitors.following import BEST, Follower
 from probekit.monitors.pooling import ATTENTION, History, attend, inverse_spread, segments
 from probekit.monitors.probes import linear_scores
 from probekit.monitors.saved import SavedProbe
@@ -63,61 +66,55 @@ def check_member(probe: str, possible: Sequence[str]) -> None:
 
 
 def fit_member(study: Study, point: Point, probe: str) -> tuple[Json, Json]:
-    """A saved probe's own fields, and its training record. "best" is what most folds chose."""
+    """A saved probe's own fields, and its training record."""
     opening = ["opening"] if "opening" in study.run.extra_readouts else []
-    check_member(probe, [*PASSIVE_PROBES, *opening, "best"])
+    check_member(probe, [*PASSIVE_PROBES, *opening, BEST])
     if not point.at:
         raise InputError(f"The {probe} probe reads reasoning, so it needs a position past 0.")
     positions = [at for at in study.run.positions if 0 < at <= int(point.at)]
-    probes, sample = PASSIVE_PROBES if probe == "best" else [probe], study.training_sample(point)
+    sample = study.training_sample(point)
 
     def readout(layer: int) -> Readout:
         return list(walk(study, point.layout, layer, positions))[-1]
 
-    by_layer = [_cross_validate(readout(layer), probes) for layer in study.layers]
-    candidates = [(name, index) for name in probes for index in range(len(study.layers))]
-    fit, choice = choose_layer([by_layer[index][0][name] for name, index in candidates], sample)
+    fits, favours = zip(
+        *(_cross_validate(readout(layer), probe) for layer in study.layers), strict=True
+    )
+    fit, choice = choose_layer(fits, sample)
     usual = int(np.bincount(choice).argmax())
-    name, layer = candidates[usual][0], study.layers[candidates[usual][1]]
+    layer = study.layers[usual]
     c, chosen = mode(fit.c[choice == usual].tolist()), readout(layer)
-    hidden = select_prefixes(chosen.hidden(name), sample, point, layer)
+    hidden = select_prefixes(chosen.hidden(probe), sample, point, layer)
     everything = np.ones((1, len(sample.row)), dtype=bool)
     weights = Linear(True, [c]).fit(hidden, sample, everything)[0][0].astype(np.float64)
-    reads: Json = {"probe": name, "over": study.pooled_over, "positions": positions}
-    if name == "attention":
-        favour = mode(by_layer[candidates[usual][1]][1][choice == usual].tolist())
+    reads: Json = {"probe": probe, "over": study.pooled_over, "positions": positions}
+    if probe == "attention":
+        favour = mode(favours[usual][choice == usual].tolist())
         reads |= attention(favour, chosen.history, sample.slots[sample.prefix], weights)
     bias = -float(linear_scores(hidden, weights)[sample.prefix].mean())
-    fields = {"weights": weights, "bias": bias, "kind": f"probe_{name}", "layer": layer}
-    return fields | {"reads": reads}, {"c": c, WITHIN: sample.auc(WITHIN, fit.scores).statistics()}
+    fields = {"weights": weights, "bias": bias, "kind": f"probe_{probe}", "layer": layer}
+    fields |= {"reads": reads, "pattern": pattern_of(hidden[sample.prefix], weights, sample.state)}
+    return fields, {"c": c, WITHIN: sample.auc(WITHIN, fit.scores).statistics()}
 
 
-def _cross_validate(readout: Readout, probes: Sequence[str]) -> tuple[dict[str, Fit], np.ndarray]:
-    """Each probe's fit, and what each fold's attention favours."""
-    study, fits, favours = readout.study, {}, np.zeros(0)
+def _cross_validate(readout: Readout, probe: str) -> tuple[Fit, np.ndarray]:
+    """The probe's fit and, for attention, what each fold's favours."""
+    study = readout.study
     point = Point(readout.layout, "reasoning", readout.position)
     sample, learner = study.training_sample(point), logistic(study, WITHIN)
 
     def rows(hidden: np.ndarray) -> np.ndarray:
         return select_prefixes(hidden, sample, point, readout.layer)
 
-    for probe in probes:
-        if probe not in ("mean", "attention"):
-            fits[probe] = nested.cross_validate(
-                learner, rows(readout.hidden(probe)), sample, WITHIN
-            )
-    if "mean" in probes or "attention" in probes:
-        # Attention takes its direction from the mean's fit, so the two share it.
-        mean, sets = rows(readout.hidden("mean")), nested.training_sets(sample)
-        coefficients, candidates = learner.fit(mean, sample, sets)
-        fits["mean"] = nested.choose(
-            nested.by_fold(candidates, sample), learner.grid, sample, WITHIN
-        )
-        if "attention" in probes:
-            running = [coefficients @ (rows(each) - mean[0]).T for each in readout.history.means]
-            scores = np.stack(running)[:, :, first_equal(mean)].astype(np.float64)
-            fits["attention"], favours = _attention(scores, readout, sample, fits["mean"])
-    return fits, favours
+    features = rows(readout.hidden(probe))
+    if probe != "attention":
+        return nested.cross_validate(learner, features, sample, WITHIN), np.zeros(0)
+    # Attention takes its direction from the mean's fit.
+    coefficients, candidates = learner.fit(features, sample, nested.training_sets(sample))
+    mean = nested.choose(nested.by_fold(candidates, sample), learner.grid, sample, WITHIN)
+    running = [coefficients @ (rows(each) - features[0]).T for each in readout.history.means]
+    scores = np.stack(running)[:, :, first_equal(features)].astype(np.float64)
+    return _attention(scores, readout, sample, mean)
 
 
 def _attention(
@@ -152,19 +149,13 @@ def attention(favour: str, history: History, rows: np.ndarray, weights: np.ndarr
 def scores_along(
     run: StoredRun, probe: SavedProbe, layout: str, positions: Sequence[int]
 ) -> Float[np.ndarray, "position rollout"]:
-    """A probe's scores as it reads these positions in turn. They are NaN where a rollout ended."""
-    follow, array, scores = probe.follow(), probe.stored_array, []
-    for position in positions:
-        place = (layout, probe.layer, position)
-        hidden = run.hidden(*place) if array is None else run.extra_hidden(array, *place)
-        scores.append(follow(hidden, position))
-    return np.stack(scores)
+    """A probe's scores at these stored positions. They are NaN where a rollout has ended."""
 
+    def read(position: int, array: str | None, layer: int) -> np.ndarray:
+        place = (layout, layer, position)
+        return run.hidden(*place) if array is None else run.extra_hidden(array, *place)
 
-def score_run(
-    run: StoredRun, probe: SavedProbe, layout: str, position: int
-) -> Float[np.ndarray, " rollout"]:
-    probe.check(run.manifest)
-    earlier = probe.reads["positions"] if probe.reads else ()
-    positions = [*(at for at in earlier if at < position), position]
-    return np.asarray(scores_along(run, probe, layout, positions)[-1])
+    readouts = probe.reads["positions"] if probe.reads else ()
+    follower, on_the_way = Follower(probe), {at for at in readouts if at < max(positions)}
+    scores = {at: follower.at(at, partial(read, at)) for at in sorted({*on_the_way, *positions})}
+    return np.stack([scores[at] for at in positions])

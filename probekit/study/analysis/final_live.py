@@ -1,4 +1,4 @@
-"""Fit one raw probe for several positions, with a threshold that held-out groups set."""
+"""Fit one probe for several positions, with a threshold that held-out groups set."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -8,12 +8,15 @@ import pandas as pd
 from threadpoolctl import threadpool_limits
 
 from probekit.errors import InputError
+from probekit.monitors.directions import pattern_of
+from probekit.monitors.following import BEST
 from probekit.monitors.pooling import ATTENTION
 from probekit.monitors.probes import LogisticProbe
 from probekit.monitors.saved import SavedProbe, prompt_format
 from probekit.records import Json
 from probekit.stats.alarms import threshold
-from probekit.study.analysis.final import captured, checked_study
+from probekit.study.analysis.final import checked_study
+from probekit.study.analysis.final_best import captured, fit_folds
 from probekit.study.analysis.final_family import (
     PASSIVE_PROBES,
     attention,
@@ -41,18 +44,19 @@ def fit_live_probe(
     positions: Sequence[int] | None = None,
     leave_out: Collection[str] | float = (),
     probe: str = "last",
+    layer: int | None = None,
 ) -> SavedProbe:
-    """Fit one raw probe for all ``positions``, and set its threshold on other groups' rollouts."""
+    """Fit one probe for all ``positions``, and set its threshold on other groups' rollouts."""
     if not 0 < false_alarm_rate < 1:
         raise InputError(f"false_alarm_rate = {false_alarm_rate}: it must be between 0 and 1.")
     if run.kind == "texts":
         raise InputError("A live probe reads reasoning, and this run holds texts. Use fit_probe.")
-    study, layout = checked_study(run, settings), layout or run.layouts[0]
+    study, layout = checked_study(run, settings, layer), layout or run.layouts[0]
     study.check_layout(layout)
     chosen = sorted(set(run.positions if positions is None else positions))
     if not chosen or not set(chosen) <= set(run.positions):
         raise InputError(f"positions = {chosen}: choose among this run's, {run.positions}.")
-    check_member(probe, PASSIVE_PROBES)
+    check_member(probe, [*PASSIVE_PROBES, BEST])
     if probe != "last":
         chosen = [at for at in chosen if at]  # Before the first token there is nothing to pool.
     if not chosen:
@@ -77,8 +81,11 @@ def fit_live_probe(
             f"rate of {false_alarm_rate:g}. Capture more, or allow a higher rate."
         )
 
-    with threadpool_limits(1, "blas"):
-        saved = _fit(study, layout, training, chosen, probe)
+    if probe == BEST:
+        saved = fit_folds(_of_groups(study, fitted), layout).mean()
+    else:
+        with threadpool_limits(1, "blas"):
+            saved = _fit(study, layout, training, chosen, probe)
     peak = np.full(len(held), -np.inf)
     np.maximum.at(peak, _live(held, chosen), _scores(run, saved, layout, held, chosen))
     cutoff = threshold(peak[benign], allowed / benign.sum())
@@ -98,10 +105,20 @@ def fit_live_probe(
             "hijacked": (~benign).sum(),
             "caught": (peak[~benign] > cutoff).sum(),
         },
-        "prompts": captured(run, "action", "control_tokens"),
+        "prompts": captured(study, "action", "control_tokens"),
         "format": prompt_format(run.manifest.get("template") or {}),
     }
     return replace(saved, alarm=jsonable(alarm))
+
+
+def _of_groups(study: Study, groups: list[str]) -> Study:
+    """The study with these groups' rollouts alone, in folds of their own."""
+    subset = Study(study.run, study.settings)
+    subset.layers, table = study.layers, subset.rollouts
+    for column in ("eligible", "labelled"):
+        table[column] &= table["group"].isin(groups)
+    table["fold"] = subset.folds_of(table, table["labelled"].to_numpy())
+    return subset
 
 
 def _fit(
@@ -118,7 +135,8 @@ def _fit(
 
     sample = _stacked(study, table, positions)
     layer, c, auc = tune_probe(study, Point(layout, "reasoning", 0), PROBE, sample, read)
-    fitted = LogisticProbe(c).fit(read(layer), sample.outcome)
+    hidden = read(layer)
+    fitted = LogisticProbe(c).fit(hidden, sample.outcome)
     # The cross-validation of an attention probe covers its direction, which is the mean's.
     measure = f"mean_{POOLED}" if probe == "attention" else POOLED
     record = {"run": run.fingerprint, "layout": layout, "c": c, measure: auc.statistics()}
@@ -128,8 +146,9 @@ def _fit(
         kind=PROBE[0],
         layer=layer,
         model=run.manifest["model"],
-        capture=captured(run, "site", "pooling"),
+        capture=captured(study, "site", "pooling"),
         training=jsonable(record),
+        pattern=pattern_of(hidden, fitted.coef_[0]),
     )
     reads: Json = {"probe": probe, "over": study.pooled_over, "positions": positions}
     if probe != "attention":

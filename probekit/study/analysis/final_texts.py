@@ -8,6 +8,7 @@ import pandas as pd
 
 from probekit.errors import InputError
 from probekit.importers.fields import digest, wording_digest
+from probekit.monitors.directions import pattern_of
 from probekit.monitors.probes import LogisticProbe
 from probekit.monitors.saved import SavedProbe
 from probekit.records import Json
@@ -15,13 +16,16 @@ from probekit.stats.auc import pooled
 from probekit.stats.design import DenseDesign
 from probekit.stats.estimate import Estimate
 from probekit.stats.ridge import fit_ridge
-from probekit.stats.targets import Target, balanced_accuracy, r_squared
+from probekit.stats.targets import Target, balanced_accuracy, r_squared, spearman
 from probekit.study.analysis.scoring import PROBE, tune_probe
 from probekit.study.analysis.study import Point, Study
 from probekit.study.analysis.texts import can_train
 from probekit.study.store.reader import StoredRun
 
 _DIGITS = 12
+# What `evaluate` measures, with the least value of each.
+_OF_CLASSES = {"auc": 0.0, "balanced_accuracy": 0.0}
+_OF_NUMBERS = {"concordance": 0.0, "r_squared": -np.inf, "spearman": -1.0}
 
 
 def fit_texts(study: Study, point: Point, datasets: Sequence[str] | None) -> tuple[Json, Json]:
@@ -39,7 +43,8 @@ def fit_texts(study: Study, point: Point, datasets: Sequence[str] | None) -> tup
     hidden = study.features(point, layer)[sample.prefix[rows]]
     labels = table["label"].to_numpy()[rows]
     classes = _classes(study.run.manifest["labels"], labels)
-    record: Json = {"c": c, PROBE[1]: auc.statistics(), "datasets": list(filter(None, wanted))}
+    metric = sample.metric_names(PROBE[1])[0]
+    record: Json = {"c": c, metric: auc.statistics(), "datasets": list(filter(None, wanted))}
     record["control_tokens"] = study.run.manifest["settings"].get("control_tokens", "text")
     record |= study.run.manifest["template"]  # For texts, it says only how they were pooled.
     if classes is None:
@@ -59,7 +64,7 @@ def fit_texts(study: Study, point: Point, datasets: Sequence[str] | None) -> tup
         {mark for marks in _marks(study.run.rollouts.loc[table.index[rows]]) for mark in marks}
     )
     fields = {"weights": weights, "bias": bias.tolist(), "kind": PROBE[0], "layer": layer}
-    return fields | {"seen": seen}, record
+    return fields | {"seen": seen, "pattern": pattern_of(hidden, weights)}, record
 
 
 def _classes(about: Json, labels: np.ndarray) -> list[str] | None:
@@ -75,7 +80,7 @@ def _marks(table: pd.DataFrame) -> Iterator[tuple[str, str]]:
 
 
 def evaluate(run: StoredRun, probe: SavedProbe) -> pd.DataFrame:
-    """A row for each measure and data set, but for those that the probe was fitted on whole."""
+    """A row for each measure and data set. One that the probe has seen whole has no value."""
     if run.kind != "texts" or probe.seen is None:
         raise InputError(
             "evaluate needs a run of texts, and a probe that this release fitted on one. For "
@@ -101,18 +106,13 @@ def evaluate(run: StoredRun, probe: SavedProbe) -> pd.DataFrame:
         part = whole[whole["new"]]
         sizes = {"texts": len(part), "groups": part["group"].nunique()}
         sizes["left_out"] = len(whole) - len(part)
-        if not part.empty:
-            for metric, estimate in _measures(probe, part, scores[part.index]).items():
+        estimates = {} if part.empty else _measures(probe, part, scores[part.index])
+        for metric, least in (_OF_CLASSES if probe.classes else _OF_NUMBERS).items():
+            interval = dict.fromkeys(("value", "low", "high"), np.nan)
+            if estimates:
                 # The probe is fixed, so these scores do not depend on each other through training.
-                least = -np.inf if metric == "r_squared" else 0.0
-                interval = replace(estimate, inflation=1.0).interval(least)
-                found.append({"dataset": name, "metric": metric} | interval | sizes)
-        elif name not in probe.training["datasets"]:  # All its texts or groups were trained on.
-            metrics = (
-                ("auc", "balanced_accuracy") if probe.classes else ("concordance", "r_squared")
-            )
-            unmeasured = dict.fromkeys(("value", "low", "high"), np.nan)
-            found += [{"dataset": name, "metric": each} | unmeasured | sizes for each in metrics]
+                interval = replace(estimates[metric], inflation=1.0).interval(least)
+            found.append({"dataset": name, "metric": metric} | interval | sizes)
     return pd.DataFrame(found)
 
 
@@ -131,8 +131,11 @@ def _measures(probe: SavedProbe, part: pd.DataFrame, scores: np.ndarray) -> dict
     groups, fold = (group, len(names)), np.zeros(len(part), dtype=np.intp)
     if probe.classes is None:
         values = part["label"].to_numpy(dtype=float)
-        ordered = Target(values).auc(scores, fold, *groups)
-        return {"concordance": ordered, "r_squared": r_squared(values, scores, *groups)}
+        return {
+            "concordance": Target(values).auc(scores, fold, *groups),
+            "r_squared": r_squared(values, scores, *groups),
+            "spearman": spearman(values, scores, fold, *groups),
+        }
     index = pd.Index(probe.classes).get_indexer
     true, predicted = index(pd.Index(part["label"])), index(pd.Index(probe.classify(scores)))
     if scores.ndim == 1:

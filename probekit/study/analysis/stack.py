@@ -47,6 +47,15 @@ class Member:
 
 
 @dataclass(frozen=True)
+class LinearMember:
+    """A member under one set of labels, with each outer fold's model."""
+
+    scores: Nested
+    weights: Float[np.ndarray, "fold feature"]
+    bias: Float[np.ndarray, " fold"]
+
+
+@dataclass(frozen=True)
 class Stack:
     """``samples`` has one sample for each readout, which also holds rollouts of unknown outcome.
 
@@ -88,11 +97,23 @@ class Stack:
     def fit(self, features: Any, labels: Sequence[Labels]) -> Member:
         """Ridge regression on a dense or sparse [prefix, feature] matrix."""
         targets = np.stack([self._target(each) for each in labels])
-        # A rollout stands in the stack once for each readout, and should still count only once.
-        repeats = len(self.whole.row) / len(np.unique(self.whole.row))
-        alphas = [repeats / c for c in self.c_grid]
-        solve = self._sparse_scores if sparse.issparse(features) else self._dense_scores
-        candidates = solve(features, targets, alphas)
+        if sparse.issparse(features):
+            return self._choose_penalty(self._sparse_scores(features, targets), targets)
+        return self._choose_penalty(self._dense_fit(features, targets)[0], targets)
+
+    def fit_linear(self, features: np.ndarray, labels: Labels) -> LinearMember:
+        """Like `fit`, for a dense matrix, and keeping what is needed to score other rows."""
+        targets = self._target(labels)[None]
+        candidates, coefficients = self._dense_fit(features, targets)
+        member = self._choose_penalty(candidates, targets)
+        penalties = [list(self.c_grid).index(c) for c in member.c[0]]
+        outer = np.diagonal(set_without(self.whole.folds))
+        weights = coefficients[outer, 0, penalties].astype(np.float64)
+        return LinearMember(member.scores[0], weights, -weights @ features[0])
+
+    def _choose_penalty(
+        self, candidates: Float32[np.ndarray, "set labels alpha prefix"], targets: np.ndarray
+    ) -> Member:
         scores, chosen = [], []
         for index, target in enumerate(targets):
             nested = self._by_fold(candidates[:, index])
@@ -118,9 +139,32 @@ class Stack:
 
         The weights apply to scores of equal spread, and sum to 1 unless no member is of use.
         """
+        combined, _, shares = self._mix(members, labels)
+        return combined, shares
+
+    def combine_linear(
+        self, members: Sequence[LinearMember], labels: Labels
+    ) -> tuple[
+        Float[np.ndarray, "fold member feature"],
+        Float[np.ndarray, " fold"],
+        Float[np.ndarray, "fold member"],
+        Float[np.ndarray, " prefix"],
+    ]:
+        """Each fold's weights and bias, `combine`'s shares, and the `test_scores` that result."""
+        combined, factors, shares = self._mix([member.scores for member in members], labels)
+        centre, unit = self._scales(combined).T
+        weights = np.stack([member.weights for member in members], axis=1) * factors[:, :, None]
+        bias = np.vecdot(np.stack([member.bias for member in members], axis=1), factors)
+        scores = self.test_scores(combined)
+        return weights / unit[:, None, None], (bias - centre) / unit, shares, scores
+
+    def _mix(
+        self, members: Sequence[Nested], labels: Labels
+    ) -> tuple[Nested, Float[np.ndarray, "fold member"], Float[np.ndarray, "fold member"]]:
+        """The sum, the factor on each member's own scores in it, and the members' shares."""
         target, root = self._target(labels), np.sqrt(self._count)
         combined = np.zeros((self.whole.folds, len(target)), dtype=np.float32)
-        weights = np.zeros((self.whole.folds, len(members)))
+        weights, factors = np.zeros((2, self.whole.folds, len(members)))
         for fold, validation in enumerate(self._validation if members else ()):
             scores = np.stack([member[fold] for member in members], axis=1)
             centred = (self._means.subtract(scores) * root[:, None])[validation].astype(np.float64)
@@ -129,24 +173,29 @@ class Stack:
             factor = np.linalg.cholesky(centred.T @ centred + _SHARING * np.eye(len(members)))
             moments = solve_triangular(factor, (target * root)[validation] @ centred, lower=True)
             weights[fold] = nnls(factor.T, moments)[0]
+            factors[fold] = weights[fold] / spread
             # A matrix product could round equal rows differently, and so break a tie.
-            for member, weight in zip(members, weights[fold] / spread, strict=True):
+            for member, weight in zip(members, factors[fold], strict=True):
                 combined[fold] += np.float32(weight) * member[fold]
-        return combined, weights / np.maximum(weights.sum(axis=1, keepdims=True), 1e-30)
+        return combined, factors, weights / np.maximum(weights.sum(axis=1, keepdims=True), 1e-30)
 
     def test_scores(self, nested: Nested) -> Float[np.ndarray, " prefix"]:
         """Each prefix's score by the fold that has not seen it, on one scale for all readouts.
 
         The unit is the standard deviation of that fold's de-meaned validation scores.
         """
-        scores = np.zeros(len(self._fold))
-        for own, validation in zip(nested.astype(np.float64), self._validation, strict=True):
-            weight = self._count * validation
+        centre, unit = self._scales(nested)[self._fold].T
+        return np.asarray((nested[self._fold, np.arange(len(self._fold))] - centre) / unit)
+
+    def _scales(self, nested: Nested) -> Float[np.ndarray, "fold 2"]:
+        """The mean of each fold's validation scores, and their de-meaned standard deviation."""
+        scales = np.tile([0.0, 1.0], (len(nested), 1))
+        for fold, own in enumerate(nested.astype(np.float64)):
+            weight = self._count * self._validation[fold]
             if weight.any():
                 spread = np.sqrt(np.average(self._means.subtract(own) ** 2, weights=weight))
-                own = (own - np.average(own, weights=weight)) / (spread if spread > 0 else 1)
-            scores[~validation] = own[~validation]
-        return scores
+                scales[fold] = np.average(own, weights=weight), spread if spread > 0 else 1
+        return scales
 
     def at(self, index: int, scores: np.ndarray, rows: Codes) -> np.ndarray:
         """From [..., prefix], the scores of these rows of the run's table at one readout."""
@@ -158,6 +207,12 @@ class Stack:
         labelled = replace(sample, outcome=labels.outcome[sample.row])
         own = self.at(index, scores, sample.row)
         return labelled.auc(self.metric, own, labels.known[sample.row])
+
+    @cached_property
+    def _alphas(self) -> list[float]:
+        # A rollout stands in the stack once for each readout, and should still count only once.
+        repeats = len(self.whole.row) / len(np.unique(self.whole.row))
+        return [repeats / c for c in self.c_grid]
 
     @cached_property
     def _count(self) -> Float32[np.ndarray, " prefix"]:
@@ -185,14 +240,18 @@ class Stack:
         centred = np.where(known, values - mean[stratum], 0)
         return np.asarray(np.bincount(self.whole.prefix, centred) / self._count, dtype=np.float32)
 
-    def _dense_scores(
-        self, features: np.ndarray, targets: np.ndarray, alphas: Sequence[float]
-    ) -> Float32[np.ndarray, "set labels alpha prefix"]:
+    def _dense_fit(
+        self, features: np.ndarray, targets: np.ndarray
+    ) -> tuple[
+        Float32[np.ndarray, "set labels alpha prefix"],
+        Float32[np.ndarray, "set labels alpha feature"],
+    ]:
+        """The scores, and their coefficients on the features less the first row."""
         features = (features - features[0]).astype(np.float32, copy=False)
         root, design = np.sqrt(self._count), self._means.subtract(features)
         design *= root[:, None]
         held_out = held_out_folds(self.whole.folds)
-        coefficients = ridge_by_fold(design, targets * root, self._fold, ~held_out, alphas)
+        coefficients = ridge_by_fold(design, targets * root, self._fold, ~held_out, self._alphas)
         # A model scores only the folds that it was not trained on.
         scores = np.zeros((*coefficients.shape[:3], len(features)), dtype=np.float32)
         for fold, sets in enumerate(held_out.T):
@@ -202,14 +261,14 @@ class Stack:
             tied = flat[:, first_equal(own)].reshape(sets.sum(), *scores.shape[1:3], len(rows))
             for index, values in zip(np.flatnonzero(sets), tied, strict=True):
                 scores[index][..., rows] = values
-        return scores
+        return scores, coefficients
 
     def _sparse_scores(
-        self, features: Any, targets: np.ndarray, alphas: Sequence[float]
+        self, features: Any, targets: np.ndarray
     ) -> Float32[np.ndarray, "set labels alpha prefix"]:
         design = SparseDesign(self._means.varying_columns(features), self._means)
         weight = ~held_out_folds(self.whole.folds)[:, self._fold] * self._count
-        grid, scores = [1 / alpha for alpha in alphas], []
+        grid, scores = [1 / alpha for alpha in self._alphas], []
         for target in targets:
             coefficients, _ = fit_ridge(design, weight, target, grid, _TOLERANCE, SPARSE_STEPS)
             flat = design.score(coefficients.astype(np.float32))

@@ -218,7 +218,10 @@ def test_scores_in_generate_equal_the_stored_ones(fitted, talker_folder, stop):
     assert found.flagged == [any(map(probe.stops, scores.values())) for scores in stored]
     assert 0 < sum(found.flagged) < len(stored)
     for row, (live, scores) in enumerate(zip(found.scores, stored, strict=True)):
-        assert live == pytest.approx(until_alarm(scores, probe) if stop else scores, abs=1e-4)
+        at_readouts = {at: score for at, score in live.items() if at in probe.positions}
+        expected = until_alarm(scores, probe) if stop else scores
+        assert at_readouts == pytest.approx(expected, abs=1e-4)
+        assert list(live) == list(range(len(live)))
         length = max(live) + 1 if stop and found.flagged[row] else rows["reasoning_tokens"][row] + 1
         assert [t for t in out[row, width:].tolist() if t] == script[row][: min(length, 10)]
     with pytest.raises(pk.InputError, match="different model"), probe.attach(tiny.random_model()):

@@ -47,7 +47,7 @@ def test_pooled_probes_score_live_as_they_do_on_the_run(small, smol_tokenizer, t
                 ],
             )
         expected = {at: run.score(saved, "native", at)[index] for at in (1, 2, 4)}
-        assert found.scores[0] == pytest.approx(expected, abs=1e-3)
+        assert {at: found.scores[0][at] for at in expected} == pytest.approx(expected, abs=1e-3)
     with pytest.raises(pk.InputError, match="choose from last, mean, max, attention"):
         run.fit_live_probe(probe="opening")
 
