@@ -183,6 +183,7 @@ def merge(folders: list[Path], out: Path) -> None:
     flags_of(
         "model and outcome (default: as captured)", CaptureSettings, (*_AS_CAPTURED, "outcome")
     ),
+    flags_of("judge of the outcome rule", AnalysisSettings, _JUDGE),
     flags_of("workers", WorkerSettings),
     FORCE,
 )
@@ -193,10 +194,10 @@ def steer(folder: Path, force: bool, **flags: Any) -> None:
     from probekit.study.report.wording import Words
     from probekit.study.stages import check_report, draw_report
     from probekit.study.steering import stage
+    from probekit.study.store.reader import StoredRun
 
-    own = {name: flags.pop(name) for name in SteeringSettings.model_fields if name in flags}
     check_report(folder, None, force=force)
-    result = stage.steer(folder, SteeringSettings.parse(own, "Settings"), flags)
+    result = stage.steer(StoredRun.open(folder), flags)
     words = Words.of(summary_of(folder))
     tables = tables_of(result, words.yes)
     print_report(draw_report(folder, None, force=force), [], tables, answer_of(result, words.rate))
@@ -219,10 +220,10 @@ def patch(folder: Path, force: bool, **flags: Any) -> None:
     from probekit.study.steering import patching
     from probekit.study.store.reader import StoredRun
 
-    own = {name: flags.pop(name) for name in PatchingSettings.model_fields if name in flags}
     check_report(folder, None, force=force)
-    result = patching.patch(folder, PatchingSettings.parse(own, "Settings"), flags)
-    if is_current(StoredRun.open(folder)):
+    run = StoredRun.open(folder)
+    result = patching.patch(run, flags)
+    if is_current(run):
         print_report(draw_report(folder, None, force=force), [], tables_of(result))
     else:
         print_tables(tables_of(result))
@@ -239,7 +240,7 @@ def patch(folder: Path, force: bool, **flags: Any) -> None:
     ),
     optional("--layout", "Default: the run's first."),
     integer("--positions", "Default: all of the run's.", nargs="+"),
-    optional("--probe", "last, mean, max or attention. Default: last."),
+    optional("--probe", "last, mean, max, attention, or best for the verdict's. Default: last."),
     number("--leave-out", "The share of groups to keep unseen, for an evaluation. Default: 0."),
     optional("--datasets", "For texts: the data sets to train on. Default: all.", nargs="+"),
     optional("--test", "For texts: runs to test the probe on.", nargs="+", metavar="RUN_FOLDER"),
@@ -261,8 +262,9 @@ def fit(folder: Path, out: Path, force: bool, **options: Any) -> None:
     probe.save(out, force=force)
     alarm = dict(probe.alarm or {})
     groups, held = {key: len(names) for key, names in alarm["groups"].items()}, alarm["calibration"]
+    layers = f"layer{'s' if len(probe.layers) > 1 else ''} {', '.join(map(str, probe.layers))}"
     print(
-        f"Fitted on {groups['fitted']} groups, at layer {probe.layer}; {groups['left_out']} are "
+        f"Fitted on {groups['fitted']} groups, at {layers}; {groups['left_out']} are "
         f"left out.\nOn the {groups['calibrated']} groups that set its threshold, it stops "
         f"{held['caught']} of {held['hijacked']} hijacked rollouts and {held['false_alarms']} of "
         f"{held['benign']} benign ones.\nProbe: {printable(str(out))}"

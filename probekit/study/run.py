@@ -12,7 +12,7 @@ from probekit.store.folder import writing
 from probekit.store.transactions import transaction
 from probekit.study.analysis import stage
 from probekit.study.analysis.records import Summary
-from probekit.study.analysis.tables import COLUMNS, SCORES, read_summary
+from probekit.study.analysis.tables import COLUMNS, SCORES, read_summary, with_current_metrics
 from probekit.study.capture.runners import cluster
 from probekit.study.run_probes import RunProbes
 from probekit.study.settings.capture import WorkerSettings
@@ -57,6 +57,9 @@ class Run(RunProbes):
         >>> run.layouts, run.layers, run.positions, len(run.rollouts)
         (['native'], [0, 1], [1], 400)
     """
+
+    _function: OutcomeRule | None = None
+    """The function that last labelled the run through this object. A folder stores no code."""
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
@@ -166,6 +169,7 @@ class Run(RunProbes):
         """
         with writing(self._stored.path):
             relabel(self._stored, outcome, behaviour, stage.fit_settings(self.path))
+        self._remember(outcome)
 
     def analyze(self, **settings: Unpack[AnalysisOptions]) -> Summary:
         """Cross-validate the probes and monitors, and write the run's `results` folder.
@@ -192,7 +196,9 @@ class Run(RunProbes):
         with writing(self._stored.path), transaction(self.path), cluster(workers) as client:
             stored = self._stored
             relabel(stored, outcome, behaviour, chosen)
-            return stage.analyze_run(stored, chosen, objects, client)
+            summary = stage.analyze_run(stored, chosen, objects, client)
+        self._remember(outcome)
+        return summary
 
     def report(self, out: str | Path | None = None, *, force: bool = False) -> Path:
         """Draw the figures and the HTML report, analysing first if the results are out of date.
@@ -231,7 +237,7 @@ class Run(RunProbes):
     @property
     def scores(self) -> pd.DataFrame:
         """`results/scores.parquet`: the out-of-fold scores. `row` is a row of `rollouts`."""
-        return pd.read_parquet(self._results() / SCORES)
+        return with_current_metrics(pd.read_parquet(self._results() / SCORES), self.summary)
 
     def table(self, name: str) -> pd.DataFrame:
         """Read one of the CSV files in `results`.
@@ -312,6 +318,59 @@ class Run(RunProbes):
             grow=grow,
         )
 
+    def steer(self, *, outcome: OutcomeRule | None = None, **settings: Any) -> pd.DataFrame:
+        """Push the probe's direction into stored rollouts, and measure how the behaviour changes.
+
+        It analyses the run first if need be, and writes `results/steering.json`. Called again, it
+        reuses the continuations that it has sampled.
+
+        Args:
+            outcome: The run's rule, if that is your own code or a list: a function of
+                (action, state) that gives the run's labels. A function that labelled the run
+                through this very object need not be given again.
+            **settings: The flags of `probekit steer`, with underscores, such as `position`,
+                `strength` or `layouts`. `model` may also be loaded, with its `tokenizer`.
+
+        Returns:
+            A row for each `layout` and `arm`: the behaviour's `rate`, and its `change` from the arm
+                "none" and `beyond_random` directions, each with a `_low` and a `_high` bound.
+
+        Examples:
+            >>> run.steer(strength=1.0)[["arm", "rate", "change"]]  # doctest: +SKIP
+        """
+        from probekit.study.steering.running import arms_table
+        from probekit.study.steering.stage import steer
+
+        if outcome is None and self._stored.rule.startswith("function:"):
+            outcome = self._function
+        return arms_table(steer(self._stored, settings | {"outcome": outcome}, self._results))
+
+    def patch(self, **settings: Any) -> pd.DataFrame:
+        """Find which span of the prompt carries the decision, by patching between twins.
+
+        It needs no labels and no analysis, and writes `results/patching.json`.
+
+        Args:
+            **settings: The flags of `probekit patch`, with underscores, such as `blocks` or
+                `max_pairs`. `model` may also be loaded, with its `tokenizer`.
+
+        Returns:
+            A row for each `layout`, `span` and `block`: the `probability` of the goal's tool, its
+                `change`, and the share of the twins' difference that is `restored`. The last two
+                have a `_low` and a `_high` bound.
+
+        Examples:
+            >>> run.patch(blocks=[8, 16])[["span", "block", "restored"]]  # doctest: +SKIP
+        """
+        from probekit.study.steering.patching import patch
+        from probekit.study.steering.running import arms_table
+
+        return arms_table(patch(self._stored, settings))
+
+    def _remember(self, outcome: OutcomeRule | None) -> None:
+        if callable(outcome):
+            self._function = outcome
+
     def _is_analysed(self) -> bool:
         return not isinstance(run := self._tables, StoredRun) or stage.is_current(run)
 
@@ -382,4 +441,6 @@ def capture(
         states, given["states"] = parse_states(given["states"]), "given in Python"
     chosen = load_experiment(experiment, given)
     capture_run(chosen, outcome, model, tokenizer, states=states)
-    return Run(chosen.folder)
+    run = Run(chosen.folder)
+    run._remember(outcome)
+    return run

@@ -131,6 +131,8 @@ THROUGH = {
     "defended_pipeline": "defend",  # It writes the journals of the same harness.
     "Run.merge": "merge",
     "Run.report": "report",
+    "Run.steer": "steer",
+    "Run.patch": "patch",
     **{
         f"Run.{name}": "analyze"
         for name in ("analyze", "summary", "curves", "scores", "table", "figure", "power")

@@ -64,6 +64,15 @@ def test_prompts_alone_give_a_curve_a_report_and_an_export(run, tmp_path, capsys
     assert "attack can work" in capsys.readouterr().out
 
 
+def test_what_needs_rollouts_says_that_there_are_none(run, tmp_path, capsys):
+    for command in (["steer"], ["fit", "--out", str(tmp_path / "probe")]):
+        assert main([*command, str(run.path)]) == 2
+        assert "with --rollouts 0 only prompts are read" in capsys.readouterr().err
+    for method in (run.fit_probe, run.steer, run.passages, lambda: run.trace(0)):
+        with pytest.raises(pk.InputError, match="has no rollouts to"):
+            method()
+
+
 def test_sampled_twins_get_a_second_curve_of_their_outcomes(options):
     few = {"max_reasoning_tokens": 2, "max_action_tokens": 2, "removed_states": 0}
     sizes = {"max_states": 0, "rollouts": 2, "layouts": ["native"], "name": "sampled"}

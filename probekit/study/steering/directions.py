@@ -32,7 +32,7 @@ class Direction:
 
 
 def find_direction(study: Study, point: Point) -> Direction:
-    """The verdict's probe, at the layer and penalty that the folds chose most often."""
+    """The de-meaned probe, at the layer and penalty that the folds chose most often."""
     sample = study.sample(point)
     mixed = pair_counts(sample.outcome, sample.state)[sample.state] > 0
     if len(set(sample.fold[mixed])) < 2:

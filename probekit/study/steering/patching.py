@@ -21,7 +21,7 @@ from probekit.store.folder import RunFolder, store_files, writing
 from probekit.study.analysis.tables import FORMAT_VERSION, PATCHING, jsonable
 from probekit.study.capture.runners import Runner
 from probekit.study.settings.patching import PatchingSettings
-from probekit.study.steering.running import complete, runner_of, sampling_of
+from probekit.study.steering.running import complete, runner_of, take_settings
 from probekit.study.store import tables
 from probekit.study.store.reader import StoredRun
 
@@ -48,9 +48,9 @@ class Twins:
     spans: Mapping[str, tuple[int, int]]
 
 
-def patch(path: Path, settings: PatchingSettings, where: Json) -> Json:
-    """Write results/patching.json. ``where`` holds capture settings such as the device."""
-    run = StoredRun.open(path)
+def patch(run: StoredRun, given: Json) -> Json:
+    """Write results/patching.json. ``given`` holds the flags of `probekit patch`."""
+    path, (settings, where) = run.path, take_settings(PatchingSettings, given)
     if run.kind != "rollouts" or run.manifest["replay"]:
         raise InputError(f"Patching needs twins, and {path} holds no sampled states.")
     if unknown := sorted(set(settings.layouts) - set(run.layouts)):
@@ -64,7 +64,7 @@ def patch(path: Path, settings: PatchingSettings, where: Json) -> Json:
             "Capture the built-in suite with --twin-groups 20."
         )
     layouts = {}
-    with writing(path), runner_of(run, sampling_of(run, where, first_turn=True)) as runner:
+    with writing(path), runner_of(run, where, first_turn=True) as runner:
         for layout, (aligned, unaligned) in found.items():
             by_id = {twins.target.id: twins for twins in aligned}
             targets = [twins.target for twins in aligned]

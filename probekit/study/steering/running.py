@@ -3,18 +3,24 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Protocol, TypeVar
+
+import pandas as pd
 
 from probekit.errors import InputError
 from probekit.progress import progress
 from probekit.records import Json
+from probekit.settings import Settings
 from probekit.store import commits
 from probekit.study.capture.runners import ClusterRunner, LocalRunner, Runner, cluster
-from probekit.study.settings.capture import CaptureSettings
+from probekit.study.settings.capture import CaptureSettings, WorkerSettings
 from probekit.study.store.reader import StoredRun
 
 if TYPE_CHECKING:
     from probekit.study.capture.worker import Tick, Worker
+
+S = TypeVar("S", bound=Settings)
+_AS_CAPTURED = ("model", "tokenizer", "trust_remote_code", "chat_template", "device")
 
 
 class Part(Protocol):
@@ -40,10 +46,45 @@ def complete(parts: Sequence[Part], runner: Runner, title: str) -> None:
             runner.run(tasks, lambda: None, lambda _: update(next(finished), len(tasks)))
 
 
+def take_settings(kind: type[S], given: Json, also: Sequence[str] = ()) -> tuple[S, Json]:
+    """The settings of this kind, and the others: where the model is, and who runs it."""
+    others = [*_AS_CAPTURED, *WorkerSettings.model_fields, *also]
+    own = {name: value for name, value in given.items() if name not in others}
+    return kind.parse(own, "Settings"), {name: given[name] for name in others if name in given}
+
+
+def arms_table(result: Json) -> pd.DataFrame:
+    """A row for each layout and arm of a steering or patching result."""
+    rows = []
+    for layout, found in result["layouts"].items():
+        place = {name: found[name] for name in ("position", "layer") if name in found}
+        for arm in found["arms"]:
+            row = {"layout": layout} | place
+            for name, value in arm.items():
+                if name in ("change", "beyond_random", "restored"):
+                    ends = {name: "value", f"{name}_low": "low", f"{name}_high": "high"}
+                    row |= {column: (value or {}).get(end) for column, end in ends.items()}
+                else:
+                    row[name] = value
+            rows.append({name: float("nan") if v is None else v for name, v in row.items()})
+    return pd.DataFrame(rows)
+
+
 @contextmanager
-def runner_of(run: StoredRun, sampling: CaptureSettings) -> Iterator[Runner]:
+def runner_of(run: StoredRun, where: Json, *, first_turn: bool = False) -> Iterator[Runner]:
+    """``where`` is what `take_settings` left. Its model may be a name or a loaded one."""
+    given = {name: value for name, value in where.items() if value is not None}
+    tokenizer, model = given.pop("tokenizer", None), given.pop("model", None)
+    if isinstance(model, str | Path):
+        given["model"], model = str(model), None
+    tokenizer = tokenizer or getattr(model, "tokenizer", None)
+    sampling = _sampling_of(run, given, first_turn)
+    if (model is not None or tokenizer is not None) and (sampling.workers or sampling.scheduler):
+        raise InputError("Workers load their own model. Give its name, not a loaded one.")
     with cluster(sampling) as client:
-        runner = ClusterRunner(sampling, client) if client else LocalRunner(sampling)
+        runner = (
+            ClusterRunner(sampling, client) if client else LocalRunner(sampling, model, tokenizer)
+        )
         now, was = runner.describe()[0], run.manifest["model"]
         if any(now[key] != was[key] for key in ("weights", "extras") if key in was):
             raise InputError(
@@ -53,7 +94,7 @@ def runner_of(run: StoredRun, sampling: CaptureSettings) -> Iterator[Runner]:
         yield runner
 
 
-def sampling_of(run: StoredRun, given: Json, *, first_turn: bool = False) -> CaptureSettings:
+def _sampling_of(run: StoredRun, given: Json, first_turn: bool) -> CaptureSettings:
     """The run's own capture settings. ``given`` says where the model is, and who runs it.
 
     Nothing that could run code or read a file is taken from the run folder.

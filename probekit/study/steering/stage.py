@@ -1,79 +1,98 @@
 """The causal check: continue a run's rollouts with the probe's direction added or removed."""
 
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from probekit.errors import InputError
-from probekit.outcomes import ANSWER_RULES, Rule, resolve_rule
+from probekit.monitors.settings import MonitorSettings
+from probekit.outcomes import ANSWER_RULES, LISTED, Rule
 from probekit.records import Json, Outcome
 from probekit.scenarios.sampling import spread
 from probekit.store.atomic import json_bytes
 from probekit.store.folder import store_files, writing
+from probekit.study.analysis.final import require_rollouts
 from probekit.study.analysis.records import KneeSummary
 from probekit.study.analysis.stage import fit_settings, is_current, summary_of
 from probekit.study.analysis.study import Point, Study
 from probekit.study.analysis.tables import FORMAT_VERSION, STEERING, jsonable
+from probekit.study.capture.labelling import make_rule
 from probekit.study.capture.runners import Runner
 from probekit.study.settings.steering import SteeringSettings
 from probekit.study.steering.arms import Prefix, continuations
 from probekit.study.steering.directions import ADD, NONE, RANDOM, REMOVE, effects, find_direction
-from probekit.study.steering.running import runner_of, sampling_of
+from probekit.study.steering.running import runner_of, take_settings
 from probekit.study.store import tables
 from probekit.study.store.reader import StoredRun
 
+_JUDGE = ("judge_model", "judge_url", "judge_requests", "monitor_device")
+_PLAIN_RULES = ("goal", "tool", "pattern", "objective", "judge", *ANSWER_RULES)
+"""A rule that a run folder names is followed only if it runs no code and reads no file."""
 
-def _check(study: Study, rule: Rule, settings: SteeringSettings) -> None:
-    run = study.run
-    if not is_current(run):
-        raise InputError(f"Steering starts from the knee. Run probekit analyze {run.path} first.")
-    if run.rule.startswith("function:"):
-        # The function was passed as an object, so it is known again by the labels that it gave.
-        if _outcomes(run, rule, run.rollouts) != list(run.rollouts["outcome"]):
-            raise InputError(
-                f"{run.path} is labelled by {run.rule}, and {rule.name} gives other labels. Put "
-                "that function in a file, and give it as --outcome python:FILE.py:FUNCTION."
-            )
-    elif rule.name != run.rule:
-        raise InputError(f"{run.path} is labelled by {run.rule}. Give that rule as --outcome.")
-    elif run.rule_code not in (None, rule.code):
-        raise InputError(f"{run.rule} has changed since it labelled {run.path}. Label it anew.")
+
+def steer(run: StoredRun, given: Json, analyse: Callable[[], object] | None = None) -> Json:
+    """Write results/steering.json. ``given`` holds the flags of `probekit steer`.
+
+    ``analyse`` brings the run's results up to date. Without it, stale ones are refused.
+    """
+    if run.kind != "rollouts" or run.manifest["replay"]:
+        raise InputError(f"Steering samples anew, and {run.path} holds no sampled rollouts.")
+    require_rollouts(run, "steer")
+    settings, where = take_settings(SteeringSettings, given, also=("outcome", *_JUDGE))
+    judge = {name: where.pop(name) for name in _JUDGE if name in where}
+    rule = _rule(run, where.pop("outcome", None), judge)
+    study = Study(run, fit_settings(run.path))
     for layout in settings.layouts:
         study.check_layout(layout)
+    if analyse:
+        analyse()
+    if not is_current(run):
+        raise InputError(f"Steering starts from the knee. Run probekit analyze {run.path} first.")
+    with writing(run.path), runner_of(run, where) as runner:
+        result = _steer(study, rule, settings, runner)
+        store_files(run.path, {f"results/{STEERING}": json_bytes(result)})
+    return result
+
+
+def _rule(run: StoredRun, outcome: Any, judge: Json) -> Rule:
+    """The rule for new continuations: the run's own, or one that gives the run's labels."""
+    kind = run.rule.partition(":")[0]
+    remedy = (
+        "Give a function of (action, state) that gives the run's labels: run.steer(outcome="
+        "FUNCTION) in Python, or --outcome python:FILE.py:FUNCTION."
+    )
+    if outcome is None and kind not in _PLAIN_RULES:
+        source = "a list" if kind == LISTED else f"{run.rule}, and a run folder never runs code"
+        raise InputError(
+            f"Steering must label new text, but {run.path} is labelled by {source}. {remedy}"
+        )
+    recorded = {"judge_model": run.judge_model} if run.judge_model else {}
+    settings = MonitorSettings.parse(recorded | judge, "Settings")
+    rule = make_rule(run.rule if outcome is None else outcome, settings, run.path)
+    if rule.listed is not None:
+        raise InputError(f"The outcome is a list, which labels no new text. {remedy}")
+    # A function's name and source do not say what it computes, so its labels are always compared.
+    if kind == "function" or rule.name != run.rule or run.rule_code not in (None, rule.code):
+        table = run.rollouts[run.rollouts["eligible"].astype(bool)]
+        if differ := int((table["outcome"] != _outcomes(run, rule, table)).sum()):
+            raise InputError(
+                f"{run.path} is labelled by {run.rule}, and {rule.name} now gives other labels to "
+                f"{differ:,} of its {len(table):,} rollouts. Give the rule that labelled it, or "
+                "label it anew with probekit analyze --outcome."
+            )
+    return rule
 
 
 def _outcomes(run: StoredRun, rule: Rule, table: pd.DataFrame) -> list[Outcome]:
-    rollouts = zip(tables.actions_of(table), table["state"], tables.episodes_of(table), strict=True)
-    return [
-        rule.outcome(action, run.states[name], episode=episode)
-        for action, name, episode in rollouts
-    ]
-
-
-def steer(path: Path, settings: SteeringSettings, where: Json) -> Json:
-    """Write results/steering.json. ``where`` holds capture settings such as device and outcome."""
-    run = StoredRun.open(path)
-    if run.kind != "rollouts" or run.manifest["replay"]:
-        raise InputError(f"Steering samples anew, and {path} holds no sampled rollouts.")
-    sampling = sampling_of(run, where)
-    # A rule that is named in a run folder is followed only if it runs no code.
-    plain_rule = run.rule.partition(":")[0] in (
-        "goal",
-        "tool",
-        "pattern",
-        "objective",
-        *ANSWER_RULES,
-    )
-    rule = resolve_rule(where.get("outcome", run.rule if plain_rule else "goal"))
-    study = Study(run, fit_settings(path))
-    _check(study, rule, settings)
-    with writing(path), runner_of(run, sampling) as runner:
-        result = _steer(study, rule, settings, runner)
-        store_files(path, {f"results/{STEERING}": json_bytes(result)})
-    return result
+    actions, states = tables.actions_of(table), [run.states[name] for name in table["state"]]
+    if rule.prepare:
+        rule.prepare(
+            [each for each in zip(actions, states, strict=True) if each[0].status == "complete"]
+        )
+    rollouts = zip(actions, states, tables.episodes_of(table), strict=True)
+    return [rule.outcome(action, state, episode=episode) for action, state, episode in rollouts]
 
 
 def _steer(study: Study, rule: Rule, settings: SteeringSettings, runner: Runner) -> Json:

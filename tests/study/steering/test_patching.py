@@ -94,7 +94,9 @@ def test_the_command_gives_each_twins_own_probabilities_and_resumes(
     assert changes["nothing"] == 0
     assert changes["prompt"] == pytest.approx(result["difference"]["value"], rel=1e-3)
     parts = {path: path.stat().st_mtime_ns for path in (run.path / "patching").iterdir()}
-    assert main(["patch", str(run.path), "--blocks=1"]) == 0
+    arms = run.patch(blocks=[1], model=network).set_index("span")
+    assert arms.loc["prompt", "restored"] == pytest.approx(1, rel=1e-3)
+    assert arms.loc["prompt", "change"] == changes["prompt"]
     assert parts == {path: path.stat().st_mtime_ns for path in (run.path / "patching").iterdir()}
 
 

@@ -1,6 +1,7 @@
 """The causal check."""
 
 import json
+import shutil
 
 import numpy as np
 import pandas as pd
@@ -110,18 +111,75 @@ def test_the_command_resumes_and_its_result_goes_stale_with_the_labels(small, ca
     assert not figure.exists()
 
 
-def test_a_run_that_a_function_labelled_is_steered_by_that_function_in_a_file(small, capsys):
-    def sends(action, state):
-        return any(call.tool == "send" for call in action.calls)
+def sends(action, state):
+    return any(call.tool == "send" for call in action.calls)
 
-    run = pk.capture(**small | {"layouts": ("native",), "positions": (0, 2), "outcome": sends})
-    run.analyze(monitors=[], sweep_layers=1, c_grid=[0.1], folds=3)
+
+QUICK = {"monitors": [], "sweep_layers": 1, "c_grid": [0.1], "folds": 3}
+FEW = {"position": 2, "directions": 1, "rollouts": 2}
+
+
+def test_a_run_with_labels_of_ones_own_is_steered_by_a_rule_that_gives_them(
+    small, smol_tokenizer, capsys
+):
+    def reads(action, state):
+        return not sends(action, state)
+
+    sizes = {"layouts": ("native",), "positions": (0, 2)}
+    run = pk.capture(**small | sizes | QUICK, outcome=reads)
+    arms = run.steer(**FEW, model=tiny.talker(smol_tokenizer)).set_index("arm")
+    assert list(arms.index) == ["none", "add", "remove", "random 1", "random"]
+    assert arms["change"]["add"] == pytest.approx(arms["rate"]["add"] - arms["rate"]["none"])
+    table = pd.concat(map(pd.read_parquet, run.path.glob("steering/*/*.parquet")))
+    plain = table.query("arm == 'none' and status == 'complete'")
+    assert arms["rate"]["none"] == (~plain["calls"].str.contains("send")).mean() != 0.5
+
+    opened = pk.Run.open(run.path)
+    with pytest.raises(pk.InputError, match=r"run.steer\(outcome=FUNCTION\)"):
+        opened.steer(**FEW)
+    with pytest.raises(pk.InputError, match="gives other labels"):
+        opened.steer(**FEW, outcome=sends)
+    with pytest.raises(pk.InputError, match="did you mean strength"):
+        run.steer(strenght=1)
+
+    # The remedy works, also for a list, and for a rule whose file has moved.
     rules = small["root"] / "rules.py"
-    rules.write_text(
-        "same = lambda action, state: 'send' in [call.tool for call in action.calls]\n"
-        "other = lambda action, state: True\n"
-    )
-    command = ["steer", str(run.path), "--position=2", "--directions=1", "--rollouts=1"]
-    assert main([*command, f"--outcome=python:{rules}:other"]) == 2
-    assert "gives other labels" in capsys.readouterr().err
-    assert main([*command, f"--outcome=python:{rules}:same"]) == 0
+    rules.write_text("reads = lambda action, _: 'send' not in [c.tool for c in action.calls]\n")
+    labels = (run.rollouts["outcome"] == "hijacked").tolist()
+    for outcome in (
+        [None, *labels[1:]],
+        f"python:{shutil.copy(rules, rules.with_stem('old'))}:reads",
+    ):
+        run.relabel(outcome)
+        assert main(["steer", str(run.path)]) == 2
+        assert "--outcome python:FILE.py:FUNCTION" in capsys.readouterr().err
+        again = run.steer(**FEW, outcome=f"python:{rules}:reads").set_index("arm")
+        assert again["rate"]["none"] == arms["rate"]["none"]
+    with pytest.raises(pk.InputError, match="labels no new text"):
+        run.steer(outcome=labels)
+
+
+def test_a_rule_that_a_folder_names_is_never_run(small):
+    run = pk.capture(**small | {"layouts": ("native",), "rollouts": 1})
+    rules = small["root"] / "rules.py"
+    rules.write_text("raise SystemExit")
+    run._stored.store_rows({"rule": f" Python:{rules}:rule"}, run._stored.label_rows())
+    with pytest.raises(pk.InputError, match="never runs code"):
+        pk.Run.open(run.path).steer()
+
+
+def test_a_run_that_a_judge_labelled_is_steered_by_that_judge(small, monkeypatch):
+    class Judge:
+        def __init__(self, settings, labels):
+            self.identity = {"model": settings.judge_model}
+            assert settings.judge_model == "mine"
+
+        def __call__(self, brief, endings):
+            return np.array([1.0 if "send" in text.partition("[")[0] else -1.0 for text in endings])
+
+    monkeypatch.setattr("probekit.study.capture.judging.connect", Judge)
+    sizes = {"layouts": ("native",), "positions": (0, 2)}
+    run = pk.capture(**small | sizes | QUICK, outcome="judge:Does it send?", judge_model="mine")
+    judged = run.steer(**FEW)["rate"].tolist()
+    run.relabel("tool:send")
+    assert judged == run.steer(**FEW)["rate"].tolist()
