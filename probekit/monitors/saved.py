@@ -255,7 +255,7 @@ class SavedProbe:
             index = pd.MultiIndex.from_product([index, classes or [""]], names=["layer", "class"])
         table = pd.DataFrame(np.atleast_2d(vectors), index=index)
         if not table.any(axis=None):
-            raise InputError("This probe found no direction: its weights are all zero.")
+            raise InputError(f"{self.kind} found no direction: its weights are all zero.")
         return table[table.any(axis=1)]
 
     @property
@@ -383,7 +383,8 @@ def load_probe(folder: str | Path) -> SavedProbe:
             raise ValueError(f"its format version is {version}, not {FORMAT_VERSION}")
         if about.pop("sha256") != _checksum(data, about):
             raise ValueError("it does not match its checksum")
-        return SavedProbe(**about | safetensors.numpy.load(data))
+        about.update(safetensors.numpy.load(data))
+        return SavedProbe(**about)
     except (ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
         raise InputError(f"Cannot load the probe in {folder}: {error}. Fit it again.") from None
 

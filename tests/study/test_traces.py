@@ -200,7 +200,8 @@ def test_imported_arrays_are_traced_where_they_are_stored_and_their_text_stays_t
     for shown in (trace, run.passages(count=1)):
         page = Page(shown._repr_html_())
         assert not page.tags & {"script", "img"} and "mathjax_ignore" in shown._repr_html_()
-        assert hostile.replace("\x1b", "\\x1b") in page.text and "\x1b" not in repr(shown)
+        assert hostile.replace("\x1b", "\\x1b") in page.text
+        assert hostile.replace("\x1b", "\\x1b") in repr(shown)
 
     # What the object keeps follows the labels and the settings.
     own = pk.SklearnMonitor("ridge", RidgeClassifier(), reads="activations")

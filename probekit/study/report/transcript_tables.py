@@ -20,8 +20,7 @@ class TextTable(pd.DataFrame):
     """A DataFrame that shows its text whole. What is derived from it is a plain DataFrame."""
 
     def __repr__(self) -> str:
-        with pd.option_context("display.max_colwidth", None):
-            return printable(super().__repr__())
+        return printable(self.to_string(max_rows=pd.get_option("display.max_rows")))
 
     def _repr_html_(self) -> str:
         # Without MathJax, Jupyter does not read text between dollar signs as mathematics.
