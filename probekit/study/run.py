@@ -259,26 +259,45 @@ class Run(RunProbes):
         rows = Results(self._results()).rows(name).astype(object)
         return rows.mask(rows == "", float("nan")).infer_objects()
 
-    def figure(self, name: str) -> "Figure":
+    def figure(
+        self,
+        name: str,
+        *,
+        monitors: str | Sequence[str] | None = None,
+        layouts: str | Sequence[str] | None = None,
+        title: str | None = None,
+        ax: Any = None,
+    ) -> "Figure":
         """Draw one figure of the report, without writing it to a file.
 
         Args:
             name: The name of its file in the report, such as `"reasoning"` or `"layers"`.
+            monitors: The curves to draw, by the names in the result tables' `monitor` column.
+            layouts: The layouts to draw, in this order.
+            title: The figure's heading. With `ax`, it goes on the first panel.
+            ax: Your own matplotlib axes to draw onto, one for each panel. Given one for each
+                layout, `"reasoning"` draws the two sides without their lead.
 
         Returns:
-            A new matplotlib figure, to change or save. pyplot holds no reference to it.
+            The figure of `ax`, or else a new one, to which pyplot holds no reference.
 
         Raises:
-            InputError: The run has no such figure. The message lists those that it has.
+            InputError: The run has no such figure, monitor or layout, or `ax` holds another
+                number of axes. The message says what to choose from.
 
         Examples:
             >>> run.figure("reasoning").savefig("reasoning.pdf")
+            >>> figure = run.figure("reasoning", monitors=["probe_best", "keyword"], title="Ours")
+            >>> figure.get_suptitle()
+            'Ours'
         """
         from probekit.study.report.charts import chart
         from probekit.study.report.notebook import displayable
         from probekit.study.report.results import Results
 
-        return displayable(chart(Results(self._results()), name).figure)
+        results = Results(self._results())
+        figure = chart(results, name, monitors=monitors, layouts=layouts, title=title, ax=ax).figure
+        return displayable(figure) if ax is None else figure
 
     def power(
         self,
