@@ -18,6 +18,7 @@ def test_the_truth_probe_notebook_runs_from_start_to_figure(tmp_path, talker_fol
         cell.outputs[-1].get("data") if cell.outputs else None
         for cell in run_notebook("truth-probe", tmp_path, tiny)
     )
-    assert "authors" in tested["text/plain"] and "capitals" not in tested["text/plain"]
+    rows = [line.split() for line in tested["text/plain"].splitlines()[1:]]
+    assert {row[1]: row[3] == "NaN" for row in rows} == {"capitals": True, "authors": False}
     assert scored["text/plain"].startswith("array([") and "image/png" in drawn
     assert pk.load_probe(tmp_path / "truth-probe").training["datasets"] == ["capitals"]
