@@ -8,6 +8,8 @@ hooks:
   - docs/_hooks/notebook.py
   - docs/_hooks/figures.py
   - docs/_hooks/offline.py
+  - docs/_hooks/search.py
+  - docs/_hooks/tables.py
 exclude_docs: _hooks/
 
 theme:
@@ -34,13 +36,16 @@ markdown_extensions:
       toc_depth: 3
 
 plugins:
-  - search
+  - search:
+      # A single dash joins, so that max-states is one word.
+      separator: '(?:[\s,;:!?=()\[\]{}"`/|]|--|\.(?!\d)|&[lg]t;)+'
   - mkdocstrings:
       handlers:
         python:
           paths: [.]
           options:
             docstring_style: google
+            docstring_section_style: list
             allow_inspection: false
             show_root_heading: true
             show_source: false
