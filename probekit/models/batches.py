@@ -4,16 +4,17 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Generic
 
-from probekit.models.driver import Program, T, drive
+from probekit.models.driver import Program, T, drive, steps
 from probekit.models.loading import Model
 from probekit.models.network import Hidden
 from probekit.models.paths import open_session
 from probekit.models.sampler import Sampler
-from probekit.models.session import Window
+from probekit.models.session import Logits, Session, Window
 from probekit.models.shared import CachedPrefix, SharedSession
 
 PROMPT_ROWS = 8
 """A prompt's cache takes memory too, so it counts as at least this many rollouts."""
+_FEWEST_HALVED = 256  # rollouts; with fewer, reading the weights twice costs more than it hides
 
 
 @dataclass(frozen=True)
@@ -50,25 +51,47 @@ def run_jobs(
     pooled: dict[int, Hidden] = {}
     results: list[T] = []
     for batch in _batches(jobs, batch_rows * queued_batches):
-        numbers, members = zip(*batch, strict=True)
-        capacity = max(job.capacity for job in members)
-        session = open_session(model.network, model.path.name, capacity, logits=sampler is not None)
-        programs = [(i, program) for i, job in enumerate(members) for program in job.programs]
-        if isinstance(session, SharedSession):
-            session.cached_prefixes = {i: job.cached for i, job in enumerate(members) if job.cached}
-        with model.network.running(session.attention):
-            prompts = [job.prompt for job in members]
-            hidden, logits = session.prefill(prompts, [job.windows for job in members], pooling)
-            for i, job in enumerate(members):
-                if job.on_read:
-                    job.on_read(hidden[i])
-                if job.on_cached and isinstance(session, SharedSession):
-                    job.on_cached(session.cached_prefix(i, job.prompt))
-            results += drive(
-                session, programs, logits, sampler or Sampler(), on_end, batch_rows, prompts
-            )
-        pooled = dict(zip(numbers, hidden, strict=True)) | pooled
+        halves = _halves(batch, batch_rows) if model.path.graphs else [batch]
+        capacity = max(job.capacity for _, job in batch)
+        logits = sampler is not None
+        sessions = [
+            open_session(model.network, model.path, capacity, logits=logits) for _ in halves
+        ]
+        with model.network.running(sessions[0].attention):
+            started = []
+            for session, half in zip(sessions, halves, strict=True):
+                numbers, members = zip(*half, strict=True)
+                hidden, prompt_logits = _read_prompts(session, members, pooling)
+                pooled = dict(zip(numbers, hidden, strict=True)) | pooled
+                programs = [(i, each) for i, job in enumerate(members) for each in job.programs]
+                prompts, rows = [job.prompt for job in members], batch_rows // len(halves)
+                draw = sampler or Sampler()
+                started.append(steps(session, programs, prompt_logits, draw, on_end, rows, prompts))
+            results += drive(started)
     return [pooled[number] for number in range(len(jobs))], results
+
+
+def _read_prompts(
+    session: Session, jobs: Sequence[Job[T]], pooling: str
+) -> tuple[list[Hidden], Logits | None]:
+    if isinstance(session, SharedSession):
+        session.cached_prefixes = {i: job.cached for i, job in enumerate(jobs) if job.cached}
+    prompts, windows = [job.prompt for job in jobs], [job.windows for job in jobs]
+    hidden, logits = session.prefill(prompts, windows, pooling)
+    for i, job in enumerate(jobs):
+        if job.on_read:
+            job.on_read(hidden[i])
+        if job.on_cached and isinstance(session, SharedSession):
+            job.on_cached(session.cached_prefix(i, job.prompt))
+    return hidden, logits
+
+
+def _halves(batch: list[tuple[int, Job[T]]], rows: int) -> list[list[tuple[int, Job[T]]]]:
+    """A large batch takes turns in two halves, so that the host and the GPU work at once."""
+    rollouts = sum(len(job.programs) for _, job in batch)
+    if len(batch) < 2 or min(rows, rollouts) < _FEWEST_HALVED:
+        return [batch]
+    return [batch[: len(batch) // 2], batch[len(batch) // 2 :]]
 
 
 def _batches(jobs: Sequence[Job[T]], rows: int) -> Iterator[list[tuple[int, Job[T]]]]:

@@ -41,7 +41,7 @@ class Query:
     @property
     def logits(self) -> list[int]:
         drawn = [] if self.draw is None else [len(self.tokens) - 1]
-        return sorted({*drawn, *(index for index, _ in self.read)})
+        return sorted({*drawn, *(index for index, _ in self.read)}) if self.read else drawn
 
 
 @dataclass
@@ -79,7 +79,22 @@ def in_context(program: Program[T], prompt: Sequence[int], context: Sequence[int
         return result
 
 
-def drive(
+def drive(batches: Sequence[Generator[None, None, list[T]]]) -> list[T]:
+    """Run the `steps` of some batches in turn, and return all their results in order.
+
+    While the host works on one batch, the device works on another.
+    """
+    results: dict[int, list[T]] = {}
+    while len(results) < len(batches):
+        for number, batch in enumerate(batches):
+            try:
+                next(batch)
+            except StopIteration as end:
+                results.setdefault(number, end.value)
+    return [result for number in range(len(batches)) for result in results[number]]
+
+
+def steps(
     session: Session,
     programs: Sequence[tuple[int, Program[T]]],
     prompt_logits: Logits | None,
@@ -87,11 +102,11 @@ def drive(
     on_end: Callable[[], None],
     rows: int | None = None,
     prompts: Sequence[Sequence[int]] = (),
-) -> list[T]:
+) -> Generator[None, None, list[T]]:
     """Run (prompt number, program) pairs to their ends, at most ``rows`` at once.
 
     When one ends, the next in order takes its place, so the batches depend on the data alone.
-    A repetition penalty needs the session's ``prompts``.
+    It yields whenever it would wait for the device. A repetition penalty needs the ``prompts``.
     """
     results: dict[int, T] = {}
     waiting = iter(range(len(programs)))
@@ -121,9 +136,8 @@ def drive(
         if logits is not None:
             logits = logits[upload([programs[name][0] for name in opening], logits.device)]
         later = {name: query for name, query in queries.items() if query.tokens}
-        return later | advance(
-            _answer(opening, HiddenCopy(torch.empty(0)), logits, sampler, context)
-        )
+        collect = _answer(opening, HiddenCopy(torch.empty(0)), logits, sampler, context)
+        return later | advance(collect())
 
     queries: dict[int, Query] = {}
     while len(results) < len(programs):
@@ -134,7 +148,9 @@ def drive(
             for name, query in queries.items()
         }
         if requests:
-            queries = advance(_answer(queries, *session.step(requests), sampler, context))
+            collect = _answer(queries, *session.step(requests), sampler, context)
+            yield
+            queries = advance(collect())
     return [results[name] for name in range(len(programs))]
 
 
@@ -144,8 +160,8 @@ def _answer(
     logits: Logits | None,
     sampler: Sampler,
     context: Callable[[int, Query], list[int]],
-) -> dict[int, Answer]:
-    """All the work is queued on the device before the host waits for any of it."""
+) -> Callable[[], dict[int, Answer]]:
+    """Queue all the work on the device, and return the function that waits for the answers."""
     draws, reads = [], []
     offset = 0
     for name, query in queries.items():
@@ -168,16 +184,22 @@ def _answer(
         indices = *np.unique(chosen, return_inverse=True), np.array(wanted)
         distinct, back, columns = Indices(*indices).on(logits.device)
         values = Download(logits[distinct].float().log_softmax(-1)[back, columns])
-    kept = np.split(hidden.numpy(), np.cumsum([len(query.keep) for query in queries.values()]))
-    answers = {name: Answer(own) for name, own in zip(queries, kept, strict=False)}
-    if tokens is not None:
-        if (tokens.numpy() == NO_TOKEN).any():
-            raise InputError(non_finite("logits"))
-        for (name, _, _), token in zip(draws, tokens.numpy().tolist(), strict=True):
-            answers[name].token = token
-    if values is not None:
-        if np.isnan(values.numpy()).any():
-            raise InputError(non_finite("logits"))
-        for (name, _, _), value in zip(reads, values.numpy().tolist(), strict=True):
-            answers[name].log_probabilities.append(value)
-    return answers
+
+    def collect() -> dict[int, Answer]:
+        kept, start, answers = hidden.numpy(), 0, {}
+        for name, query in queries.items():
+            answers[name] = Answer(kept[start : start + len(query.keep)])
+            start += len(query.keep)
+        if tokens is not None:
+            if (tokens.numpy() == NO_TOKEN).any():
+                raise InputError(non_finite("logits"))
+            for (name, _, _), token in zip(draws, tokens.numpy().tolist(), strict=True):
+                answers[name].token = token
+        if values is not None:
+            if np.isnan(values.numpy()).any():
+                raise InputError(non_finite("logits"))
+            for (name, _, _), value in zip(reads, values.numpy().tolist(), strict=True):
+                answers[name].log_probabilities.append(value)
+        return answers
+
+    return collect

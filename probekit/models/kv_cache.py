@@ -19,7 +19,7 @@ class PromptCache:
     """A slot for each prompt, on each layer's own device."""
 
     def __init__(self, slots: int, capacity: int, dtype: torch.dtype) -> None:
-        self._slots, self._capacity, self.dtype = slots, capacity, dtype
+        self.slots, self._capacity, self.dtype = slots, capacity, dtype
         self._layers: dict[int, tuple[Cached, Cached]] = {}
 
     @property
@@ -32,7 +32,7 @@ class PromptCache:
         if layer not in self._layers:
             keys, values = (
                 new.new_zeros(
-                    self._slots, new.shape[1], self._capacity, new.shape[2], dtype=self.dtype
+                    self.slots, new.shape[1], self._capacity, new.shape[2], dtype=self.dtype
                 )
                 for new in (key, value)
             )
@@ -75,7 +75,9 @@ class PagedCache:
         """Start with room for ``rows`` of ``capacity`` tokens. On a CPU, untouched room is free."""
         self.size = _CPU_PAGE if device.type == "cpu" else _GPU_PAGE
         """Tokens in a page. A rollout is read with less than one page of padding."""
-        self._room, self.dtype, self.device = rows * -(-capacity // self.size), dtype, device
+        self.room = rows * -(-capacity // self.size)
+        """The pages that rollouts may take. One more follows them, for a static step's padding."""
+        self.dtype, self.device = dtype, device
         self._layers: dict[int, tuple[Cached, Cached]] = {}
         self.tables: dict[int, list[int]] = {}
         """Each rollout's pages, in order."""
@@ -96,20 +98,27 @@ class PagedCache:
                     self.used += 1
         if free:
             self._close_gaps(free)
+        if self.used > self.room:
+            self.room = self.used + self.used // 2
+            for layer, (keys, values) in self._layers.items():
+                self._layers[layer] = self._grown(keys), self._grown(values)
+
+    def whole(self, layer: int, key: Packed, value: Packed) -> tuple[Cached, Cached]:
+        """All of a layer's pages. They stay in place until `room` changes."""
+        if layer not in self._layers:
+            keys, values = (
+                new.new_empty(
+                    self.room + 1, new.shape[1], self.size, new.shape[2], dtype=self.dtype
+                )
+                for new in (key, value)
+            )
+            self._layers[layer] = keys, values
+        return self._layers[layer]
 
     def layer(self, layer: int, key: Packed, value: Packed) -> tuple[Cached, Cached]:
         """A layer's pages in use. Each is cleared once, since masked entries must be finite."""
         cleared = self._cleared.get(layer, 0)
-        if layer not in self._layers or self.used > len(self._layers[layer][0]):
-            room = self._room if self.used <= self._room else self.used + self.used // 2
-            keys, values = (
-                new.new_empty(room, new.shape[1], self.size, new.shape[2], dtype=self.dtype)
-                for new in (key, value)
-            )
-            for grown, stored in zip((keys, values), self._layers.get(layer, ()), strict=False):
-                grown[:cleared] = stored[:cleared]
-            self._layers[layer] = keys, values
-        keys, values = self._layers[layer]
+        keys, values = self.whole(layer, key, value)
         if self.used > cleared:
             keys[cleared : self.used].zero_()
             values[cleared : self.used].zero_()
@@ -118,6 +127,11 @@ class PagedCache:
 
     def keys(self, layer: int, rollout: int) -> Float[Tensor, "head token width"]:
         return self._layers[layer][0][self.tables[rollout]].transpose(0, 1).flatten(1, 2)
+
+    def _grown(self, stored: Cached) -> Cached:
+        grown = stored.new_empty(self.room + 1, *stored.shape[1:])
+        grown[: len(stored)] = stored
+        return grown
 
     def _close_gaps(self, free: list[int]) -> None:
         """Move the last pages into the free ones."""

@@ -27,7 +27,7 @@ class HiddenCopy(Download):
 
     def numpy(self) -> Hidden:
         hidden = super().numpy()
-        if not np.isfinite(hidden).all():
+        if not torch.from_numpy(hidden).sum().isfinite():
             raise InputError(non_finite("hidden states"))
         return hidden
 
@@ -48,7 +48,7 @@ class Network:
 
     def __init__(self, backend: Backend, site: str, layers: list[int]) -> None:
         backend.watch(site, layers)
-        self._backend = backend
+        self.backend = backend
         self.model = backend.network
         self.config = text_config(self.model)
         self.layers = layers
@@ -95,26 +95,36 @@ class Network:
         ``keep`` indexes the flattened batch; ``logits`` indexes the sequence. With None for
         ``logits``, the pass ends at the last watched layer.
         """
-        index = Indices(np.array(keep, dtype=np.int64))
+        columns: Any = None if logits is None else np.array(logits, dtype=np.int64)
+        # In a spread model a tensor would move to the first GPU, and then index the last.
+        if logits is not None and not self._spread:
+            columns = self.tensor(columns)
+        hidden, scores, cache = self.compute(inputs, Indices(np.array(keep, np.int64)), columns)
+        self.on_pass(inputs["input_ids"].numel())
+        return Pass(HiddenCopy(hidden.float()), scores, cache)
+
+    def compute(
+        self, inputs: dict[str, Any], keep: Indices | None, logits: Any
+    ) -> tuple[Tensor, Tensor | None, Any]:
+        """The device's part of `forward`: hidden states, logits and cache. None keeps all."""
         kept: dict[int, Tensor] = {}
 
         def watcher(slot: int, output: Tensor) -> None:
             if output.shape[-1] != self.shape[1]:
                 raise InputError("This model's embedding and blocks differ in width.")
             rows = output.reshape(-1, self.shape[1])
-            kept[slot] = rows.index_select(0, *index.on(rows.device)).to(self.device)
+            # Either makes a copy, which a model that goes on in place cannot change.
+            rows = rows.index_select(0, *keep.on(rows.device)) if keep else rows.clone()
+            kept[slot] = rows.to(self.device)
 
         if logits is not None and self._selects_logits:
-            columns: Any = np.array(logits, dtype=np.int64)
-            # In a spread model a tensor would move to the first GPU, and then index the last.
-            inputs = inputs | {"logits_to_keep": columns if self._spread else self.tensor(columns)}
-        output = self._backend.forward(inputs, watcher, stop_early=logits is None)
-        self.on_pass(inputs["input_ids"].numel())
-        hidden = HiddenCopy(torch.stack([kept[slot] for slot in range(self.shape[0])], 1).float())
+            inputs = inputs | {"logits_to_keep": logits}
+        output = self.backend.forward(inputs, watcher, stop_early=logits is None)
+        hidden = torch.stack([kept[slot] for slot in range(self.shape[0])], 1)
         if logits is None:
-            return Pass(hidden, None, None)
-        scores = output.logits if self._selects_logits else output.logits[:, list(logits)]
-        return Pass(hidden, scores, getattr(output, self.cache_name, None))
+            return hidden, None, None
+        scores = output.logits if self._selects_logits else output.logits[:, logits]
+        return hidden, scores, getattr(output, self.cache_name, None)
 
 
 def non_finite(what: str) -> str:

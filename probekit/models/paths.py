@@ -1,13 +1,15 @@
 """Choose the fastest path that reproduces a plain forward pass on this very model."""
 
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
 from probekit.errors import InputError
 from probekit.models.architecture import shared_windows
+from probekit.models.backends.hf import HooksBackend
+from probekit.models.graphs import Graphs, has_hooks
 from probekit.models.hardware import is_out_of_memory
 from probekit.models.network import Network
 from probekit.models.plain import PlainSession
@@ -31,21 +33,27 @@ _STEPS = (
 class Path:
     name: PathName
     reason: str = ""
-    """Why the fast path cannot run."""
+    """Why the fast path cannot run, or why it runs on a GPU without graphs."""
     token_bytes: int = 0
     """The size of one token in the shared cache, as the trial found it."""
     rollout_bytes: int = 0
     """The size of a rollout's recurrent states, likewise."""
     causal: bool = True
     """Whether a token's hidden state is independent of the tokens after it."""
+    graphs: bool = False
+    """Whether steps can be replayed from CUDA graphs."""
+
+
+_PLAIN, _UNCACHED = Path("plain"), Path("uncached")
 
 
 def open_session(
-    network: Network, path: PathName, capacity: int, *, logits: bool = True
+    network: Network, path: Path, capacity: int, *, logits: bool = True
 ) -> SharedSession | PlainSession:
-    if path == "shared":
-        return SharedSession(network, capacity, logits=logits)
-    return PlainSession(network, cached=path == "plain")
+    if path.name != "shared":
+        return PlainSession(network, cached=path.name == "plain")
+    graphs = Graphs(network) if path.graphs and not has_hooks(network.model) else None
+    return SharedSession(network, capacity, logits=logits, graphs=graphs)
 
 
 def choose_path(network: Network) -> Path:
@@ -54,22 +62,42 @@ def choose_path(network: Network) -> Path:
 
 
 def _fastest_path(network: Network) -> Path:
-    expected = _trial(network, open_session(network, "uncached", 0))
+    expected = _trial(network, open_session(network, _UNCACHED, 0))
     if _reads_ahead(network):
         return Path("uncached", "it attends to later tokens", causal=False)
     windows = shared_windows(network.model)
     shared = SharedSession(network, 4, logits=True)
     reason = windows if isinstance(windows, str) else _fault(network, shared, expected)
-    if not reason:
-        return Path("shared", token_bytes=shared.token_bytes, rollout_bytes=shared.rollout_bytes)
-    uncached = _fault(network, open_session(network, "plain", 0), expected)
-    return Path("uncached" if uncached else "plain", reason)
+    if reason:
+        uncached = _fault(network, open_session(network, _PLAIN, 0), expected)
+        return Path("uncached" if uncached else "plain", reason)
+    path = Path("shared", token_bytes=shared.token_bytes, rollout_bytes=shared.rollout_bytes)
+    if network.device.type != "cuda":
+        return path
+    reason = _graph_fault(network, expected)
+    return replace(path, reason=reason, graphs=not reason)
+
+
+def _graph_fault(network: Network, expected: list[np.ndarray]) -> str:
+    """The trial's steps have one size, so the first runs plainly and the others from a graph."""
+    if not isinstance(network.backend, HooksBackend) or has_hooks(network.model):
+        return "a graph would not call its hooks"
+    if any(weight.device != network.device for weight in network.model.parameters()):
+        return "it lies on several devices"
+    session = SharedSession(network, 4, logits=True, graphs=Graphs(network, strict=True))
+    try:
+        agrees = _agree(network, _trial(network, session), expected)
+    except Exception as error:  # the model waits for the device, or Triton cannot compile here
+        if is_out_of_memory(error):
+            raise
+        return f"its step cannot be recorded ({type(error).__name__}: {error!s:.100})"
+    return "" if agrees else "a graph gives other values than a plain pass"
 
 
 def _reads_ahead(network: Network) -> bool:
     """Whether the first token's hidden state changes with what follows it."""
     prompts = ([11, 12, 13, 14, 15, 16, 17], [11, 31, 32, 33, 34, 35, 36])
-    session = open_session(network, "uncached", 0)
+    session = open_session(network, _UNCACHED, 0)
     with network.running(session.attention):
         (first, second), _ = session.prefill(prompts, [[(0, 0)], [(0, 0)]], "last")
     # Experts round a token differently beside other tokens, so a causal model may differ a little.
@@ -93,11 +121,16 @@ def _fault(
         windows = [rules.window for _, rules in sorted(session.seen.items())]
         if windows != shared_windows(network.model):
             return "its attention layers do not take the windows that its configuration gives"
+    agrees = _agree(network, found, expected)
+    return "" if agrees else "a shared cache gives other values than a plain pass"
+
+
+def _agree(network: Network, found: list[np.ndarray], expected: list[np.ndarray]) -> bool:
     tolerance = 1e-4 if network.exact else 0.1
-    for ours, theirs in zip(found, expected, strict=True):
-        if not np.linalg.norm(ours - theirs) <= tolerance * np.linalg.norm(theirs):
-            return "a shared cache gives other values than a plain pass"
-    return ""
+    return all(
+        np.linalg.norm(ours - theirs) <= tolerance * np.linalg.norm(theirs)
+        for ours, theirs in zip(found, expected, strict=True)
+    )
 
 
 def _trial(network: Network, session: SharedSession | PlainSession) -> list[np.ndarray]:
@@ -113,6 +146,6 @@ def _trial(network: Network, session: SharedSession | PlainSession) -> list[np.n
                 for name, (prompt, tokens) in step.items()
             }
             hidden, logits = session.step(requests)
-            results.append((hidden.numpy(), logits))
+            results.append((hidden.numpy(), None if logits is None else logits.clone()))
     scores = [logits.float().cpu().numpy() for _, logits in results if logits is not None]
     return [*(hidden for hidden, _ in results), *scores]

@@ -10,6 +10,7 @@ import torch
 from probekit.models import attention
 from probekit.models.architecture import recurrent_mixers
 from probekit.models.attention import Piece, Plan, PromptPlan, Step, StepPlan
+from probekit.models.graphs import Graphs
 from probekit.models.kv_cache import Packed, PagedCache, PromptCache
 from probekit.models.network import Hidden, HiddenCopy, Network, Pass
 from probekit.models.partial_attention import Rules
@@ -30,12 +31,16 @@ class CachedPrefix:
 class SharedSession:
     """See `Session`. ``capacity`` is the room to start with for a rollout's tokens.
 
-    Without ``logits``, no layer past the last watched one is computed.
+    Without ``logits``, no layer past the last watched one is computed. With ``graphs``, steps are
+    static, and replayed from CUDA graphs.
     """
 
     attention = attention.NAME
 
-    def __init__(self, network: Network, capacity: int, *, logits: bool) -> None:
+    def __init__(
+        self, network: Network, capacity: int, *, logits: bool, graphs: Graphs | None = None
+    ) -> None:
+        self._graphs = graphs
         self._network, self._capacity, self._logits = network, capacity, logits
         self._dtype = network.cache_dtype
         self._pages: PagedCache | None = None
@@ -122,13 +127,15 @@ class SharedSession:
                 len(requests), self._capacity, self._dtype, self._network.device
             )
         self._pages.resize({name: len(request.tokens) for name, request in requests.items()})
-        result = self._forward(
-            StepPlan(self._prompts, self._pages, step, self._common),
-            [requests[name].tokens[at] for name, at in fed],
-            step.before + step.at,
-            [index[name, at] for name, request in requests.items() for at in request.keep],
-            [index[name, at] for name, request in requests.items() for at in request.logits],
-        )
+        tokens = [requests[name].tokens[at] for name, at in fed]
+        keep = [index[name, at] for name, request in requests.items() for at in request.keep]
+        ends = [index[name, at] for name, request in requests.items() for at in request.logits]
+        if self._graphs:
+            logits = ends if self._logits else None
+            result = self._graphs.forward(self._prompts, self._pages, step, tokens, keep, logits)
+        else:
+            plan = StepPlan(self._prompts, self._pages, step, self._common)
+            result = self._forward(plan, tokens, step.before + step.at, keep, ends)
         self._cached = {}
         for name, request in requests.items():
             # A request that only repeats cached tokens leaves the later ones valid.

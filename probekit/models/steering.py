@@ -12,7 +12,7 @@ from probekit.errors import InputError
 from probekit.models.architecture import site_paths
 from probekit.models.attention import Plan, StepPlan
 from probekit.models.backends.base import first_tensor
-from probekit.models.driver import Program, T, drive
+from probekit.models.driver import Program, T, drive, steps
 from probekit.models.loading import Model
 from probekit.models.network import Network, Pass
 from probekit.models.sampler import Sampler
@@ -44,7 +44,7 @@ def run_pushed(
     module = network.model.get_submodule(path)
     with network.running(session.attention), module.register_forward_hook(session.push):
         _, logits = session.prefill(prompts, [()] * len(prompts), "last")
-        return drive(session, programs, logits, sampler, lambda: None, prompts=prompts)
+        return drive([steps(session, programs, logits, sampler, lambda: None, prompts=prompts)])
 
 
 class _PushedSession(SharedSession):

@@ -9,6 +9,7 @@ from probekit.models.network import Hidden
 from probekit.prompts.readouts import ends_sentence
 
 _LOOKBACK = 16  # tokens that are enough to tell whether a sentence has ended
+_COMBINE = {"mean": np.add, "max": np.maximum}
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ class Trace:
         self._asked: list[int] = []
         self._ends: list[int] = []
         self._running: dict[str, np.ndarray] = {}
+        wanted = {readouts.pooling, *self._pools}
+        self._combined = {name: each for name, each in _COMBINE.items() if name in wanted}
 
     def wanted(self, pieces: Sequence[str]) -> list[int]:
         """Indices of the new reasoning tokens whose hidden states must be passed to `record`."""
@@ -57,15 +60,14 @@ class Trace:
 
     def record(self, hidden: Hidden) -> None:
         for count, values in zip(self._asked, hidden, strict=True):
-            for pooling in {self._readouts.pooling, *self._pools}:
-                self._running[pooling] = self._pool(pooling, count, values)
-            pooled = self._running[self._readouts.pooling]
+            self._absorb(values)
             if count in self._slots:
-                self._at_positions[self._slots[count]] = pooled
+                self._at_positions[self._slots[count]] = self._pooled(self._readouts.pooling, count)
                 for pooling, rows in self._pools.items():
-                    rows[self._slots[count]] = self._running[pooling]
+                    rows[self._slots[count]] = self._pooled(pooling, count)
             if count in self._ends:
-                self._at_sentences[self._ends.index(count)] = pooled
+                slot = self._ends.index(count)
+                self._at_sentences[slot] = self._pooled(self._readouts.pooling, count)
 
     def close(self, length: int) -> tuple[int, ...]:
         """Forget tokens that turned out to follow the reasoning; return the sentence ends."""
@@ -73,12 +75,17 @@ class Trace:
         for rows in (self._at_positions, *self._pools.values()):
             rows[[slot for count, slot in self._slots.items() if count > length]] = np.nan
         self._at_sentences[len(ends) :] = np.nan
+        self._running.clear()
         return ends
 
-    def _pool(self, pooling: str, count: int, values: np.ndarray) -> np.ndarray:
-        if pooling == "last" or pooling not in self._running:
-            return values
-        before = self._running[pooling]
-        if pooling == "max":
-            return np.asarray(np.maximum(before, values))
-        return np.asarray(before + (values - before) / count)
+    def _absorb(self, values: np.ndarray) -> None:
+        """Take one more token into the running sum and maximum, in place."""
+        self._running["last"] = values
+        for pooling, combine in self._combined.items():
+            if pooling in self._running:
+                combine(self._running[pooling], values, out=self._running[pooling])
+            else:
+                self._running[pooling] = values.copy()
+
+    def _pooled(self, pooling: str, count: int) -> np.ndarray:
+        return self._running[pooling] / count if pooling == "mean" else self._running[pooling]

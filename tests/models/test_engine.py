@@ -1,5 +1,6 @@
 """A full batch, the paged cache, int8, and what a step asks of a GPU."""
 
+from argparse import Namespace
 from collections import Counter
 
 import numpy as np
@@ -11,7 +12,7 @@ import probekit as pk
 from probekit.models import attention, hardware
 from probekit.models.backends.hf import HooksBackend
 from probekit.models.batches import Job, run_jobs
-from probekit.models.driver import Query, drive
+from probekit.models.driver import Query, drive, steps
 from probekit.models.loading import load_model
 from probekit.models.network import Network
 from probekit.models.quantization import Int8Linear, _InputQuantizer
@@ -117,7 +118,7 @@ def transfers_in_a_step(layers):
         _, logits = session.prefill([[9] * 20, [8] * 30], [[], []], "last")
         mode.counts.clear()
         programs = [(n % 2, rollout(tokens)) for n, tokens in enumerate([1, 1, 3, 70])]
-        drive(session, programs, logits, sampler, lambda: None)
+        drive([steps(session, programs, logits, sampler, lambda: None)])
     return mode.counts
 
 
@@ -197,7 +198,9 @@ def test_latent_attention_s_cache_is_measured_at_its_real_widths():
 def test_the_gpu_check_runs_on_a_cpu(capsys):
     from experiments import gpu
 
-    model = gpu.random_model("small", "cpu", "float32")
+    runner = gpu.loaded(gpu.random_model("small", "cpu", "float32"), rollouts=2, new_tokens=16)
     with torch.no_grad():
-        assert gpu.agrees(model, "float32")
+        assert gpu.agrees(runner.worker.model, "float32")
     assert "shared path" in capsys.readouterr().out
+    options = Namespace(shards=2, rollouts=2, prompt_tokens=50)
+    assert gpu.probekit_capture(runner, 4, options) == 8

@@ -331,7 +331,7 @@ def _watching_swept_layers(model: Model, settings: CaptureSettings) -> Model:
     layers = AnalysisSettings(**{"sweep_layers": _DEFAULT_LAYERS} | asked).swept(
         model.network.layers
     )
-    network = Network(model.network._backend, settings.site, layers)
+    network = Network(model.network.backend, settings.site, layers)
     return replace(model, network=network, info=model.info | {"layers": layers})
 
 
