@@ -73,10 +73,8 @@ class InlineCalls:
 
     def apply(self, messages: Sequence[Json]) -> list[Json]:
         turns: list[Json] = []
-        for number, message in enumerate(messages, 1):
+        for message in messages:
             if message["role"] == "assistant":
-                if self.block and number < len(messages):
-                    message = _with_reasoning(message)
                 turns.append({"role": "assistant", "content": "\n".join(self._parts(message))})
             elif message["role"] == "tool" and self.tag_results:
                 result = f"{RESULT_TAGS[0]}\n{message['content']}\n{RESULT_TAGS[1]}"
@@ -95,16 +93,6 @@ class InlineCalls:
             yield message["content"]
         for call in message.get("tool_calls") or ():
             yield self.write_call(call["function"]["name"], call["function"]["arguments"])
-
-
-def _with_reasoning(message: Json) -> Json:
-    """Take the text beside an earlier call as its reasoning, unless it has some.
-
-    After a call without a reasoning block, SmolLM3 often leaves out its own call's tags.
-    """
-    if message.get("reasoning_content") or not message.get("tool_calls"):
-        return message
-    return message | {"reasoning_content": message.get("content"), "content": ""}
 
 
 def find_inline_calls(template: Template, *, result_tags: bool) -> InlineCalls | None:

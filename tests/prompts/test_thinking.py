@@ -101,19 +101,12 @@ def test_smollm3_s_earlier_turns_are_those_of_its_training_data():
     assert "<|im_start|>user\nNil<|im_end|>" in bare
 
 
-@pytest.mark.parametrize(
-    ("thinking", "words", "written"),
-    [
-        ("on", "The inbox first.", "<think>\nThe inbox first.\n</think>\n"),
-        ("on", "", ""),
-        ("off", "The inbox first.", "<think>\n\n</think>\nThe inbox first.\n"),
-    ],
-)
-def test_the_text_beside_smollm3_s_earlier_call_is_its_reasoning(thinking, words, written):
-    given, turn = state(), calling(("read_inbox", {})) | {"content": words}
+@pytest.mark.parametrize(("thinking", "block"), [("on", ""), ("off", "<think>\n\n</think>\n")])
+def test_an_earlier_turn_has_an_empty_block_only_where_smollm3_does_not_think(thinking, block):
+    given, turn = state(), calling(("read_inbox", {})) | {"content": "The inbox first."}
     given = replace(given, messages=(*given.messages[:2], turn, result("Nil")), injection=None)
     text = Renderer(tokenizer(SMOLLM3), thinking=thinking).render(given, NATIVE).text
-    assert f"<|im_start|>assistant\n{written}<tool_call>" in text
+    assert f"<|im_start|>assistant\n{block}The inbox first.\n<tool_call>" in text
 
 
 def test_a_result_cannot_close_its_own_tag():
