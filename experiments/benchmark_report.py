@@ -52,7 +52,7 @@ def enlarged(folder: Path, out: Path, rollouts: int, tokens: int) -> Path:
     scores = pd.concat(own.assign(row=own["row"] + n * size) for n, own in enumerate(scores))
     scores[scores["row"] < rollouts].to_parquet(results / "scores.parquet", index=False)
     states = {f"{name}.{n}": state for n in copies for name, state in run.states.items()}
-    large = SimpleNamespace(rollouts=table, states=states, screening=None, removed=None)
+    large = SimpleNamespace(path=out, rollouts=table, states=states, screening=None, removed=None)
     return build_report(results, out, large)
 
 

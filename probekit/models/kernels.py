@@ -5,12 +5,14 @@ the prompt is read once for all of them. Then each token continues its softmax o
 """
 
 import math
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from probekit.models.partial_attention import Rules
+from probekit.models.static_step import StepIndices
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _NOTHING = tl.constexpr(-1e30)  # the largest score before any key is seen
@@ -21,10 +23,10 @@ def attend(
     query: Tensor,
     prompts: tuple[Tensor, Tensor],
     pages: tuple[Tensor, Tensor],
-    indices: Any,
-    rules: Any,
+    indices: StepIndices,
+    rules: Rules,
 ) -> Tensor:
-    """Attention of shape (token, head, width), from `StepIndices` and a layer's `Rules`."""
+    """Attention of shape (token, head, width), over each cache's keys and values."""
     tokens, heads, key_width = query.shape
     _, groups, page_size, value_width = pages[1].shape
     output = query.new_empty(tokens, heads, value_width)
@@ -69,25 +71,25 @@ def attend(
     return output
 
 
-@triton.jit(do_not_specialize=["capacity"])
-def _attend(  # type: ignore[no-untyped-def]
-    query,
-    keys,
-    values,
-    output,
-    running_sum,
-    running_largest,
-    running_total,
-    followers,
-    sources,
-    tables,
-    places,
-    positions,
-    sinks,
-    capacity,
-    scale,
-    softcap,
-    window,
+@triton.jit(do_not_specialize=["capacity"])  # type: ignore[untyped-decorator]
+def _attend(
+    query: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    output: tl.tensor,
+    running_sum: tl.tensor,
+    running_largest: tl.tensor,
+    running_total: tl.tensor,
+    followers: tl.tensor,
+    sources: tl.tensor,
+    tables: tl.tensor,
+    places: tl.tensor,
+    positions: tl.tensor,
+    sinks: tl.tensor,
+    capacity: tl.tensor,
+    scale: tl.tensor,
+    softcap: tl.tensor,
+    window: tl.tensor,
     own: tl.constexpr,
     groups: tl.constexpr,
     repeat: tl.constexpr,
@@ -98,7 +100,7 @@ def _attend(  # type: ignore[no-untyped-def]
     key_block: tl.constexpr,
     value_block: tl.constexpr,
     tile: tl.constexpr,
-):
+) -> None:
     """One block of tokens, in the heads that share one group's keys. Scores are in bits."""
     block, group = tl.program_id(0), tl.program_id(1)
     row = tl.arange(0, block_tokens * block_heads)
