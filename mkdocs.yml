@@ -63,6 +63,7 @@ nav:
   - Guides:
       - Study your own model: guides/researcher.md
       - Probe for wrong answers: notebooks/wrong-answers.md
+      - Read what a probe has found: notebooks/read-a-probe.md
       - Test a tool layout: guides/layouts.md
       - Pilot, size and grow: notebooks/grow-a-study.md
       - Reproduce the result: guides/student.md

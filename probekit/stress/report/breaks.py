@@ -73,7 +73,7 @@ def _response(turn: Turn) -> Marked:
 def _marked(text: str, stretches: Sequence[Stretch]) -> Marked:
     """Where stretches overlap, the first holds. A long part loses its middle, and no mark."""
     cuts = sorted({0, len(text), *(at for start, end, _ in stretches for at in (start, end))})
-    parts = []
+    parts: list[tuple[str, Mark]] = []
     for start, stop in pairwise(cuts):
         marks = (mark for first, end, mark in stretches if first <= start < end)
         part = text[start:stop]
