@@ -3,6 +3,7 @@
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import MultipleLocator
 
 from probekit.pages.style import (
     COLUMN,
@@ -59,10 +60,12 @@ def reasoning(results: Results) -> Chart:
             band = 0.15 if len(sides) <= 2 and not of_leads else 0
             style = style_of(monitor, results.series)
             named = _SIDES.get(monitor) or short(label(monitor), 30)
-            curve(ax, select(own, monitor=monitor), named, style, band, strong=len(sides) <= 2)
+            strong = len(sides) <= 2 or monitor == results.probe
+            curve(ax, select(own, monitor=monitor), named, style, band, strong=strong)
         if not defined(own):
             mark_empty(ax, NO_PAIRS)
         name_chance(ax)
+        ax.yaxis.set_major_locator(MultipleLocator(0.1))
     caption = (
         f"How well each side tells the {words.yes} rollouts of a state from its {words.no} ones, "
         "after this many tokens. Only rollouts that are still reasoning count."
