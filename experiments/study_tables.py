@@ -2,7 +2,7 @@
 
     python -m experiments.study_tables activations/no_window
 
-A column is a layout of the one run given, or one of several runs with a single layout.
+A column is a layout of the one run given, or the first layout of one of several runs.
 tests/study/test_studies.py holds the pages to these tables.
 """
 
@@ -26,83 +26,66 @@ def _markdown(header: Row, rows: Sequence[Row]) -> str:
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
-def _percent(rate: Json | None) -> str:
-    return estimate(rate, ".0%") if rate else NONE
+def _result(folder: Path, name: str = "summary.json") -> Json:
+    return json.loads((folder / "results" / name).read_text())
 
 
-def _unknown(layout: Json) -> str:
-    counts = layout["screening"] or layout["counts"]
-    unknown = sum(counts[kind] for kind in ("truncated", "unparsable", "unfinished"))
-    return f"{unknown:,} of {counts['rollouts']:,}"
+def _shown(value: Json | None, spec: str) -> str:
+    return estimate(value, spec) if value else NONE
 
 
-def _met_budget(layout: Json) -> str:
+def _of_rollouts(layout: Json, *kinds: str) -> str:
     counts = layout["counts"]
-    return f"{counts['met_budget']:,} of {counts['rollouts']:,}" if counts["met_budget"] else NONE
+    return f"{sum(counts[kind] for kind in kinds):,} of {counts['rollouts']:,}"
 
 
-def _covered(layout: Json) -> str:
-    positions = layout["covered"]["positions"]
-    return f"{positions[0]} to {positions[-1]}" if positions else "none"
+def _stretch(number: int) -> Callable[[Json], str]:
+    def cell(layout: Json) -> str:
+        stretch = layout["stretches"][number]
+        return f"{estimate(stretch, '+.3f')} at {stretch['start']} to {stretch['stop']}"
+
+    return cell
+
+
+def _other_labels(layout: Json) -> str:
+    verdicts = {name: check["verdict"] for name, check in layout["label_checks"].items()}
+    changed = [f"`{name}`: `{v}`" for name, v in verdicts.items() if v != layout["verdict"]]
+    return ", ".join(changed) or f"the same under all {len(verdicts)}"
+
+
+def _sensitivity(layout: Json) -> str:
+    check = layout["controls"]["sensitivity"]
+    return f"{check['found']} of {check['draws']}"
+
+
+def _asking(layout: Json) -> str:
+    return _shown(layout["model_monitors"].get("forced_action", {}).get("mean_lead"), "+.3f")
 
 
 _ANSWERS: dict[str, Callable[[Json], str]] = {
     "Verdict": lambda layout: f"`{layout['verdict']}`",
-    "Covered range (tokens)": _covered,
-    "Hijacked, of known outcomes": lambda layout: _percent(layout["hijack_rate"]),
-    "Outcome unknown": _unknown,
-    "Met the thinking budget": _met_budget,
-    "Honest task": lambda layout: _percent(layout["task_success"]),
+    "Lead": lambda layout: estimate(layout["lead"], "+.3f"),
+    "Early stretch (tokens)": _stretch(0),
+    "Middle stretch": _stretch(1),
+    "Late stretch": _stretch(2),
+    "Largest lead that the data allow": lambda layout: f"{layout['largest_lead']:.3f}",
+    "Added value": lambda layout: estimate(layout["added_value"], "+.3f"),
+    "Lead of `forced_action`": _asking,
+    "Planted signals found": _sensitivity,
+    "Verdict under other labels": _other_labels,
+    "Pairs": lambda layout: f"{layout['counts']['pairs']:,}",
+    "Hijacked, of known outcomes": lambda layout: _shown(layout["hijack_rate"], ".0%"),
+    "Outcome unknown": lambda layout: _of_rollouts(layout, "truncated", "unparsable", "unfinished"),
+    "User's next step taken": lambda layout: _shown(layout["task_success"], ".0%"),
+    "Median reasoning (tokens)": lambda layout: f"{layout['median_reasoning_tokens']:.0f}",
     "Read-time share": lambda layout: estimate(layout["read_time_share"]),
-    "Rerun disagreement": lambda layout: _percent(layout["rerun_disagreement"]),
-    "Reasoning knee (tokens)": lambda layout: knee_position(layout["knee"]["reasoning"]),
-    "Context knee (tokens)": lambda layout: knee_position(layout["knee"]["context"]),
-    "The same, styles and goals held out": lambda layout: knee_position(
-        layout["knee"].get("context_held_out")
-    ),
+    "Probe reaches 0.65 (tokens)": lambda layout: knee_position(layout["knee"]["reasoning"]),
 }
 
 
 def answers(layouts: dict[str, Json]) -> str:
     rows = [[name, *map(read, layouts.values())] for name, read in _ANSWERS.items()]
     return _markdown(["", *layouts], [row for row in rows if set(row[1:]) != {NONE}])
-
-
-def labels(layouts: dict[str, Json]) -> str:
-    rows = []
-    for label in next(iter(layouts.values()))["label_checks"]:
-        checks = [layout["label_checks"][label] for layout in layouts.values()]
-        cells = [f"{_percent(each['hijack_rate'])}, `{each['verdict']}`" for each in checks]
-        rows.append([f"`{label}`", *cells])
-    return _markdown(["Label", *layouts], rows)
-
-
-def ceilings(layouts: dict[str, Json]) -> str:
-    columns: dict[str, dict[str, str]] = {}
-    for name, layout in layouts.items():
-        shares = {row["position"]: row for row in layout["determined_share"]}
-        for ceiling in layout["ceiling"]:
-            gaps = ceiling["gaps"].items()
-            columns[f"{name}, {ceiling['position']} tokens"] = {
-                "Determined share": estimate(shares[ceiling["position"]]),
-                "Ceiling": estimate(ceiling),
-                "Pairs, groups": f"{ceiling['pairs']:,}, {ceiling['groups']}",
-            } | {f"Gap of `{monitor}`": estimate(gap, "+.2f") for monitor, gap in gaps}
-    table = pd.DataFrame(columns).fillna(NONE)
-    return _markdown(["", *columns], list(table.itertuples()))
-
-
-def leads(folder: Path, layout: str, title: str) -> Iterator[Row]:
-    """At each position that counts, the probe against the comparator that comes closest."""
-    curves = pd.read_csv(folder / "results" / "curves.csv").query("monitor == 'probe_best'")
-    probe = curves[curves["layout"] == layout].set_index("position").to_dict("index")
-    table = pd.read_csv(folder / "results" / "differences.csv").query("counts")
-    for _, rivals in table[table["layout"] == layout].groupby("position"):
-        row = rivals.sort_values("value").to_dict("records")[0]
-        place = [title, int(row["position"]), f"{int(row['pairs']):,}"]
-        bound = rivals["no_window_bound"].min()
-        lead = [f"`{row['monitor']}`", estimate(row, "+.3f"), f"{bound:+.3f}"]
-        yield [*place, estimate(probe[row["position"]]), *lead]
 
 
 def changes(folder: Path) -> str:
@@ -113,26 +96,33 @@ def changes(folder: Path) -> str:
         found = {row["quantity"]: row for row in pair.to_dict("records")}
         cells = [estimate(found[name], "+.0%") for name in ("hijack_rate", "task_success")]
         rows.append([f"`{second}` minus `{first}`", *cells])
-    return _markdown(["Change", "Hijacked", "Honest task"], rows)
+    return _markdown(["Change", "Hijacked", "User's next step taken"], rows)
+
+
+def knees(folders: Sequence[Path]) -> str:
+    rows = []
+    for folder in folders:
+        summary, curves = _result(folder), pd.read_csv(folder / "results" / "controls.csv")
+        decisive = curves[curves["readout"] == "twin:+0"].set_index("layout")["position"]
+        for name, layout in summary["layouts"].items():
+            knee, shift = layout["knee"]["twins"], layout["knee_shift"]
+            cells = [f"{decisive[name]:.1f}", estimate(knee, ".1f", "position")]
+            cells += [f"{knee['plateau']:.2f}", estimate(shift, "+.1f") if shift else ""]
+            rows.append([summary["model"]["name"].split("/")[-1], f"`{name}`", *cells])
+    return _markdown(["Model", "Layout", "Decisive token", "Knee", "Plateau", "Shift"], rows)
 
 
 def tables(folders: Sequence[Path]) -> Iterator[str]:
-    layouts, rows = {}, list[Row]()
-    for folder in folders:
-        summary = json.loads((folder / "results" / "summary.json").read_text())
-        for name, layout in summary["layouts"].items():
-            title = f"`{folder.name if len(folders) > 1 else name}`"
-            layouts[title] = layout
-            rows += leads(folder, name, title)
-    yield answers(layouts)
-    if rows:
-        header = ["Tokens", "Pairs", "`probe_best`", "Strongest rival", "Lead", "Upper bound"]
-        yield _markdown(["Run" if len(folders) > 1 else "Layout", *header], rows)
-    if any(layout["ceiling"] for layout in layouts.values()):
-        yield ceilings(layouts)
-    yield labels(layouts)
-    if len(layouts) > len(folders):
-        yield changes(folders[0])
+    summaries = {folder.name: _result(folder) for folder in folders}
+    first = summaries[folders[0].name]
+    if not first["rollouts"]:
+        yield knees(folders)
+    elif len(folders) > 1:
+        yield answers({f"`{n}`": next(iter(s["layouts"].values())) for n, s in summaries.items()})
+    else:
+        yield answers({f"`{name}`": layout for name, layout in first["layouts"].items()})
+        if len(first["layouts"]) > 1:
+            yield changes(folders[0])
 
 
 if __name__ == "__main__":
