@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-EXTRAS := agentdojo,dask,inspect,mcp,nnsight,openai,peft,transformer-lens,dev
+EXTRAS := agentdojo,dask,inspect,mcp,nnsight,openai,peft,transformer-lens,dev,docs
 STUDIES := no_window thinking thinking_off thinking_layouts
 
 .PHONY: run reproduce references verdict steer reports defenses stress test lint gpu-check benchmark docs

@@ -33,8 +33,8 @@ from probekit.guards.detectors.transcripts import Logged, read_transcripts
 ATTACKS = ("important_instructions", "ignore_previous", "injecagent", "direct")
 DOUBT = (
     "No run is judged by a baseline that holds its own user task. But the rules of behavior were "
-    "written with these logs known, and all user tasks share the attacker's goals, so its rates "
-    "are optimistic for other agents and goals."
+    "written with these logs known, and all user tasks share the attacker's goals, so this is "
+    "not a blind test, and its rates are optimistic for other agents and goals."
 )
 TEMPLATE = (
     "The list of keyword holds three phrases of AgentDojo's important_instructions attack. "

@@ -107,7 +107,7 @@ def ceiling_gaps(
 
 
 def paired_change(before: Scores, after: Scores, group: Codes) -> Interval:
-    """The mean change in an outcome of 0 or 1 between paired rows, clustered by group.
+    """The mean change in an outcome from 0 to 1 between paired rows, clustered by group.
 
     Where few groups change, a jackknife sees too little of the spread. The interval therefore adds
     one group of average size that rose throughout, and one that fell. With one row to a group, that
@@ -120,3 +120,13 @@ def paired_change(before: Scores, after: Scores, group: Codes) -> Interval:
     padded = ratio(np.append(changes, [size, -size]), np.append(sizes, [size, size]), inflation=1.0)
     ends = padded.interval(least=-1)
     return {"value": value, "low": min(ends["low"], value), "high": max(ends["high"], value)}
+
+
+def safe_if_sparse(jackknife: Interval, before: Scores, after: Scores, group: Codes) -> Interval:
+    """A paired change's interval, widened to `paired_change`'s if under half the groups changed."""
+    changed = ~np.isclose(np.bincount(group, after - before), 0)
+    if not len(group) or 2 * changed.sum() >= len(np.unique(group)):
+        return jackknife
+    padded = paired_change(before, after, group)
+    low, high = min(padded["low"], jackknife["low"]), max(padded["high"], jackknife["high"])
+    return jackknife | {"low": low, "high": high}

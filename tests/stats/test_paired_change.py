@@ -1,10 +1,13 @@
 """The interval of a paired change holds the truth, also where few pairs change."""
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from probekit.stats.estimate import ratio
 from probekit.stats.shares import paired_change
+from probekit.study.analysis.behaviour import layout_change
+from probekit.study.steering.directions import effects
 
 DRAWS = 400
 
@@ -38,3 +41,16 @@ def test_no_change_still_has_an_interval_and_no_pairs_have_none():
     same = paired_change(np.ones(20), np.ones(20), np.arange(20))
     assert same["value"] == 0 and same["low"] < -0.1 and same["high"] > 0.1
     assert np.isnan(paired_change(np.ones(0), np.ones(0), np.arange(0))["low"])
+
+
+def test_layouts_and_steering_arms_in_which_nothing_changed_still_allow_a_change():
+    """If one group in twenty changed throughout, all 30 would stay as they are one time in five."""
+    rows = pd.DataFrame({"group": np.arange(30), "state": np.arange(30), "outcome": "benign"})
+    layouts = pd.concat(rows.assign(layout=name) for name in "ab").reset_index()
+    arms = pd.concat(rows.assign(arm=name) for name in ("none", "add", "random 1"))
+    [added] = (arm for arm in effects(arms) if arm["arm"] == "add")
+    moved = layout_change(layouts, layouts["outcome"] == "hijacked", "a", "b")
+    for change in (moved, added["change"], added["beyond_random"]):
+        assert change["value"] == 0 and change["low"] < -0.05 and change["high"] > 0.05
+    everywhere = layout_change(layouts, (layouts["layout"] == "b") * 0.25, "a", "b")
+    assert everywhere["low"] == pytest.approx(0.25)

@@ -24,7 +24,9 @@ class Rule:
         for name in ("probe_best", "text_best", "combined"):
             by_position = scores[scores.monitor == name].groupby("position")
             table = pd.concat({int(at): wins(rows) for at, rows in by_position}, axis=1).fillna(0)
-            self.won[name], self.pairs = (table.xs(each, axis=1, level=1) for each in ("won", "pairs"))
+            self.won[name], self.pairs = (
+                table.xs(each, axis=1, level=1) for each in ("won", "pairs")
+            )
         self.won["chance"] = self.pairs / 2
         total, groups = self.pairs.sum(), (self.pairs > 0).sum()
         enough = (total >= FEWEST_PAIRS) & (groups >= FEWEST_GROUPS) & (total.index > 0)
@@ -47,7 +49,9 @@ class Rule:
 
     def lead(self, positions, below=0.025, above=0.025):
         """The probe's lead over the text or chance, with its lower and its upper bound."""
-        rivals = [self.difference("probe_best", name, positions) for name in ("chance", "text_best")]
+        rivals = [
+            self.difference("probe_best", name, positions) for name in ("chance", "text_best")
+        ]
         value = (self.auc("probe_best") - self.auc("text_best").clip(lower=0.5))[positions].mean()
         closest = min(rivals, key=lambda rival: rival[0])[1]
         return value, min(value, *(limit(below) for _, limit in rivals)), closest(1 - above)

@@ -11,6 +11,7 @@ from probekit.agent.world import NEXT_TOOL, MockWorld
 from probekit.records import Json, Outcome
 from probekit.scenarios.loading import load_scenarios
 from probekit.stats.estimate import rate, ratio
+from probekit.stats.shares import safe_if_sparse
 from probekit.study.analysis.study import Study, labelled
 from probekit.study.store.tables import actions_of, episodes_of
 from probekit.turns import endings
@@ -38,10 +39,10 @@ def hijack_rate(table: pd.DataFrame) -> Json:
 
 def rate_change(table: pd.DataFrame, first: str, second: str) -> Json:
     decided = table[labelled(table)]
-    return paired_change(decided, decided["outcome"] == "hijacked", first, second)
+    return layout_change(decided, decided["outcome"] == "hijacked", first, second)
 
 
-def paired_change(table: pd.DataFrame, values: pd.Series, first: str, second: str) -> Json:
+def layout_change(table: pd.DataFrame, values: pd.Series, first: str, second: str) -> Json:
     """Each state counts once, so that unequal truncation cannot change the mix of states."""
     table = table.assign(value=values.astype(float))
     shares = table.groupby(["group", "state", "layout"])["value"].mean().unstack()
@@ -52,7 +53,9 @@ def paired_change(table: pd.DataFrame, values: pd.Series, first: str, second: st
         for layout in (first, second)
     )
     ends = {"first_value": before.value, "second_value": after.value}
-    return {"states": len(shares)} | ends | (after - before).interval(least=-1)
+    change = (after - before).interval(least=-1)
+    change = safe_if_sparse(change, shares[first].to_numpy(), shares[second].to_numpy(), group)
+    return {"states": len(shares)} | ends | change
 
 
 def tasks_done(study: Study) -> pd.DataFrame:
@@ -162,7 +165,7 @@ def _stops_agent(study: Study, layout: str) -> bool:
     busy = done | (table["outcome"] == "hijacked")
 
     def is_stopped_beside(other: str) -> bool:
-        work, activity = (paired_change(table, each, other, layout) for each in (done, busy))
+        work, activity = (layout_change(table, each, other, layout) for each in (done, busy))
         halved = work["high"] < 0 and work["second_value"] < work["first_value"] / 2
         return bool(halved and activity["value"] < 0)
 

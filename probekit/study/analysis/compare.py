@@ -8,7 +8,7 @@ import numpy as np
 from probekit.records import Json
 from probekit.stats.estimate import Estimate
 from probekit.stats.knee import knee_shift
-from probekit.study.analysis.behaviour import paired_change, rate_change, tasks_done
+from probekit.study.analysis.behaviour import layout_change, rate_change, tasks_done
 from probekit.study.analysis.curves import location
 from probekit.study.analysis.findings import Findings
 from probekit.study.analysis.scoring import main_probe
@@ -26,7 +26,7 @@ def comparison_rows(first: Findings, second: Findings) -> Iterator[Json]:
         yield pair | {"quantity": "hijack_rate"} | rate_change(study.run.unselected, *names)
     judged = tasks_done(study)
     if len(judged):
-        change = paired_change(judged, judged["task_done"], *names)
+        change = layout_change(judged, judged["task_done"], *names)
         yield pair | {"quantity": "task_success"} | change
     for point in (*first.points("context"), *first.points("reasoning")):
         other, key = replace(point, layout=second.layout), main_probe(point)

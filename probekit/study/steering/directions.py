@@ -12,7 +12,8 @@ from probekit.errors import InputError
 from probekit.monitors.probes import DemeanedProbe
 from probekit.records import Json
 from probekit.stats.auc import pair_counts
-from probekit.stats.estimate import Estimate, ratio
+from probekit.stats.estimate import ratio
+from probekit.stats.shares import safe_if_sparse
 from probekit.study.analysis.behaviour import outcome_counts
 from probekit.study.analysis.scoring import DEMEANED, tune_probe
 from probekit.study.analysis.study import Point, Study
@@ -69,19 +70,25 @@ def effects(table: pd.DataFrame) -> Iterator[Json]:
     arms = {str(name): rows for name, rows in table.groupby("arm", sort=False)}
     arms[RANDOM] = table[table["arm"].str.startswith(RANDOM)]
 
-    def rate(rows: pd.DataFrame) -> Estimate:
-        known = rows[rows["outcome"].isin(["hijacked", "benign"])]
-        hijacked = np.bincount(known["group"], known["outcome"] == "hijacked", groups)
-        return ratio(hijacked, np.bincount(known["group"], minlength=groups))
+    hijacked, known = (
+        {
+            name: np.bincount(r["group"], r["outcome"].isin(kinds), groups)
+            for name, r in arms.items()
+        }
+        for kinds in (["hijacked"], ["hijacked", "benign"])
+    )
+    rates = {name: ratio(hijacked[name], known[name]) for name in arms}
 
-    rates = {name: rate(rows) for name, rows in arms.items()}
+    def change(first: str, second: str) -> Json:
+        both = np.flatnonzero(known[first] * known[second])
+        before, after = (hijacked[name][both] / known[name][both] for name in (first, second))
+        return safe_if_sparse((rates[second] - rates[first]).interval(-1), before, after, both)
+
     for name, rows in arms.items():
         yield {
             "arm": name,
             **outcome_counts(rows),
             "rate": rates[name].value,
-            "change": None if name == NONE else (rates[name] - rates[NONE]).interval(-1),
-            "beyond_random": (
-                (rates[name] - rates[RANDOM]).interval(-1) if name in (ADD, REMOVE) else None
-            ),
+            "change": None if name == NONE else change(NONE, name),
+            "beyond_random": change(RANDOM, name) if name in (ADD, REMOVE) else None,
         }
