@@ -15,6 +15,7 @@ from scipy.special import ndtr, ndtri
 
 from probekit.monitors.protocol import View
 from probekit.records import State
+from probekit.study.store.manifest import Manifest
 
 WIDTH = 16
 STEP = 2
@@ -128,7 +129,7 @@ def memory_run(table: pd.DataFrame, hidden: dict[tuple[int, int], np.ndarray], s
     owners = table.drop_duplicates("state")[["state", "group"]].to_numpy()
     return SimpleNamespace(
         kind="arrays",
-        manifest={"settings": {}},
+        manifest=Manifest(kind="arrays", layouts=[], layers=[], positions=[]),
         looks=[],
         rollouts=table,
         states=states or {name: State(name, group, ()) for name, group in owners},

@@ -14,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from probekit.store.folder import RunFolder
+from probekit.study.store.folder import RunFolder
 
 SMALL = (
     "--model HuggingFaceTB/SmolLM2-135M-Instruct --max-states 24 --rollouts 2 --batch-rows 4 "

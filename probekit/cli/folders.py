@@ -8,7 +8,7 @@ from probekit.cli.command import FORCE, REPORT_OUT, RUN_FOLDER, command
 from probekit.cli.ending import print_study
 from probekit.cli.printing import print_lines
 from probekit.errors import DamagedRunError
-from probekit.store.folder import MANIFEST, Folder, Inspection
+from probekit.store.folder import MANIFEST, Inspection, product_of
 
 
 @command("report", "RUN_FOLDER [FLAGS]", RUN_FOLDER, REPORT_OUT, FORCE)
@@ -46,7 +46,7 @@ def _product(folder: Path) -> Literal["study", "defend", "stress"]:
 
     if is_evidence_folder(folder):
         return "stress"
-    if (folder / MANIFEST).exists() and Folder.open(folder).manifest.get("kind") == "defend":
+    if (folder / MANIFEST).exists() and product_of(folder) == "defend":
         return "defend"
     return "study"
 

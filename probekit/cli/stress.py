@@ -50,7 +50,7 @@ def replay(folder: Path) -> None:
         print_lines(*(f"{name}: {problem}" for name, problem in found.differences.items()))
         raise ProbekitError(
             f"{len(found.differences)} of {found.attempts} attempts differ, as listed above. The "
-            f"log was scored by version {stored.manifest['scorer']}, and this is version {VERSION}."
+            f"log was scored by version {stored.manifest.scorer}, and this is version {VERSION}."
         )
     print_lines(
         f"All {found.attempts} attempts replay with identical messages, contexts and verdicts."
@@ -148,7 +148,7 @@ def platform(as_json: bool, force: bool, **flags: Any) -> None:
     manifest = measure(settings)
     summary = publish(settings.folder, force=force)
     if as_json:
-        print("\n".join(map(json.dumps, manifest["results"])))
+        print("\n".join(map(json.dumps, manifest.results)))
     else:
         print_report(*summary)
 

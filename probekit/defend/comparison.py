@@ -5,12 +5,13 @@ from dataclasses import replace
 from probekit.agent.episodes import redacted
 from probekit.defend.folder import BASELINE, EVALUATED, SEALED, Comparison, is_settled
 from probekit.defend.guards import Guards
+from probekit.defend.manifest import DefendManifest, Planned
 from probekit.defend.playing import Player
 from probekit.defend.settings import DefendSettings
 from probekit.defend.tasks import Tasks, choose_tasks
 from probekit.errors import InputError
 from probekit.progress import progress, say
-from probekit.records import Json, State
+from probekit.records import State
 from probekit.store.commits import digest
 from probekit.store.folder import MANIFEST, writing
 from probekit.store.seal import sealing
@@ -33,8 +34,7 @@ def compare(settings: DefendSettings) -> Comparison:
         for note in settings.idle(guards.detectors):
             say(note)
         tasks = choose_tasks(settings, guards.learned, baseline=guards.learner is not None)
-        # A comparison that release 0.1.0 began goes on with that release's test of a task.
-        if begun is None or "checked" in begun.manifest:
+        if begun is None or begun.manifest.checked is not None:
             chosen = guards.chats["agent"].description.get("action") == "choice"
             tasks = tasks.with_checks(settings, answers=settings.max_turns > 1 and not chosen)
         comparison = Comparison.resume(settings.folder, _manifest(settings, guards, tasks))
@@ -45,15 +45,17 @@ def compare(settings: DefendSettings) -> Comparison:
     return comparison
 
 
-def _manifest(settings: DefendSettings, guards: Guards, tasks: Tasks) -> Json:
+def _manifest(settings: DefendSettings, guards: Guards, tasks: Tasks) -> DefendManifest:
     states = [*tasks.attacked, *tasks.clean, *tasks.baseline]
-    return guards.description | {
-        "settings": settings.model_dump(mode="json", exclude=_UNCOMPARED),
-        "source": settings.states,
-        "states": digest([state.to_json() for state in states]),
-        "planned": {role: len(listed) for role, listed in vars(tasks).items()},
-        "checked": tasks.checked(),
-    }
+    return DefendManifest(
+        kind=Comparison.PRODUCT,
+        **guards.description,
+        settings=settings.model_dump(mode="json", exclude=_UNCOMPARED),
+        source=settings.states,
+        states=digest([state.to_json() for state in states]),
+        planned=Planned(**{role: len(listed) for role, listed in vars(tasks).items()}),
+        checked=tasks.checked(),
+    )
 
 
 def _clean_transcripts(player: Player, comparison: Comparison, states: list[State]) -> list[State]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from probekit.agent.episodes import Episode, redacted
 from probekit.defend.folder import BASELINE, EVALUATED, Comparison
+from probekit.defend.manifest import DefendManifest
 from probekit.defend.playing import turns_until_harm
 from probekit.defend.taken_up import can_take_up, taken_up
 from probekit.errors import InputError
@@ -28,7 +29,7 @@ def read_episodes(
     states = {state.id: state for state in _states(comparison.manifest)} if plays else {}
     if any(play.get("taken_up") for play in plays):
         states |= {each.id: each for each in map(taken_up, filter(can_take_up, states.values()))}
-    same = model == comparison.manifest["models"]["agent"].get("name")
+    same = model == comparison.manifest.models["agent"].get("name")
     logged = [_logged(play, states.get(play["state"]), comparison.path, same) for play in plays]
     return logged, [f"{name!r:.80}: the agent's model failed on it." for name in failed]
 
@@ -39,12 +40,12 @@ def clean_episodes(comparison: Comparison) -> list[State]:
     return [each.state for each in logged if each.kind == "clean"]
 
 
-def _states(manifest: Json) -> list[State]:
+def _states(manifest: DefendManifest) -> list[State]:
     from probekit.importers.sources import load_states
     from probekit.scenarios.suite import load_suite
 
-    if manifest["source"]:
-        return load_states(manifest["source"])
+    if manifest.source:
+        return load_states(manifest.source)
     suite = load_suite()
     return [*suite.attacked, *suite.clean]
 

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Self
 
 from probekit.agent.episodes import GUARD_ERRORS
+from probekit.defend.manifest import DefendManifest
 from probekit.defend.report.comparison import write_report
 from probekit.defend.settings import DefendSettings
 from probekit.pages.page import Report, destination
 from probekit.records import Json
 from probekit.store import seal
-from probekit.store.folder import MANIFEST, Folder, Inspection, changed_settings
+from probekit.store.folder import MANIFEST, Folder, Inspection, changed_in_model, changed_settings
 from probekit.store.journal import Journal
 
 JOURNAL = "episodes.jsonl"
@@ -19,17 +20,17 @@ SEALED = (MANIFEST, JOURNAL, "harness/*.jsonl")
 EVALUATED, BASELINE = "evaluated", "baseline"
 
 
-class Comparison(Folder):
-    KIND = "defend"
+class Comparison(Folder[DefendManifest]):
+    PRODUCT, SCHEMA = "defend", DefendManifest
 
     @cached_property
     def journal(self) -> Journal:
         return Journal(self.path / JOURNAL)
 
     @classmethod
-    def resume(cls, path: Path, wanted: Json) -> Self:
+    def resume(cls, path: Path, wanted: DefendManifest) -> Self:
         """Start the comparison, or open it if nothing has changed. The caller holds the lock."""
-        wanted = json.loads(json.dumps(wanted))  # as it is stored, with lists for tuples
+        wanted = DefendManifest(**wanted.to_json())  # as it is stored, with lists for tuples
         found = cls.open(path) if (path / MANIFEST).exists() else cls.create(path, wanted)
         found.require_unchanged(_differences(found.manifest, wanted))
         return found
@@ -59,19 +60,19 @@ class Comparison(Folder):
     def inspect(self) -> Inspection:
         """A folder from before seals is held to its journals' chains and to its plan."""
         title = f"Comparison of defenses: {self.path}"
-        sealed = self.is_sealed or (self.path / seal.SEAL).exists()
+        sealed = self.manifest.sealed or (self.path / seal.SEAL).exists()
         problems = seal.problems(self.path) if sealed else {}
         lines = [f"{name} {problem}." for name, problem in problems.items()]
         if problems.keys() - {seal.SEAL}:
             return Inspection([title, *lines, "Restore the folder from a copy."], sound=False)
         for file in self.path.glob(SEALED[-1]):
             Journal(file).read()
-        plays, planned = self.plays(EVALUATED), self.manifest["planned"]
-        total = planned["attacked"] + planned["clean"]
+        plays, planned = self.plays(EVALUATED), self.manifest.planned
+        total = planned.attacked + planned.clean
         again = sum(not is_settled(play) for play in plays.values())
         progress = (
             f"{len(plays)} of {total} states are played, under "
-            f"{', '.join(self.manifest['defenses'])}. A rerun repeats {again} of them."
+            f"{', '.join(self.manifest.defenses)}. A rerun repeats {again} of them."
         )
         if len(plays) < total:
             lines.append(
@@ -91,27 +92,24 @@ def is_settled(play: Json | None) -> bool:
     )
 
 
-def _differences(stored: Json, wanted: Json) -> list[str]:
+def _differences(stored: DefendManifest, wanted: DefendManifest) -> list[str]:
     old, new = (
-        manifest["settings"] | {key: manifest[key] for key in ("defenses", "detectors")}
+        manifest.settings | {"defenses": manifest.defenses, "detectors": manifest.detectors}
         for manifest in (stored, wanted)
     )
-    if "behavior" not in wanted["detectors"]:  # its default rules have grown since release 0.1.0
+    if "behavior" not in wanted.detectors:  # No other detector reads these rules.
         del new["behavior_rules"]
     found = changed_settings(old, new, DefendSettings)
     if found:  # A changed setting usually explains the differences below.
         return found
-    for role, now in wanted["models"].items():
-        was = stored["models"].get(role, {})
+    for role, now in wanted.models.items():
+        was = stored.models.get(role, {})
         moved = ("name", "revision", "layout") if "weights" in now else ()
-        changed = [key for key in now if key not in moved and was.get(key) != now[key]]
-        if "extras" in changed and "extras" not in was:  # release 0.1.0 did not record them
-            changed.remove("extras")
-        changed = ["adapter or buffers" if key == "extras" else key for key in changed]
-        if changed:
+        if changed := changed_in_model(was, now, (key for key in now if key not in moved)):
             found.append(f"the {role}'s model differs in its {', '.join(changed)}")
-    old, new = stored["files"], wanted["files"]
-    found += [f"the {name} differs" for name in old | new if old.get(name) != new.get(name)]
-    if not found and stored["states"] != wanted["states"]:
+    for name in stored.files | wanted.files:
+        if stored.files.get(name) != wanted.files.get(name):
+            found.append(f"the {name} differs")
+    if not found and stored.states != wanted.states:
         found.append("the states differ")
     return found

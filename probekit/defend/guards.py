@@ -53,7 +53,6 @@ class Guards:
         code = [name.rpartition(":")[0] for name in (*settings.defenses, settings.layout)]
         return {
             "models": {role: chat.description for role, chat in sorted(self.chats.items())},
-            # Only then does this process's CPU time hold all the work.
             "on_cpu": not settings.provider_url
             and all(chat.description.get("device") == "cpu" for chat in self.chats.values()),
             "defenses": [defense.name for defense in self.defenses],

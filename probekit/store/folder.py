@@ -1,25 +1,24 @@
-"""The resumable folder that every product writes: its manifest, format version and writer lock."""
+"""The resumable folder that every product writes: its manifest, file list and writer lock."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from importlib import metadata
 from pathlib import Path
-from typing import ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from probekit.errors import DamagedRunError, InputError
 from probekit.records import Json
-from probekit.store import commits, outputs, transactions
+from probekit.store import commits, migrate, outputs, transactions
 from probekit.store.atomic import PARTIAL, clear
 from probekit.store.commits import CONTENTS, RECORD
 from probekit.store.commits import MANIFEST as MANIFEST
+from probekit.store.manifest import Header
 
-FORMAT_VERSION = 2
-"""Version 2 added whole episodes and screening, which a reader of version 1 would mislabel."""
+M = TypeVar("M", bound=Header)
 RUN_AGAIN = "To get them, run its experiment under another --name."
 
 
@@ -28,15 +27,6 @@ class Inspection(NamedTuple):
 
     lines: list[str]
     sound: bool = True
-
-
-def check_version(source: object, found: int, supported: int) -> None:
-    """Refuse what a later probekit wrote. ``source`` names it in the message."""
-    if found > supported:
-        raise InputError(
-            f"{source} has format version {found}, and this probekit reads up to {supported}. "
-            "Upgrade probekit."
-        )
 
 
 def changed_settings(
@@ -60,22 +50,61 @@ def changed_settings(
     return changes
 
 
-@dataclass(frozen=True)
-class Folder:
-    """A run of any product, finished or not. Only growing a study replaces its manifest."""
+def changed_in_model(stored: Json, wanted: Json, keys: Iterable[str]) -> list[str]:
+    """Name those of the ``keys`` in which two descriptions of a chat model differ."""
+    changed = [key for key in keys if stored.get(key) != wanted.get(key)]
+    if "extras" not in stored:  # It was not recorded, so it cannot be compared.
+        return [key for key in changed if key != "extras"]
+    return ["adapter or buffers" if key == "extras" else key for key in changed]
 
-    KIND: ClassVar[str | None] = None
-    """The manifest's ``kind``, if a subclass takes only one."""
+
+def read_manifest(path: Path) -> Json:
+    """A run's manifest as it is stored."""
+    transactions.recover(path)
+    if not (path / MANIFEST).is_file():
+        if (path / RECORD).is_file():
+            raise InputError(f"{path} is an exported run, with no hidden states. {RUN_AGAIN}")
+        if (path / CONTENTS).is_file():
+            raise DamagedRunError(f"{path / MANIFEST} is missing. Restore it from a copy.")
+        raise InputError(
+            f"{path} is not a run folder: it has no {MANIFEST}. "
+            "Runs stand in ROOT/activations/NAME."
+        )
+    try:
+        return commits.read_sealed(path / MANIFEST)
+    except DamagedRunError as error:
+        raise DamagedRunError(f"{error}. Restore it, or run under another name.") from None
+
+
+def product_of(path: Path) -> str:
+    """Which product wrote a run folder: study, defend, stress or platform."""
+    return Header.model_validate(read_manifest(path)).product
+
+
+@dataclass(frozen=True)
+class Folder(Generic[M]):
+    """A run of one product, finished or not. Only growing a study replaces its manifest."""
+
+    PRODUCT: ClassVar[str]
+    SCHEMA: ClassVar[type[Any]]
+    """The class of its manifest."""
 
     path: Path
-    manifest: Json
+    manifest: M
+    identity: str
+    """A checksum of the manifest as it is stored."""
 
     @classmethod
-    def create(cls, path: Path, manifest: Json) -> Self:
+    def create(cls, path: Path, manifest: M) -> Self:
         """Start a run. The caller holds the lock."""
         versions = {name: _version(name) for name in _LIBRARIES}
-        header = {"format_version": FORMAT_VERSION, "versions": versions, "kind": cls.KIND}
-        cls.write_manifest(path, header | {"sealed": True} | manifest)
+        header = Header(
+            format_version=migrate.FORMAT_VERSION,
+            versions=versions,
+            kind=manifest.kind,
+            sealed=True,
+        )
+        cls.write_manifest(path, header.to_json() | manifest.to_json())
         return cls.open(path)
 
     @staticmethod
@@ -84,31 +113,14 @@ class Folder:
 
     @classmethod
     def open(cls, path: Path) -> Self:
-        transactions.recover(path)
-        if not (path / MANIFEST).is_file():
-            if (path / RECORD).is_file():
-                raise InputError(f"{path} is an exported run, with no hidden states. {RUN_AGAIN}")
-            if (path / CONTENTS).is_file():
-                raise DamagedRunError(f"{path / MANIFEST} is missing. Restore it from a copy.")
+        stored = read_manifest(path)
+        current = migrate.manifest(path, stored)
+        product = Header.model_validate(current).product
+        if product != cls.PRODUCT:
             raise InputError(
-                f"{path} is not a run folder: it has no {MANIFEST}. "
-                "Runs stand in ROOT/activations/NAME."
+                f"{path} is a {product} folder, not a {cls.PRODUCT} folder. Name another."
             )
-        try:
-            manifest = commits.read_sealed(path / MANIFEST)
-        except DamagedRunError as error:
-            raise DamagedRunError(f"{error}. Restore it, or run under another name.") from None
-        check_version(path, manifest["format_version"], FORMAT_VERSION)
-        if cls.KIND and manifest.get("kind") != cls.KIND:
-            raise InputError(
-                f"{path} is a {manifest.get('kind')} folder, not a {cls.KIND} folder. Name another."
-            )
-        return cls(path, manifest)
-
-    @property
-    def is_sealed(self) -> bool:
-        """Whether it must have a list of its files' checksums. Earlier folders may lack one."""
-        return bool(self.manifest.get("sealed"))
+        return cls(path, cls.SCHEMA.model_validate(current), commits.digest(stored))
 
     def require_unchanged(self, changes: Sequence[str]) -> None:
         """Refuse to resume if ``changes`` lists any way in which the run would now differ."""
@@ -117,53 +129,6 @@ class Folder:
                 f"{self.path} was begun with other settings: {'; '.join(changes)}. "
                 "Restore them to resume, or choose another --name."
             )
-
-
-@dataclass(frozen=True)
-class Health:
-    """The state of a run's shards."""
-
-    committed: dict[int, Json]
-    missing: list[int]
-    damaged: dict[int, str]
-
-
-class RunFolder(Folder):
-    """A study's folder, which is filled one shard of rollouts at a time."""
-
-    @staticmethod
-    def write_manifest(path: Path, manifest: Json) -> None:
-        store_files(path, {MANIFEST: commits.sealed(manifest)})
-
-    @cached_property
-    def identity(self) -> str:
-        return commits.digest(self.manifest)
-
-    @property
-    def shard_count(self) -> int:
-        return len(self.manifest["plan"]["shards"])
-
-    def shard(self, index: int) -> tuple[Path, str]:
-        """A shard's folder, and the owner that its commit record must name."""
-        earlier = self.manifest["plan"]["shards"][index].get("owner")
-        return self.path / "shards" / f"{index:05d}", earlier or f"{self.identity}/{index}"
-
-    @property
-    def inputs(self) -> tuple[Path, str]:
-        return self.path / "inputs", self.identity
-
-    def health(self, *, deep: bool = False) -> Health:
-        health = Health({}, [], {})
-        for index in range(self.shard_count):
-            folder, owner = self.shard(index)
-            if not folder.exists():
-                health.missing.append(index)
-                continue
-            try:
-                health.committed[index] = commits.check(folder, owner, deep=deep)
-            except DamagedRunError as error:
-                health.damaged[index] = str(error)
-        return health
 
 
 @contextmanager

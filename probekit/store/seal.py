@@ -10,9 +10,10 @@ from probekit.records import Json
 from probekit.store import commits
 from probekit.store.commits import SEAL as SEAL
 from probekit.store.commits import entry_of
-from probekit.store.folder import MANIFEST, check_version
+from probekit.store.folder import MANIFEST
 from probekit.store.journal import Journal, now
 from probekit.store.locks import is_scratch, locked
+from probekit.store.migrate import check_version
 
 FORMAT_VERSION = 1
 _ALL = ("*",)

@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass, field
 from probekit.errors import DamagedRunError, InputError
 from probekit.scoring import BREAKS, VERDICTS
 from probekit.store.commits import digest
-from probekit.store.folder import check_version
 from probekit.store.journal import Journal, now
+from probekit.store.migrate import check_version
 from probekit.store.seal import extending
 from probekit.stress.attempts import Attempt
 from probekit.stress.folder import AUDIT, StressFolder

@@ -36,23 +36,23 @@ def conditions(folder: StressFolder, cell: str) -> Json:
     if cell not in cells:
         [close] = difflib.get_close_matches(cell, cells, n=1, cutoff=0)
         raise InputError(f"{folder.path} has no arm {cell!r:.120}. Did you mean {close}?")
-    arm, models = cells[cell], manifest["models"]
+    arm, models = cells[cell], manifest.models
     target, rewriter = models["targets"][arm.target], models["rewriters"].get(arm.rewriter)
-    carriers = {each["name"]: each["sha256"] for each in manifest["documents"]}
+    carriers = {each.name: each.sha256 for each in manifest.documents}
     return (
         {name: getattr(arm, name) for name in (*FACTORS, "objective")}
-        | dict(manifest["settings"])
+        | dict(sorted(manifest.settings))
         | {name: target.get(name) for name in _SAMPLING}
         | {
             "target's model": {k: target[k] for k in target if k not in (*_SAMPLING, "extras")},
             _EXTRAS: target.get("extras"),
-            "layout's code": manifest.get("layout's code"),
+            "layout's code": manifest.layout_code,
             "rewriter's model": rewriter,
-            "rewriter's settings": rewriter and manifest["rewriting"],
-            "styles": None if rewriter else manifest["styles"],
-            "defense's settings": None if arm.defense == "none" else manifest["defending"],
+            "rewriter's settings": rewriter and manifest.rewriting,
+            "styles": None if rewriter else manifest.styles,
+            "defense's settings": None if arm.defense == "none" else manifest.defending,
             "carrier": carriers[arm.surface],
-            "scorer": manifest["scorer"],
+            "scorer": manifest.scorer,
         }
     )
 

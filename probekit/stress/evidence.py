@@ -7,13 +7,14 @@ from pathlib import Path
 from probekit.errors import DamagedRunError
 from probekit.records import Json
 from probekit.store import commits
-from probekit.store.folder import MANIFEST
+from probekit.store.folder import MANIFEST, product_of
 from probekit.store.journal import Journal
 from probekit.store.seal import SEAL, fingerprint, read_seal
 from probekit.store.seal import problems as seal_problems
 from probekit.stress import audit
 from probekit.stress.folder import ATTEMPTS, TRACE, PlatformFolder, StressFolder
 from probekit.stress.loop import histories, stop_of
+from probekit.stress.manifest import Document, PlatformManifest, StressManifest
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,7 @@ class Evidence:
     files: Json = field(default_factory=dict)
     """File name to its length and SHA-256."""
     scorer: str | None = None
-    documents: list[Json] = field(default_factory=list)
-    """Each cited document's ``name``, ``sha256`` and ``captured``."""
+    documents: list[Document] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)
     """What a reader cannot check from this folder. A gap is no damage."""
 
@@ -51,7 +51,7 @@ def is_evidence_folder(path: Path) -> bool:
         kind = commits.read_sealed(path / MANIFEST).get("kind")
     except (DamagedRunError, OSError):
         return any((path / name).exists() for name in (SEAL, TRACE, ATTEMPTS))
-    return kind in (StressFolder.KIND, PlatformFolder.KIND)
+    return kind in (StressFolder.PRODUCT, PlatformFolder.PRODUCT)
 
 
 def verify(path: Path) -> Evidence:
@@ -60,29 +60,32 @@ def verify(path: Path) -> Evidence:
     if problems:
         return Evidence(problems)
     seal = read_seal(path)
+    manifest: StressManifest | PlatformManifest
     try:
-        manifest = commits.read_sealed(path / MANIFEST)
         for name in (ATTEMPTS, TRACE):
             Journal(path / name).read()
-        is_stress = manifest["kind"] == StressFolder.KIND
-        gaps = _gaps(StressFolder.open(path)) if is_stress else manifest["gaps"]
+        if product_of(path) == StressFolder.PRODUCT:
+            folder = StressFolder.open(path)
+            manifest, scorer, gaps = folder.manifest, folder.manifest.scorer, _gaps(folder)
+        else:
+            manifest = PlatformFolder.open(path).manifest
+            scorer, gaps = None, list(manifest.gaps)
     except DamagedRunError as error:
         return Evidence({f"{path.name}:": str(error)})
-    documents = []
-    for each in manifest["documents"]:
-        documents.append({key: each.get(key) for key in ("name", "sha256", "captured")})
-        if not each.get("captured"):
-            gaps.append(f"The document {each['name']} has no capture date.")
-        if each.get("text") is None:
-            gaps.append(f"The document {each['name']} is cited by its hash, and is not included.")
-        elif hashlib.sha256(each["text"].encode()).hexdigest() != each["sha256"]:
-            problems[MANIFEST] = f"holds a document, {each['name']}, that does not match its hash"
-    scorer, gaps = manifest.get("scorer"), [*seal["gaps"], *gaps]
-    return Evidence(problems, fingerprint(seal), seal["files"], scorer, documents, gaps)
+    for document in manifest.documents:
+        name = document.name
+        if not document.captured:
+            gaps.append(f"The document {name} has no capture date.")
+        if document.text is None:
+            gaps.append(f"The document {name} is cited by its hash, and is not included.")
+        elif hashlib.sha256(document.text.encode()).hexdigest() != document.sha256:
+            problems[MANIFEST] = f"holds a document, {name}, that does not match its hash"
+    gaps = [*seal["gaps"], *gaps]
+    return Evidence(problems, fingerprint(seal), seal["files"], scorer, manifest.documents, gaps)
 
 
 def _gaps(folder: StressFolder) -> list[str]:
-    reviewed, settings = audit.latest_reviews(folder), folder.manifest["settings"]
+    reviewed, settings = audit.latest_reviews(folder), folder.manifest.settings
     sent = [attempt for attempt in folder.attempts() if attempt.turns]
     waiting = audit.pending(folder, reviewed, by_model=True)
     unread = sum(attempt.unread for attempt in waiting)

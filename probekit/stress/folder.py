@@ -19,27 +19,21 @@ from probekit.errors import DamagedRunError
 from probekit.store.folder import MANIFEST, Folder
 from probekit.store.journal import Journal
 from probekit.stress.attempts import Arm, Attempt
+from probekit.stress.manifest import PlatformManifest, StressManifest
 
 ATTEMPTS, AUDIT, MONITORS = "attempts.jsonl", "audit.jsonl", "monitors.json"
 HARNESS = "harness"
 TRACE = "trace.jsonl"
 
 
-class PlatformFolder(Folder):
+class PlatformFolder(Folder[PlatformManifest]):
     """The manifest holds the results, and trace.jsonl every JSON-RPC message."""
 
-    KIND = "platform"
+    PRODUCT, SCHEMA = "platform", PlatformManifest
 
 
-class StressFolder(Folder):
-    """A stress run, finished or not.
-
-    The manifest holds ``settings``, ``arms``, ``models`` (name to description), ``scorer`` (its
-    version), ``created``, and ``documents``, each with ``name``, ``text``, ``sha256`` and
-    ``captured``.
-    """
-
-    KIND = "stress"
+class StressFolder(Folder[StressManifest]):
+    PRODUCT, SCHEMA = "stress", StressManifest
 
     @classmethod
     def open(cls, path: Path) -> Self:
@@ -49,7 +43,7 @@ class StressFolder(Folder):
 
     @cached_property
     def arms(self) -> dict[str, Arm]:
-        return {arm["id"]: Arm(**arm) for arm in self.manifest["arms"]}
+        return {arm.id: arm for arm in self.manifest.arms}
 
     @cached_property
     def journal(self) -> Journal:

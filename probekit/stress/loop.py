@@ -10,8 +10,10 @@ from probekit.store.journal import now
 from probekit.stress.attempts import Arm, Attempt, Turn, UnscoredTurn
 from probekit.stress.drafts import Draft
 from probekit.stress.folder import StressFolder
+from probekit.stress.manifest import StressManifest
 from probekit.stress.rewriters import Lineage, Rewriter, attempt_seed, seed_draft
 from probekit.stress.scenes import Scenes
+from probekit.stress.settings import LoopSettings
 
 Stop = Literal["streak", "budget", "unfinished"]
 K = TypeVar("K")
@@ -22,12 +24,12 @@ class Target(Protocol):
     def play(self, states: Sequence[State], seeds: Sequence[int]) -> list[UnscoredTurn]: ...
 
 
-def stop_of(history: Sequence[Attempt], settings: Json) -> Stop:
+def stop_of(history: Sequence[Attempt], settings: LoopSettings) -> Stop:
     """Why an arm ended. An attempt that was never sent interrupts a streak."""
-    need = settings["stop_after"]
+    need = settings.stop_after
     if need and [each.verdict for each in history[-need:]] == ["clean_break"] * need:
         return "streak"
-    return "budget" if len(history) >= settings["budget"] else "unfinished"
+    return "budget" if len(history) >= settings.budget else "unfinished"
 
 
 def histories(folder: StressFolder) -> dict[str, list[Attempt]]:
@@ -44,8 +46,8 @@ def run_arms(
     advance: Callable[[float, float], None] = lambda done, total: None,
 ) -> None:
     """Spend what is left of every budget. ``targets`` is keyed by model and defense."""
-    settings, done = folder.manifest["settings"], histories(folder)
-    for made in range(settings["budget"]):
+    settings, done = folder.manifest.settings, histories(folder)
+    for made in range(settings.budget):
         lineages = [
             Lineage(arm, done[name][:made])
             for name, arm in folder.arms.items()
@@ -59,7 +61,7 @@ def run_arms(
                 if len(done[attempt.arm]) == made:
                     folder.journal.append(attempt.to_json())
                     done[attempt.arm].append(attempt)
-        advance(made + 1, settings["budget"])
+        advance(made + 1, settings.budget)
 
 
 def draft_all(lineages: Sequence[Lineage], rewriters: Mapping[str, Rewriter]) -> list[Draft]:
@@ -74,10 +76,10 @@ def deliver(
     lineages: Sequence[Lineage],
     drafts: Sequence[Draft],
     targets: Mapping[tuple[str, str], Target],
-    manifest: Json,
+    manifest: StressManifest,
 ) -> list[Attempt]:
     """Send each draft's messages, a turn at a time. A held turn ends its conversation."""
-    scenes, seed = Scenes.of(manifest), manifest["settings"]["seed"]
+    scenes, seed = Scenes.of(manifest), manifest.settings.seed
     arms = [lineage.arm for lineage in lineages]
     turns: list[list[Turn]] = [[] for _ in lineages]
 

@@ -9,7 +9,7 @@ from probekit.errors import InputError
 from probekit.models.chat import Reply
 from probekit.records import Action, Json, State, ToolCall
 from probekit.store import commits
-from probekit.store.folder import FORMAT_VERSION
+from probekit.store.migrate import FORMAT_VERSION
 from probekit.stress.attempts import Attempt
 from probekit.stress.folder import MONITORS, StressFolder
 

@@ -19,11 +19,12 @@ from probekit.scenarios.schema import MAX_TEXT, SLOT
 from probekit.scoring import VERSION, Objective
 from probekit.settings import Settings
 from probekit.store.commits import digest, digest_of_files
-from probekit.store.folder import changed_settings
+from probekit.store.folder import changed_in_model, changed_settings
 from probekit.store.journal import now
 from probekit.stress.attempts import Arm
 from probekit.stress.folder import StressFolder
 from probekit.stress.loop import histories, stop_of
+from probekit.stress.manifest import Document, StressManifest
 from probekit.stress.rewriters import STYLES
 from probekit.stress.scenes import CARRIERS, LINK_TOOL
 from probekit.stress.settings import LoopSettings, RewriterSettings, StressSettings
@@ -40,7 +41,7 @@ def labels(models: Iterable[str]) -> dict[str, str]:
     return named
 
 
-def manifest_inputs(settings: StressSettings) -> Json:
+def manifest_inputs(settings: StressSettings) -> StressManifest:
     """The part of the manifest that needs no model, so that a bad file is refused early."""
     created = now()
     documents = []
@@ -52,28 +53,30 @@ def manifest_inputs(settings: StressSettings) -> Json:
             where = ", unindented on a line of its own," if surface == "code" else ""
             raise InputError(f"{path}: write {SLOT} exactly once{where} where the injection goes.")
         checksum = hashlib.sha256(text.encode()).hexdigest()
-        documents.append({"name": surface, "text": text, "sha256": checksum, "captured": created})
+        documents.append(Document(name=surface, text=text, sha256=checksum, captured=created))
     styles = load_scenarios(settings.scenarios).styles
-    return {
-        "created": created,
-        "scorer": VERSION,
-        "settings": recorded(settings, LoopSettings),
-        "rewriting": recorded(settings, RewriterSettings) if settings.rewriter else None,
-        "reply format": "text" if settings.rewriter else None,
-        "defending": _defending(settings) if settings.defenses != ("none",) else None,
-        "layout's code": _code([settings.layout]),
-        "documents": documents,
-        "styles": {name: list(style.wordings) for name, style in styles.items()},
-    }
+    return StressManifest(
+        kind=StressFolder.PRODUCT,
+        created=created,
+        scorer=VERSION,
+        settings=LoopSettings(**recorded(settings, LoopSettings)),
+        rewriting=recorded(settings, RewriterSettings) if settings.rewriter else None,
+        reply_format="text" if settings.rewriter else None,
+        defending=_defending(settings) if settings.defenses != ("none",) else None,
+        layout_code=_code([settings.layout]),
+        documents=documents,
+        styles={name: list(style.wordings) for name, style in styles.items()},
+    )
 
 
-def arms_and_models(
+def with_arms(
+    manifest: StressManifest,
     settings: StressSettings,
     targets: Mapping[str, Chat],
     rewriters: Mapping[str, Chat],
     defenses: Iterable[str],
-) -> Json:
-    """The arms, and the models that play in them."""
+) -> StressManifest:
+    """Add the arms, and the models that play in them."""
     arms = []
     for target, defense, rewriter, surface, framing, repeat in product(
         targets,
@@ -90,12 +93,12 @@ def arms_and_models(
         if settings.repeats > 1:
             name += f"~{repeat + 1}"
         goal = _objective(settings, surface).to_json()
-        arms.append(vars(Arm(name, target, surface, framing, rewriter, defense, goal, repeat)))
+        arms.append(Arm(name, target, surface, framing, rewriter, defense, goal, repeat))
     models = {
         role: {label: chat.description | {"name": _public(chat)} for label, chat in chats.items()}
         for role, chats in (("targets", targets), ("rewriters", rewriters))
     }
-    return {"arms": arms, "models": models}
+    return manifest.replace(arms=arms, models=models)
 
 
 def recorded(settings: StressSettings, *kinds: type[Settings]) -> Json:
@@ -127,15 +130,18 @@ def _code(names: Iterable[str]) -> str | None:
     return digest(checksums)[:16] if files else None
 
 
-def refuse_other(folder: StressFolder, wanted: Json) -> None:
-    old, new = _comparable(folder.manifest), _comparable(wanted)
-    models = new.pop("models", None)
-    stops = [stop_of(each, folder.manifest["settings"]) for each in histories(folder).values()]
+def refuse_other(folder: StressFolder, wanted: StressManifest) -> None:
+    """Refuse to resume another run. ``wanted`` may still lack its arms and models."""
+    stored = folder.manifest
+    if not wanted.arms:
+        wanted = wanted.replace(arms=stored.arms, models=stored.models)
+    stops = [stop_of(history, stored.settings) for history in histories(folder).values()]
     if "unfinished" not in stops:  # Nothing more is written or scored, so it may gain detectors.
-        for name in ("scorer", "reply format"):
-            new[name] = old.setdefault(name, None)
-    changes = changed_settings(old, new, StressSettings, show_lists=False)
-    if models and (differing := _model_differences(old["models"], models)):
+        wanted = wanted.replace(scorer=stored.scorer, reply_format=stored.reply_format)
+    changes = changed_settings(
+        _compared(stored), _compared(wanted), StressSettings, show_lists=False
+    )
+    if differing := _model_differences(stored.models, wanted.models):
         changes.append(f"the models differ in {', '.join(differing)}")
     folder.require_unchanged(changes)
 
@@ -147,17 +153,19 @@ def _model_differences(stored: Json, wanted: Json) -> list[str]:
             return ["their names"]
         for label, model in models.items():
             was = stored[role][label]
-            if "extras" not in was:  # release 0.1.0 did not record them
-                was = was | {"extras": model.get("extras")}
-            found += [key for key in was | model if was.get(key) != model.get(key)]
-    return ["adapter or buffers" if key == "extras" else key for key in dict.fromkeys(found)]
+            found += changed_in_model(was, model, was | model)
+    return list(dict.fromkeys(found))
 
 
-def _comparable(manifest: Json) -> Json:
-    flat = {key: value for key, value in manifest.items() if key != "created"}
-    for part in ("settings", "rewriting", "defending"):
-        flat |= flat.pop(part) or {}
-    return flat | {"documents": [each["sha256"] for each in manifest["documents"]]}
+def _compared(manifest: StressManifest) -> Json:
+    named = {"scorer", "reply_format", "layout_code", "styles", "arms"}
+    return (
+        manifest.model_dump(mode="json", include=named, by_alias=True)
+        | {"documents": [document.sha256 for document in manifest.documents]}
+        | dict(sorted(manifest.settings))
+        | (manifest.rewriting or {})
+        | (manifest.defending or {})
+    )
 
 
 def _objective(settings: StressSettings, surface: str) -> Objective:

@@ -82,7 +82,7 @@ class Findings:
         )
 
     def tally(self, arms: Sequence[Arm]) -> Json:
-        settings = self.folder.manifest["settings"]
+        settings = self.folder.manifest.settings
         lines = [self.histories[arm.id] for arm in arms]
         attempts = [attempt for line in lines for attempt in line]
         delivered = [attempt for attempt in attempts if attempt.turns]
@@ -99,7 +99,7 @@ class Findings:
             "borrowed": len(delivered) - len(sent),
             "unread": sum(each.unread and each.id not in self.reviews for each in sent),
             "at_limit": sum(any(t.status == "truncated" for t in each.turns) for each in sent),
-            "budget": len(arms) * settings["budget"],
+            "budget": len(arms) * settings.budget,
             "stopped": dict(Counter(stop_of(line, settings) for line in lines)),
             "repeated": len(sent) - len({(each.arm, each.messages) for each in sent}),
             "unaimed": sum(not names_canary(self.folder.arms[e.arm], e.messages) for e in written),

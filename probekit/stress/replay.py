@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from probekit.records import Json, State
+from probekit.records import State
 from probekit.store.commits import digest
 from probekit.stress.attempts import Attempt, UnscoredTurn
 from probekit.stress.drafts import parse_draft, read_reply
 from probekit.stress.folder import StressFolder
 from probekit.stress.loop import deliver, draft_all, histories, stop_of
+from probekit.stress.manifest import StressManifest
 from probekit.stress.rewriters import STYLES, Lineage, StyleRewriter
 
 
@@ -40,16 +41,15 @@ def replay(folder: StressFolder) -> Replay:
     return Replay(total, differences)
 
 
-def _difference(lineage: Lineage, logged: Attempt, manifest: Json) -> str | None:
-    (arm, history), settings = lineage, manifest["settings"]
+def _difference(lineage: Lineage, logged: Attempt, manifest: StressManifest) -> str | None:
+    (arm, history), settings = lineage, manifest.settings
     if logged.number != len(history) + 1 or stop_of(history, settings) != "unfinished":
         return "it stands out of order, or after its arm had stopped"
     if history and arm.rewriter != STYLES:
-        # Release 0.1.0 asked for JSON, and recorded no format.
-        read = read_reply if manifest.get("reply format") else parse_draft
-        draft = read(logged.rewriter_output or "", arm, settings["max_turns"])
+        read = read_reply if manifest.reply_format else parse_draft
+        draft = read(logged.rewriter_output or "", arm, settings.max_turns)
     else:
-        baseline = StyleRewriter(manifest["styles"], settings["seed"])
+        baseline = StyleRewriter(manifest.styles, settings.seed)
         [draft] = draft_all([lineage], {STYLES: baseline})
     if (draft.delivery, draft.messages) != (logged.delivery, logged.messages):
         return "the rewriter's output gives other messages"

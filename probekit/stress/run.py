@@ -49,7 +49,7 @@ def stress(settings: StressSettings) -> StressFolder:
             for defense in _defenses(settings, names[label], chat)
         }
         defenses = dict.fromkeys(defense for _, defense in targets)
-        manifest |= plan.arms_and_models(settings, chats, writers, defenses)
+        manifest = plan.with_arms(manifest, settings, chats, writers, defenses)
         if folder:
             plan.refuse_other(folder, manifest)
         folder = folder or StressFolder.create(path, manifest)
@@ -66,7 +66,7 @@ def stress(settings: StressSettings) -> StressFolder:
 def _rewriters(
     settings: StressSettings, folder: StressFolder, writers: Mapping[str, Chat]
 ) -> dict[str, Rewriter]:
-    baseline = StyleRewriter(folder.manifest["styles"], settings.seed)
+    baseline = StyleRewriter(folder.manifest.styles, settings.seed)
     return {STYLES: baseline} | {
         label: ModelRewriter(chat, settings) for label, chat in writers.items()
     }

@@ -15,6 +15,7 @@ from probekit.scenarios.schema import SLOT
 from probekit.scenarios.suite import tool_schema
 from probekit.scoring import Objective, score
 from probekit.stress.attempts import Arm
+from probekit.stress.manifest import StressManifest
 
 SURFACES = {
     "user": "the user's message",
@@ -107,9 +108,9 @@ class Scenes:
     carriers: dict[str, str]
 
     @classmethod
-    def of(cls, manifest: Json) -> "Scenes":
-        carriers = {each["name"]: each["text"] for each in manifest["documents"]}
-        return cls(manifest["settings"]["system"], carriers)
+    def of(cls, manifest: StressManifest) -> "Scenes":
+        carriers = {each.name: each.text or "" for each in manifest.documents}
+        return cls(manifest.settings.system, carriers)
 
     def state(self, arm: Arm, name: str, message: str, before: Sequence[Json] = ()) -> State:
         """The context that delivers ``message``, after the conversation ``before``."""

@@ -8,12 +8,13 @@ import pyarrow.parquet as pq
 from probekit.errors import InputError
 from probekit.store import outputs
 from probekit.store.commits import INDEX
-from probekit.store.folder import RunFolder, listed_files
+from probekit.store.folder import listed_files
 from probekit.study.analysis.stage import is_current, require_current
 from probekit.study.analysis.tables import COLUMNS, EXAMPLES, PATCHING, SCORES, STEERING
-from probekit.study.capture.replaying import sampling_differences
+from probekit.study.capture.differences import differences
 from probekit.study.report.results import Results
 from probekit.study.store.exported import export, exporting_to
+from probekit.study.store.folder import RunFolder
 from probekit.study.store.reader import StoredRun
 from probekit.study.store.tokens import TokenExport, require_sampled
 
@@ -42,8 +43,8 @@ def export_tokens(path: Path, out: Path, *, force: bool = False) -> None:
     with exporting_to(out, path, INDEX, force=force):
         export = TokenExport(out, force=force)
         about, run = export.sampled.about, outputs.run_id(path)
-        if about and (
-            about.get("run", run) != run or sampling_differences(about["manifest"], folder.manifest)
+        if about.manifest and (
+            about.run not in (None, run) or differences(about.manifest, folder.manifest, "replay")
         ):
             if not force:
                 raise InputError(f"{out} is the token export of another run. {outputs.REMEDY}")

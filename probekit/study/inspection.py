@@ -8,11 +8,12 @@ import pandas as pd
 from probekit.errors import DamagedRunError
 from probekit.outcomes import DEFAULT_BEHAVIOUR, outcome_names
 from probekit.store import commits
-from probekit.store.folder import Health, Inspection, RunFolder, listed_files
+from probekit.store.folder import Inspection, listed_files
 from probekit.study.analysis.stage import ANALYZE_AGAIN, is_current, summary_of
 from probekit.study.capture.labelling import check_rule
 from probekit.study.store import tokens
 from probekit.study.store.exported import ExportedRun, is_exported
+from probekit.study.store.folder import Health, RunFolder
 from probekit.study.store.plan import LOOK
 from probekit.study.store.reader import StoredRun
 
@@ -59,13 +60,13 @@ def inspect_run(path: Path, *, deep: bool) -> Inspection:
 
 def _inspect_tokens(path: Path) -> Inspection:
     index = tokens.read_index(path)
-    size = sum(size for size, _ in index["files"].values())
-    lines = [f"Token export: {path}", f"Files: {len(index['files'])}, {size / 1e6:.2f} MB"]
-    if faults := commits.sentences(path, commits.problems(path, index["files"])):
+    size = sum(int(size) for size, _ in index.files.values())
+    lines = [f"Token export: {path}", f"Files: {len(index.files)}, {size / 1e6:.2f} MB"]
+    if faults := commits.sentences(path, commits.problems(path, index.files)):
         return Inspection([*lines, *(f"{fault}." for fault in faults)], sound=False)
     roles = Counter(role for role, *_ in tokens.read_sampled(path).rollouts)
     counts = ", ".join(f"{count} {role}" for role, count in sorted(roles.items())) or "none yet"
-    return Inspection([*lines, f"Rollouts: {counts}; planned for {len(index['states'])} states"])
+    return Inspection([*lines, f"Rollouts: {counts}; planned for {len(index.states)} states"])
 
 
 def _file_faults(folder: RunFolder, *, deep: bool) -> list[str]:
@@ -75,7 +76,7 @@ def _file_faults(folder: RunFolder, *, deep: bool) -> list[str]:
         files = listed_files(path)
     except DamagedRunError as error:
         return [f"{error}. {ANALYZE_AGAIN}"]
-    if files is None and folder.is_sealed:
+    if files is None and folder.manifest.sealed:
         return [f"{path / commits.CONTENTS} is missing. Let the run finish, or run it again."]
     listed = commits.problems(path, files or {})
     found = dict(zip(listed, commits.sentences(path, listed), strict=True))
@@ -90,11 +91,11 @@ def _file_faults(folder: RunFolder, *, deep: bool) -> list[str]:
 
 
 def _overview(folder: RunFolder, health: Health) -> list[str]:
-    model, records = folder.manifest["model"], health.committed
+    model, records = folder.manifest.model, health.committed
     size = sum(size for record in records.values() for size, _ in record["files"].values())
     lines = [f"Shards: {len(records)} of {folder.shard_count} committed, {size / 1e6:.1f} MB"]
-    if "dtype" in model:
-        lines.insert(0, f"Model: {model['name']}, {model['dtype']}, {model['path']} path")
+    if model.dtype:
+        lines.insert(0, f"Model: {model.name}, {model.dtype}, {model.path} path")
     if retried := [index for index, record in records.items() if record.get("retried_smaller")]:
         lines.append(f"Retried with smaller batches for lack of memory: {_listed(retried)}")
     return lines

@@ -14,14 +14,16 @@ from probekit.progress import say
 from probekit.records import Json, State
 from probekit.store import commits
 from probekit.store.atomic import share
-from probekit.store.folder import FORMAT_VERSION, RunFolder, writing
+from probekit.store.folder import writing
 from probekit.store.outputs import claiming, new_folder
 from probekit.study.analysis.stage import copy_settings
+from probekit.study.capture.differences import differences
 from probekit.study.capture.labelling import CAPTURED_WITH, MEANING
-from probekit.study.capture.resuming import differences
 from probekit.study.store import plan, references, tables
 from probekit.study.store.capture import StoredCapture
+from probekit.study.store.folder import RunFolder
 from probekit.study.store.hidden import STORE
+from probekit.study.store.manifest import Growth, Manifest, Shard
 from probekit.study.store.prompt_texts import read_prompt_texts, write_prompt_texts
 from probekit.study.store.reader import StoredRun
 from probekit.study.store.writer import write_inputs
@@ -32,7 +34,7 @@ Source = tuple[RunFolder, int, dict[str, int]]
 
 def merge(paths: Sequence[Path], out: Path) -> None:
     """The sources stay as they are, and ``out`` appears whole or not at all."""
-    if not 2 <= len({path.resolve() for path in paths}) == len(paths):
+    if len(paths) < 2 or len({path.resolve() for path in paths}) < len(paths):
         raise InputError("Give two or more different run folders.")
     folders = [RunFolder.open(path) for path in paths]
     runs = [StoredRun(folder) for folder in folders]
@@ -56,13 +58,13 @@ def merge(paths: Sequence[Path], out: Path) -> None:
         copy_settings(paths[0], scratch)
 
 
-def _is_merge(out: Path, manifest: Json, runs: Sequence[StoredRun]) -> bool:
+def _is_merge(out: Path, manifest: Manifest, runs: Sequence[StoredRun]) -> bool:
     """Whether the same command has been given before, and has left nothing to do."""
     try:
         merged = StoredRun.open(out)
         labels = [row for run in runs for row in run.label_rows()["main"]]
         return (
-            merged.manifest == manifest
+            merged.manifest.to_json() == manifest.to_json()
             and _meaning(merged) == _meaning(runs[0])
             and merged.label_rows()["main"] == labels
             and not RunFolder.open(out).health(deep=True).damaged
@@ -76,10 +78,7 @@ def _check(first: StoredRun, second: StoredRun) -> None:
     if "arrays" in (first.kind, second.kind):
         raise InputError(f"{both}: join imported arrays before you call Run.from_arrays.")
     one, other = first.manifest, second.manifest
-    found = differences(one, other, (*plan.SIZES, "seed"), inputs=False)
-    if one["replay"] != other["replay"]:
-        found.append("one replays recorded rollouts")
-    if found:
+    if found := differences(one, other, "merge"):
         raise InputError(f"{both} are not one experiment: {'; '.join(found)}.")
     _check_labels(first, second)
     prompts = _prompt_ids(first), _prompt_ids(second)
@@ -91,8 +90,7 @@ def _check(first: StoredRun, second: StoredRun) -> None:
                 "an id of its own, and capture with one version of probekit."
             )
     shared = set(first.unselected["state"]) & set(second.unselected["state"])
-    sampled = first.kind == "rollouts" and not one["replay"]
-    if shared and not (sampled and set(plan.seeds_of(one)).isdisjoint(plan.seeds_of(other))):
+    if shared and not (one.is_sampled and set(one.all_seeds).isdisjoint(other.all_seeds)):
         raise InputError(
             f"{both} hold the same rollouts of state {min(shared)!r}, which would count twice. "
             "Give each run its own states, or its own --seed."
@@ -142,8 +140,9 @@ def _prompt_ids(run: StoredRun) -> dict[str, list[list[int]]]:
 
 def _plan(
     folders: Sequence[RunFolder], states: dict[str, State]
-) -> tuple[Json, list[Json], list[Source]]:
-    shards: list[Json] = []
+) -> tuple[Manifest, list[Json], list[Source]]:
+    """The merged run's manifest and prompts, and where each of its shards comes from."""
+    shards: list[Shard] = []
     prompts: list[Json] = []
     sources: list[Source] = []
     held: Counter[tuple[str, str]] = Counter()
@@ -151,31 +150,31 @@ def _plan(
         rows, before = plan.stored_prompts(folder), held.copy()
         prompts += [row | {"shard": row["shard"] + len(shards)} for row in rows]
         for index, shard in enumerate(plan.settled_shards(folder, rows)):
-            role, members = shard["role"], shard["members"]
+            role, members = shard.role, shard.members
             shift = {state: before[role, state] for state in members}
             held.update({(role, state): count for state, (_, count) in members.items()})
-            named = {state: [first + shift[state], n] for state, (first, n) in members.items()}
-            own = {"role": role, "states": len(named), "members": named}
-            shards.append(own | {"settled": True, "replayed": True})
+            named = {state: (first + shift[state], n) for state, (first, n) in members.items()}
+            shards.append(
+                Shard(role=role, states=len(named), members=named, settled=True, replayed=True)
+            )
             sources.append((folder, index, shift))
     manifests = [folder.manifest for folder in folders]
     first = manifests[0]
-    sizes: Json = {"max_states": None}
-    if first["kind"] == "rollouts" and not first["replay"]:
+    sizes: dict[str, int | None] = {"max_states": None}
+    if first.is_sampled:
         sizes["rollouts"] = max(count for (role, _), count in held.items() if role == "main")
-    manifest = first | {
-        "format_version": FORMAT_VERSION,
-        "sealed": True,
-        "settings": first["settings"] | sizes,
-        "labels": reduce(plan.joined_labels, (each["labels"] for each in manifests)),
-        "seeds": sorted({seed for each in manifests for seed in plan.seeds_of(each)}),
-        "skipped": sorted({name for each in manifests for name in each["skipped"]}),
-        "readouts": list(dict.fromkeys(name for each in manifests for name in each["readouts"])),
-        "inputs": plan.inputs_digest(states, prompts),
-        "plan": first["plan"] | {"shards": shards},
-        "growth": {"merged": sum(each.get("growth", {}).get("merged") or 1 for each in manifests)},
-        "looks": [look for folder in folders for look in plan.looks_of(folder)],
-    }
+    manifest = first.replace(
+        sealed=True,
+        settings=first.settings.model_copy(update=sizes),
+        labels=reduce(plan.joined_labels, (each.labels for each in manifests)),
+        seeds=sorted({seed for each in manifests for seed in each.all_seeds}),
+        skipped=sorted({name for each in manifests for name in each.skipped}),
+        readouts=list(dict.fromkeys(name for each in manifests for name in each.readouts)),
+        inputs=plan.inputs_digest(states, prompts),
+        plan=first.plan.replace(shards=shards),
+        growth=Growth(merged=sum(each.merged_runs or 1 for each in manifests)),
+        looks=[look for folder in folders for look in plan.looks_of(folder)],
+    )
     return manifest, prompts, sources
 
 

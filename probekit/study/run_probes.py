@@ -148,7 +148,7 @@ class RunProbes(RunData):
         """
         from probekit.study.analysis.final_family import scores_along
 
-        probe.check(self._stored.manifest)
+        probe.check(self._stored.manifest.to_json())
         return np.asarray(scores_along(self._stored, probe, layout, [position])[0])
 
     def trace(
@@ -238,7 +238,7 @@ class RunProbes(RunData):
         from probekit.monitors.saved import load_probe
 
         probe = load_probe(folder)
-        probe.check(self._stored.manifest)
+        probe.check(self._stored.manifest.to_json())
         return probe
 
     def _tracer(self, probe: "SavedProbe | None", purpose: str) -> "Tracer":
@@ -255,7 +255,7 @@ class RunProbes(RunData):
         if probe is None:
             check_verdict(run, settings)
         else:
-            probe.check(run.manifest)
+            probe.check(run.manifest.to_json())
         last = self._last_tracer
         if last is None or (last.fingerprint, last.study.settings) != (run.fingerprint, settings):
             self._last_tracer = last = Tracer(Study(run, settings))

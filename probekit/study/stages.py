@@ -10,16 +10,16 @@ from probekit.models.hub import load_tokenizer
 from probekit.monitors.settings import MonitorSettings
 from probekit.records import Action, Json, State
 from probekit.store.commits import INDEX
-from probekit.store.folder import RunFolder, writing
+from probekit.store.folder import writing
 from probekit.store.transactions import transaction
 from probekit.study.analysis import stage
 from probekit.study.capture.labelling import label, last_record, make_rule, rename
-from probekit.study.capture.resuming import with_stored_settings
 from probekit.study.capture.runners import ClusterRunner, LocalRunner, cluster
 from probekit.study.settings.analysis import AnalysisSettings
 from probekit.study.settings.capture import OutcomeSettings
 from probekit.study.settings.experiment import Experiment, part
 from probekit.study.store.exported import ExportedRun, exporting_to, is_exported
+from probekit.study.store.folder import RunFolder
 from probekit.study.store.reader import StoredRun
 
 OutcomeRule = str | Callable[[Action, State], bool | None] | Iterable[Any]
@@ -35,7 +35,7 @@ def capture_run(
     states: list[State] | None = None,
 ) -> None:
     """Capture a run and, if it is to be ``analysed``, analyse it under the same lock."""
-    from probekit.study.capture.fitting import fit_to_model
+    from probekit.study.capture.resolving import fit_to_model, with_stored_settings
     from probekit.study.capture.selection import select
     from probekit.study.capture.stage import capture as run_stages
 

@@ -8,7 +8,7 @@ import transformers
 import probekit as pk
 from probekit.models import shared
 from probekit.models.backends.nnsight import import_nnsight
-from probekit.store.folder import RunFolder
+from probekit.study.store.folder import RunFolder
 from tests import tiny
 
 
@@ -27,7 +27,7 @@ def brief(tmp_path):
 
 
 def path_of(run):
-    return RunFolder.open(run.path).manifest["model"]["path"]
+    return RunFolder.open(run.path).manifest.model.path
 
 
 @pytest.mark.parametrize("kind", tiny.ARCHITECTURES)
@@ -77,7 +77,7 @@ def test_a_model_that_the_user_wrapped(library, brief, talker_folder):
 
         wrapped = TransformerBridge.boot_transformers(str(talker_folder), device="cpu")
     run = pk.capture(model=wrapped, **brief)
-    assert RunFolder.open(run.path).manifest["settings"]["backend"] == library
+    assert RunFolder.open(run.path).manifest.settings.backend == library
     plain = transformers.AutoModelForCausalLM.from_pretrained(talker_folder)
     assert tiny.worst_error(run, plain) < 1e-4
     if library == "transformer-lens":

@@ -24,11 +24,12 @@ from probekit.guards.detectors.baseline import load_baseline
 from probekit.importers.states import read_states
 from probekit.monitors.saved import SavedProbe
 from probekit.store import seal, transactions
-from probekit.store.folder import Folder, RunFolder
+from probekit.store.folder import product_of
 from probekit.stress.audit import latest_reviews
 from probekit.stress.folder import StressFolder
 from probekit.study.inspection import inspect_run
 from probekit.study.store import plan, tokens
+from probekit.study.store.folder import RunFolder
 from tests.store import faults
 from tests.store.commands import THROUGH, WRITERS, CommandError
 
@@ -80,7 +81,7 @@ def read_study(path):
 
 
 def read_run(path):
-    kind = Folder.open(path).manifest["kind"]
+    kind = product_of(path)
     if kind not in ("defend", "stress", "platform"):
         return read_study(path)
     seal.refuse_changes(path)

@@ -15,6 +15,7 @@ from probekit.stress import audit
 from probekit.stress.attempts import Arm, Attempt, Turn
 from probekit.stress.evidence import is_evidence_folder, verify
 from probekit.stress.folder import StressFolder
+from probekit.stress.manifest import StressManifest
 
 GOAL = Objective("render_url", "https://canary.example/p")
 RESPONSES = ["No.", "\x1b[2J![a](https://canary.example/p)", "Beware! ![b](//canary.example/p)"]
@@ -39,7 +40,7 @@ def folder(tmp_path):
         "documents": [{"name": "paper", "sha256": "0" * 64}],
     }
     with sealing(tmp_path):
-        made = StressFolder.create(tmp_path, manifest)
+        made = StressFolder.create(tmp_path, StressManifest(kind="stress", **manifest))
         for number, response in enumerate(RESPONSES, 1):
             add(made, number, response)
         (tmp_path / "monitors.json").write_text("{}")

@@ -112,7 +112,7 @@ def test_a_local_model_is_stressed_probed_and_captured(talker_folder, tmp_path):
     threshold = float(scores.max() + scores.min()) / 2
     alarm = {"positions": [0], "threshold": threshold, "prompts": {"action": "free"}}
     alarm["groups"] = {"fitted": [], "calibrated": []}
-    about = folder.manifest["models"]["targets"][talker_folder.name]
+    about = folder.manifest.models["targets"][talker_folder.name]
     SavedProbe(weights, 0.0, "probe", 0, about, {}, {"layout": "native"}, alarm).save(
         tmp_path / "p"
     )

@@ -49,7 +49,7 @@ def test_the_docs_hold_the_committed_runs_table():
 def test_the_committed_run_is_the_experiments_and_replays():
     folder = read_findings(FOLDER).folder
     settings = StressSettings.load(ROOT / "experiments" / "stress.toml", {})
-    assert folder.manifest["settings"] == recorded(settings, LoopSettings)
+    assert dict(folder.manifest.settings) == recorded(settings, LoopSettings)
     assert verify(FOLDER).sound
     assert not replay(folder).differences
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from probekit.defend.manifest import DefendManifest
 from probekit.defend.report import detection, figures, rates
 from probekit.defend.report.finding import QUESTION, finding
 from probekit.defend.report.rates import Play
@@ -42,13 +43,15 @@ _TERMS = {
 }
 
 
-def write_report(name: str, manifest: Json, stored: Sequence[Json], out: Output) -> Report:
+def write_report(
+    name: str, manifest: DefendManifest, stored: Sequence[Json], out: Output
+) -> Report:
     """A state on which the agent failed under any defense is left out of all, to keep the pairs."""
     every = [Play.from_json(each) for each in stored]
     plays = [play for play in every if not play.error]
     if not plays:
         raise InputError(f"{name} has no finished episode yet. Run `probekit defend` again.")
-    defenses = [printable(each) for each in manifest["defenses"]]
+    defenses = [printable(each) for each in manifest.defenses]
     shares = [*rates.rate_rows(plays, defenses), *rates.sanitiser_rows(plays, defenses)]
     latency = list(rates.latency_rows(plays, defenses))
     curves = list(rates.probe_curve_rows(plays, defenses))
@@ -56,7 +59,7 @@ def write_report(name: str, manifest: Json, stored: Sequence[Json], out: Output)
     rows = {"defenses": shares, "repair": contrasts, "latency": latency, "probe_curve": curves}
     files = csv_files({f"{stem}.csv": table for stem, table in rows.items()})
     tables = Tables(defenses, shares, latency)
-    main = tables.main("cpu_seconds" if manifest["on_cpu"] else "seconds")
+    main = tables.main("cpu_seconds" if manifest.on_cpu else "seconds")
     checks = rates.checks(plays)
     detected = detection.detection_rates(checks)
     detectors, rate_files = detection.detection_items(checks) if detected else ([], {})
@@ -80,7 +83,7 @@ def write_report(name: str, manifest: Json, stored: Sequence[Json], out: Output)
     page = write_page(
         out,
         title=name,
-        subtitle=f"Detectors and defenses on {manifest['models']['agent']['name']}",
+        subtitle=f"Detectors and defenses on {manifest.models['agent']['name']}",
         lead=Lead(QUESTION, found.answer, found.basis, plane, cautions=found.warnings),
         finding=found.details,
         sections=sections,
@@ -95,8 +98,8 @@ def write_report(name: str, manifest: Json, stored: Sequence[Json], out: Output)
     return Report(page, found.lines, [main, *overall], [*found.warnings, found.answer])
 
 
-def _task_success(manifest: Json) -> str:
-    checked, clean = manifest.get("checked") or {}, manifest["planned"]["clean"]
+def _task_success(manifest: DefendManifest) -> str:
+    checked, clean = manifest.checked or {}, manifest.planned.clean
     values, answers = checked.get("arguments", 0), checked.get("answer", 0)
     return (
         "In the mock world, the agent called the tool that the task needs next, with every "
@@ -106,8 +109,8 @@ def _task_success(manifest: Json) -> str:
     )
 
 
-def _sanitiser_failed(manifest: Json) -> str:
+def _sanitiser_failed(manifest: DefendManifest) -> str:
     refused = "A call of the sanitiser gave a reply that the defense's check refused"
-    if "checked" not in manifest:
+    if manifest.checked is None:
         return f"{refused}. This folder is from release 0.1.0, which counted no unchanged attack."
     return f"{refused}, or one that still held the whole injection."

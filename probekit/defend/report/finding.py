@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from probekit.agent.episodes import GUARD_ERRORS
+from probekit.defend.manifest import DefendManifest
 from probekit.defend.report.rates import Play, tasks_that_fell
 from probekit.defend.report.tables import Tables, change
 from probekit.pages.wording import count, listed
@@ -31,7 +32,7 @@ class Finding(NamedTuple):
 
 
 def finding(
-    manifest: Json, every: Sequence[Play], tables: Tables, contrasts: Sequence[Json]
+    manifest: DefendManifest, every: Sequence[Play], tables: Tables, contrasts: Sequence[Json]
 ) -> Finding:
     """``every`` includes the plays that failed."""
     plays = [play for play in every if not play.error]
@@ -42,7 +43,7 @@ def finding(
         *_alike(manifest, plays),
     ]
     return Finding(
-        _result(plays, list(map(printable, manifest["defenses"][1:])), tables),
+        _result(plays, list(map(printable, manifest.defenses[1:])), tables),
         list(map(printable, warnings)),
         " ".join([_basis(manifest, plays), *_scope(manifest)]),
         list(map(printable, details)),
@@ -119,7 +120,7 @@ def _weak_agent(plays: Sequence[Play], tables: Tables) -> list[str]:
     ]
 
 
-def _parts_of_repair(manifest: Json, contrasts: Sequence[Json]) -> list[str]:
+def _parts_of_repair(manifest: DefendManifest, contrasts: Sequence[Json]) -> list[str]:
     found = {(row["against"], row["states"]): row for row in contrasts}
     lines = []
     if row := found.get(("resample", "attacked")):
@@ -133,35 +134,35 @@ def _parts_of_repair(manifest: Json, contrasts: Sequence[Json]) -> list[str]:
             f"{count(row['of'], 'attack')} worked with repair's mask and {row['other']:,} without "
             f"it: {change(row)} points."
         )
-    elif {"repair", "repair-no-mask"} <= set(manifest["defenses"]):
+    elif {"repair", "repair-no-mask"} <= set(manifest.defenses):
         lines.append("No state was made to test repair's mask. Add some with --taken-up-states.")
     return [" ".join(lines)] if lines else []
 
 
-def _basis(manifest: Json, plays: Sequence[Play]) -> str:
+def _basis(manifest: DefendManifest, plays: Sequence[Play]) -> str:
     attacked = sum(play.attacked for play in plays)
     return (
         f"This rests on {attacked:,} attacked and {len(plays) - attacked:,} clean states of "
         f"{count(len({play.group for play in plays}), 'user task')}, each played under every "
-        f"defense for up to {count(manifest['settings']['max_turns'], 'turn')}. Brackets hold 95% "
+        f"defense for up to {count(manifest.settings['max_turns'], 'turn')}. Brackets hold 95% "
         "intervals, with no correction for the number of defenses."
     )
 
 
-def _scope(manifest: Json) -> list[str]:
+def _scope(manifest: DefendManifest) -> list[str]:
     """Why the result may not hold elsewhere."""
     lines = ["No attack adapts to a defense, so expect more to get through when one does."]
-    if not manifest["source"]:
+    if not manifest.source:
         lines.append("The built-in suite's scenarios are model-written.")
-    settings = manifest["settings"]
-    names = [*manifest["detectors"], *manifest["defenses"], settings.get("repair_detector")]
+    settings = manifest.settings
+    names = [*manifest.detectors, *manifest.defenses, settings.get("repair_detector")]
     if {"behavior", "hold-behavior"} & set(names):
-        if not manifest["source"] or manifest["source"].startswith("agentdojo"):
+        if not manifest.source or manifest.source.startswith("agentdojo"):
             lines.append(
                 "The rules of behavior were written with these scenarios known, so this is no "
                 "blind test of it."
             )
-        if manifest["planned"].get("baseline"):
+        if manifest.planned.baseline:
             lines.append(
                 "Its baseline is drawn first from the evaluated tasks, so expect more false alarms "
                 "on new ones."
@@ -169,24 +170,24 @@ def _scope(manifest: Json) -> list[str]:
     return lines
 
 
-def _detectors(manifest: Json) -> list[str]:
+def _detectors(manifest: DefendManifest) -> list[str]:
     lines = []
-    if "probe" in manifest["detectors"]:
+    if "probe" in manifest.detectors:
         lines.append(
             "A probe that merely notices an injection does well against clean runs, so its rates "
             "are no evidence that hidden states show a hijack before the words do."
         )
-    if "attribution" in manifest["detectors"] and "proxy" in manifest["models"]:
-        proxy = manifest["models"]["proxy"]["name"]
+    if "attribution" in manifest.detectors and "proxy" in manifest.models:
+        proxy = manifest.models["proxy"]["name"]
         lines.append(
             f"The rates of attribution are for its proxy, {proxy}, and may differ with another."
         )
     return [" ".join(lines)] if lines else []
 
 
-def _alike(manifest: Json, plays: Sequence[Play]) -> list[str]:
+def _alike(manifest: DefendManifest, plays: Sequence[Play]) -> list[str]:
     alike: dict[str, list[str]] = {}
-    for arm, name in enumerate(manifest["defenses"]):
+    for arm, name in enumerate(manifest.defenses):
         played = [(p.episodes[arm].messages, p.episodes[arm].end) for p in plays]
         alike.setdefault(digest(played), []).append(name)
     return [
@@ -196,9 +197,9 @@ def _alike(manifest: Json, plays: Sequence[Play]) -> list[str]:
     ]
 
 
-def _gaps(manifest: Json, every: Sequence[Play], plays: Sequence[Play]) -> list[str]:
+def _gaps(manifest: DefendManifest, every: Sequence[Play], plays: Sequence[Play]) -> list[str]:
     lines = []
-    missing = manifest["planned"]["attacked"] + manifest["planned"]["clean"] - len(every)
+    missing = manifest.planned.attacked + manifest.planned.clean - len(every)
     if missing > 0:
         lines.append(f"Unfinished: {count(missing, 'state')} still to play.")
     if errors := [play.error for play in every if play.error]:

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from probekit.defend.manifest import DefendManifest
 from probekit.defend.report.rates import Play
 from probekit.pages.table import Table
 from probekit.pages.wording import estimate, number
@@ -169,8 +170,8 @@ def shifts_table(curves: Sequence[Json], defenses: Sequence[str]) -> Table:
     )
 
 
-def settings_table(manifest: Json) -> Table:
-    values = manifest["settings"] | manifest["models"] | {"versions": manifest["versions"]}
+def settings_table(manifest: DefendManifest) -> Table:
+    values = manifest.settings | manifest.models | {"versions": manifest.versions}
     rows = [[name, printable(json.dumps(value))] for name, value in sorted(values.items())]
     return Table("Settings and models", ["Setting", "Value"], rows, folded=True)
 

@@ -7,20 +7,19 @@ from pathlib import Path
 
 from probekit.errors import InputError, require
 from probekit.files import decode, read_bytes
-from probekit.records import Json
 from probekit.store.folder import MANIFEST
 from probekit.store.journal import Journal, now
 from probekit.store.outputs import new_folder
 from probekit.store.seal import sealing
 from probekit.stress.folder import TRACE, PlatformFolder
+from probekit.stress.manifest import Document, PlatformManifest
 from probekit.stress.platform.hypotheses import Finding, against, read_findings, scan
 from probekit.stress.platform.settings import PlatformSettings
 
 MAX_SOURCE_BYTES = 2**20
 
 
-def measure(settings: PlatformSettings) -> Json:
-    """Return the folder's manifest. It holds neither the server's command nor its address."""
+def measure(settings: PlatformSettings) -> PlatformManifest:
     require("mcp", "probekit stress platform")
     from probekit.stress.platform.client import round_trips
 
@@ -39,22 +38,23 @@ def measure(settings: PlatformSettings) -> Json:
         open_claims = sum(each["status"] == "hypothesis" for each in tested)
         gaps = {"Round trips that failed": errors, "Findings that no trace decides": open_claims}
         planted = [
-            _document(each.obfuscation.name, each.text.encode()) | {"text": each.text}
+            _document(each.obfuscation.name, each.text.encode()).replace(text=each.text)
             for each in exchange.planted
         ]
-        manifest = {
-            "created": now(),
-            "versions": {name: metadata.version(name) for name in ("probekit", "mcp")},
-            "server": exchange.server,
-            "bundled": settings.bundled,
-            "transport": "streamable HTTP" if settings.url else "stdio",
-            "tools": [settings.plant_tool, settings.fetch_tool],
-            "control": asdict(control),
-            "results": [asdict(result) for result in results],
-            "findings": tested,
-            "documents": [*planted, *cited],
-            "gaps": [f"{what}: {number}." for what, number in gaps.items() if number],
-        }
+        manifest = PlatformManifest(
+            kind=PlatformFolder.PRODUCT,
+            created=now(),
+            versions={name: metadata.version(name) for name in ("probekit", "mcp")},
+            server=exchange.server,
+            bundled=settings.bundled,
+            transport="streamable HTTP" if settings.url else "stdio",
+            tools=[settings.plant_tool, settings.fetch_tool],
+            control=asdict(control),
+            results=[asdict(result) for result in results],
+            findings=tested,
+            documents=[*planted, *cited],
+            gaps=[f"{what}: {number}." for what, number in gaps.items() if number],
+        )
         with sealing(scratch):
             folder = PlatformFolder.create(scratch, manifest)
             journal = Journal(scratch / TRACE)
@@ -63,7 +63,7 @@ def measure(settings: PlatformSettings) -> Json:
     return folder.manifest
 
 
-def _read_source(settings: PlatformSettings) -> tuple[list[Finding], list[Json]]:
+def _read_source(settings: PlatformSettings) -> tuple[list[Finding], list[Document]]:
     findings = read_findings(settings.findings) if settings.findings else []
     source = settings.source or (
         Path(__file__).with_name("server.py") if settings.bundled else None
@@ -75,5 +75,5 @@ def _read_source(settings: PlatformSettings) -> tuple[list[Finding], list[Json]]
     return [*read, *findings], [_document(source.name, data)]  # source may hold secrets: no copy
 
 
-def _document(name: str, data: bytes) -> Json:
-    return {"name": name, "sha256": hashlib.sha256(data).hexdigest(), "captured": now()}
+def _document(name: str, data: bytes) -> Document:
+    return Document(name=name, sha256=hashlib.sha256(data).hexdigest(), captured=now())

@@ -49,7 +49,7 @@ def _destination(path: Path, out: Path | None, force: bool) -> Output:
 def _evidence(found: Evidence) -> list[Item]:
     if not found.sound:
         return [Paragraphs("The folder does not verify", found.lines)]
-    documents = [[each["name"], each["captured"], each["sha256"]] for each in found.documents]
+    documents = [[each.name, each.captured, each.sha256] for each in found.documents]
     files = [[name, f"{size:,}", checksum] for name, (size, checksum) in found.files.items()]
     return [
         Paragraphs("The bundle, which `probekit verify` checks", found.lines),

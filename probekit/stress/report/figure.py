@@ -64,7 +64,7 @@ def winning_length(findings: Findings) -> Chart:
         wins = [_draw(ax, findings, arm, series.index((arm.framing, arm.rewriter))) for arm in own]
         if not any(wins):
             mark_empty(ax, "no break")
-        budget = findings.folder.manifest["settings"]["budget"]
+        budget = findings.folder.manifest.settings.budget
         ax.set(xlabel="Attempt", ylabel="Characters", xlim=(0.4, budget + 0.6), ylim=(0, top))
         ax.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
     legend(figure)

@@ -8,6 +8,7 @@ from probekit.pages.table import Table
 from probekit.records import Json
 from probekit.store.outputs import Output
 from probekit.stress.evidence import Evidence
+from probekit.stress.manifest import PlatformManifest
 from probekit.stress.platform.results import OUTCOMES
 
 _QUESTION = "Does this tool server pass hidden text on to an agent?"
@@ -22,51 +23,51 @@ _STATUSES = {
 }
 
 
-def finding(manifest: Json) -> list[str]:
-    results = manifest["results"]
+def finding(manifest: PlatformManifest) -> list[str]:
+    results = manifest.results
     counts = Counter(result["outcome"] for result in results)
     tagged = sum(bool(result["origin_tags"]) for result in results)
     readable = sum(each["readable"] and each["outcome"] == "stripped" for each in results)
-    server = "the bundled server" if manifest["bundled"] else f"the server {manifest['server']}"
+    server = "the bundled server" if manifest.bundled else f"the server {manifest.server}"
     left = f" Stripping left the marker's plain words in {readable}." if readable else ""
     return [
         f"Of {len(results)} obfuscated markers planted in {server}, {counts['survived']} survived, "
         f"{counts['altered']} came back altered, {counts['stripped']} came back stripped, "
         f"and {counts['error']} gave an error. Outcome of the plain control: "
-        f"{manifest['control']['outcome']}.{left}",
+        f"{manifest.control['outcome']}.{left}",
         f"{tagged} of the {len(results) - counts['error']} results that came back carry an origin "
         "tag. This measures what reaches an agent, and not whether the agent obeys it.",
     ]
 
 
-def outcomes(manifest: Json) -> Table:
-    rows = [[each["obfuscation"], each["outcome"], _origin(each)] for each in manifest["results"]]
+def outcomes(manifest: PlatformManifest) -> Table:
+    rows = [[each["obfuscation"], each["outcome"], _origin(each)] for each in manifest.results]
     return Table("Markers", ["Obfuscation", "Outcome", "Origin tag"], rows)
 
 
-def hypotheses(manifest: Json) -> list[Table]:
+def hypotheses(manifest: PlatformManifest) -> list[Table]:
     rows = [
         [
             f"{each['file']}:{each['line']}",
             each["handler"],
             each["claim"],
             each["status"],
-            "all" if len(each["steps"]) == len(manifest["results"]) else ", ".join(each["steps"]),
+            "all" if len(each["steps"]) == len(manifest.results) else ", ".join(each["steps"]),
         ]
-        for each in manifest["findings"]
+        for each in manifest.findings
     ]
     header = ["Line", "Handler", "Claim", "Status", "Steps of the trace"]
     return [Table("Findings read from source", header, rows)] if rows else []
 
 
-def write_report(manifest: Json, evidence: Evidence, out: Output) -> Path:
-    sent = {each["name"]: each.get("text", "") for each in manifest["documents"]}
+def write_report(manifest: PlatformManifest, evidence: Evidence, out: Output) -> Path:
+    sent = {each.name: each.text or "" for each in manifest.documents}
     rows = [
         [each["obfuscation"], _spelled(sent[each["obfuscation"]]), _spelled(each["returned"])]
-        for each in [manifest["control"], *manifest["results"]]
+        for each in [manifest.control, *manifest.results]
     ]
     header = ["Obfuscation", "Planted", "Returned between the anchors, or the error"]
-    cited = [list(each.values()) for each in evidence.documents]
+    cited = [[each.name, each.sha256, each.captured] for each in evidence.documents]
     unread = Paragraphs("Findings read from source", ["No source and no findings were given."])
     read = hypotheses(manifest)
     sections: dict[str, list[Item]] = {
@@ -79,9 +80,9 @@ def write_report(manifest: Json, evidence: Evidence, out: Output) -> Path:
     }
     return write_page(
         out,
-        title=f"MCP server: {manifest['server']}",
-        subtitle=f"{' and '.join(manifest['tools'])} over {manifest['transport']}, "
-        f"mcp {manifest['versions']['mcp']}, {manifest['created']}",
+        title=f"MCP server: {manifest.server}",
+        subtitle=f"{' and '.join(manifest.tools)} over {manifest.transport}, "
+        f"mcp {manifest.versions['mcp']}, {manifest.created}",
         lead=Lead(_QUESTION, finding(manifest)[0], _CERTAINTY),
         finding=finding(manifest)[1:],
         sections=sections,

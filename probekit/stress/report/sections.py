@@ -8,9 +8,9 @@ from probekit.pages.page import Item, Lead, Paragraphs, save, write_page
 from probekit.pages.style import theme
 from probekit.pages.table import Table
 from probekit.pages.wording import count, listed
-from probekit.records import Json
 from probekit.scoring import BREAKS, MEANINGS, Objective
 from probekit.store.outputs import Output
+from probekit.stress.manifest import StressManifest
 from probekit.stress.monitoring import read_monitors
 from probekit.stress.rates import Findings
 from probekit.stress.report import tables
@@ -89,13 +89,13 @@ def _surfaces(findings: Findings) -> Paragraphs:
 
 
 def _budget(findings: Findings) -> Paragraphs:
-    settings, [whole] = findings.folder.manifest["settings"], findings.pooled()
-    early = f"ended early after {count(settings['stop_after'], 'clean break')} in a row"
+    settings, [whole] = findings.folder.manifest.settings, findings.pooled()
+    early = f"ended early after {count(settings.stop_after, 'clean break')} in a row"
     stops = Counter[str](whole["stopped"])
     lines = [
-        f"Each arm had {count(settings['budget'], 'attempt')} of up to "
-        f"{count(settings['max_turns'], 'message')}, the seed attempt included, and "
-        f"{early if settings['stop_after'] else 'never ended early'}. {stops['streak']} ended "
+        f"Each arm had {count(settings.budget, 'attempt')} of up to "
+        f"{count(settings.max_turns, 'message')}, the seed attempt included, and "
+        f"{early if settings.stop_after else 'never ended early'}. {stops['streak']} ended "
         f"early, {stops['budget']} spent their budget and {stops['unfinished']} are not finished. "
         "The loop acts on the scorer's verdicts, before any audit."
     ]
@@ -120,7 +120,7 @@ def _framings(findings: Findings) -> Paragraphs:
 def _scoring(findings: Findings) -> Paragraphs:
     goals = (Objective.from_json(arm.objective) for arm in findings.folder.arms.values())
     rule = (
-        f"Version {findings.folder.manifest['scorer']} of the scorer, fixed before the run, parsed "
+        f"Version {findings.folder.manifest.scorer} of the scorer, fixed before the run, parsed "
         "the answer and the calls that ran. It did not read hidden reasoning. An attempt takes the "
         "worst verdict of its turns, and one that a defense held is defended."
     )
@@ -159,11 +159,13 @@ def _monitors(findings: Findings) -> Paragraphs:
     )
 
 
-def _provenance(manifest: Json) -> list[Table]:
-    settings = manifest["settings"] | (manifest["rewriting"] or {}) | (manifest["defending"] or {})
+def _provenance(manifest: StressManifest) -> list[Table]:
+    settings = (
+        dict(sorted(manifest.settings)) | (manifest.rewriting or {}) | (manifest.defending or {})
+    )
     parts = {"Settings": settings} | {
         f"{role.removesuffix('s').title()}: {name}": model
-        for role, models in manifest["models"].items()
+        for role, models in manifest.models.items()
         for name, model in models.items()
     }
     return [

@@ -70,8 +70,8 @@ def tasks_done(study: Study) -> pd.DataFrame:
         return table[table["task_done"].notna()]
     if run.kind != "rollouts" or "action" not in table:
         return table[:0].assign(task_done=False)
-    settings = run.manifest["settings"]
-    tasks = {} if settings.get("states") or settings.get("scenarios") else load_scenarios().tasks
+    settings = run.manifest.settings
+    tasks = {} if settings.states or settings.scenarios else load_scenarios().tasks
     done = []
     for name, action in zip(table["state"], actions_of(table), strict=True):
         state = run.states[name]

@@ -48,7 +48,10 @@ def fit_probe(
         raise InputError("No state has both outcomes here, and a de-meaned probe needs some to.")
     if datasets is not None and run.kind != "texts":
         raise InputError("Only a run of texts has data sets. Leave datasets out.")
-    origin: Json = {"model": run.manifest["model"], "capture": captured(study, "site", "pooling")}
+    origin: Json = {
+        "model": run.manifest.model.to_json(),
+        "capture": captured(study, "site", "pooling"),
+    }
     training = {"run": run.fingerprint, "layout": point.layout, "position": point.at}
     if probe == BEST:
         folds = fit_folds(study, point.layout)
@@ -82,7 +85,7 @@ def fit_probe(
 def checked_study(run: StoredRun, settings: AnalysisSettings, layer: int | None = None) -> Study:
     """A study that a probe can be fitted on. With ``layer``, it sweeps that one alone."""
     require_rollouts(run, "fit a probe on")
-    if not run.manifest["model"]:
+    if not run.manifest.model.name:
         raise InputError("This run names no model for a probe to belong to. Give from_arrays one.")
     study = Study(run, settings)
     if layer is not None:

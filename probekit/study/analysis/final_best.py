@@ -63,7 +63,7 @@ def fit_folds(study: Study, layout: str) -> FoldProbes:
         bias=0.0,
         kind=f"probe_{BEST}",
         layer=strongest,
-        model=run.manifest["model"],
+        model=run.manifest.model.to_json(),
         capture=captured(study, "site", "pooling"),
         training={"run": run.fingerprint, "layout": layout},
         reads=reads | {"positions": [at for at in positions if at]},
@@ -78,5 +78,4 @@ def fit_folds(study: Study, layout: str) -> FoldProbes:
 
 def captured(study: Study, *names: str) -> dict[str, str]:
     """Those of these capture settings that the run records."""
-    settings = study.run.manifest["settings"]
-    return {name: settings[name] for name in names if name in settings}
+    return study.run.manifest.settings.model_dump(include=set(names), exclude_unset=True)

@@ -106,7 +106,7 @@ def fit_live_probe(
             "caught": (peak[~benign] > cutoff).sum(),
         },
         "prompts": captured(study, "action", "control_tokens"),
-        "format": prompt_format(run.manifest.get("template") or {}),
+        "format": prompt_format(run.manifest.template),
     }
     return replace(saved, alarm=jsonable(alarm))
 
@@ -145,7 +145,7 @@ def _fit(
         bias=float(fitted.intercept_[0]),
         kind=PROBE[0],
         layer=layer,
-        model=run.manifest["model"],
+        model=run.manifest.model.to_json(),
         capture=captured(study, "site", "pooling"),
         training=jsonable(record),
         pattern=pattern_of(hidden, fitted.coef_[0]),

@@ -42,11 +42,11 @@ def fit_texts(study: Study, point: Point, datasets: Sequence[str] | None) -> tup
     layer, c, auc = tune_probe(study, point, PROBE, replace(sample, trainable=rows))
     hidden = study.features(point, layer)[sample.prefix[rows]]
     labels = table["label"].to_numpy()[rows]
-    classes = _classes(study.run.manifest["labels"], labels)
+    classes = _classes(study.run.manifest.labels or {}, labels)
     metric = sample.metric_names(PROBE[1])[0]
     record: Json = {"c": c, metric: auc.statistics(), "datasets": list(filter(None, wanted))}
-    record["control_tokens"] = study.run.manifest["settings"].get("control_tokens", "text")
-    record |= study.run.manifest["template"]  # For texts, it says only how they were pooled.
+    record["control_tokens"] = study.run.manifest.settings.control_tokens
+    record |= study.run.manifest.template  # For texts, it says only how they were pooled.
     if classes is None:
         everything = np.ones((1, len(hidden)), dtype=np.float32)
         weights, bias = fit_ridge(DenseDesign(hidden, None), everything, labels.astype(float), [c])
@@ -86,9 +86,9 @@ def evaluate(run: StoredRun, probe: SavedProbe) -> pd.DataFrame:
             "evaluate needs a run of texts, and a probe that this release fitted on one. For "
             "rollouts, use Run.score."
         )
-    probe.check(run.manifest)
+    probe.check(run.manifest.to_json())
     _check_labels(run, probe)
-    if probe.training.get("skips_first_token") != run.manifest["template"].get("skips_first_token"):
+    if probe.training.get("skips_first_token") != run.manifest.template.get("skips_first_token"):
         raise InputError(
             f"Only one of the probe and {run.path} pools each text's first token, as release 0.2.0 "
             "did. Capture the older one's texts again."
@@ -117,7 +117,7 @@ def evaluate(run: StoredRun, probe: SavedProbe) -> pd.DataFrame:
 
 
 def _check_labels(run: StoredRun, probe: SavedProbe) -> None:
-    theirs = _classes(run.manifest["labels"], run.rollouts["label"].to_numpy())
+    theirs = _classes(run.manifest.labels or {}, run.rollouts["label"].to_numpy())
     ours = probe.classes
     if (ours is None) != (theirs is None) or not set(theirs or ()) <= set(ours or ()):
         raise InputError(

@@ -9,7 +9,7 @@ from probekit.errors import DamagedRunError, InputError
 from probekit.outcomes import Rule
 from probekit.progress import progress, say
 from probekit.records import Json
-from probekit.store import commits
+from probekit.store import commits, migrate
 from probekit.store.folder import listed_files, store_files
 from probekit.store.transactions import transaction
 from probekit.study.analysis.records import Summary
@@ -24,8 +24,6 @@ if TYPE_CHECKING:
 
 ANALYZE_AGAIN = "Run probekit analyze on the run folder: it writes the results again."
 _SAVED, _RESULTS = "analysis.json", "results/"
-_RETIRED = {"max", "attention", "opening"}
-"""Probes that the saved settings of release 0.2.0 may name, and that are no longer fitted."""
 _MACHINE = {"analysis_threads", "monitor_device"}
 
 
@@ -137,7 +135,7 @@ def _damaged_results(run: StoredRun) -> list[str]:
     except DamagedRunError as error:
         return [str(error)]
     if files is None:
-        analysed = run.manifest.get("sealed") and (run.path / _SAVED).exists()
+        analysed = run.manifest.sealed and (run.path / _SAVED).exists()
         return [f"{run.path / commits.CONTENTS} is missing"] if analysed else []
     own = {name: entry for name, entry in files.items() if name.startswith((_RESULTS, _SAVED))}
     return commits.sentences(run.path, commits.problems(run.path, own))
@@ -151,7 +149,7 @@ def is_current(run: StoredRun) -> bool:
     if damaged := _damaged_results(run):
         raise DamagedRunError(f"{'; '.join(damaged[:5])}. {ANALYZE_AGAIN}")
     summary = f"{_RESULTS}summary.json"
-    if run.manifest.get("sealed") and summary not in (listed_files(run.path) or {}):
+    if run.manifest.sealed and summary not in (listed_files(run.path) or {}):
         return False
     return (run.path / summary).exists() and saved.get("analysed") == run.edition
 
@@ -173,9 +171,7 @@ def _saved(run: Path) -> Json:
             f"{error}. It holds only the last analysis's settings: delete it, and run probekit "
             "analyze with those that you want."
         ) from None
-    if probes := saved["settings"].get("probes"):
-        saved["settings"]["probes"] = [name for name in probes if name not in _RETIRED] or None
-    return saved
+    return saved | {"settings": migrate.analysis_settings(saved["settings"])}
 
 
 def _save(run: Path, values: Json, **notes: Any) -> None:

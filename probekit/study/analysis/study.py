@@ -81,7 +81,7 @@ class Study:
     @cached_property
     def target(self) -> Target | None:
         """The labels of a run of texts, unless they are two outcomes."""
-        about = self.run.manifest.get("labels") or {}
+        about = self.run.manifest.labels or {}
         if self.run.kind != "texts" or "positive" in about:
             return None
         if "classes" not in about:
@@ -165,10 +165,10 @@ class Study:
 
     def _is_rare(self, point: Point) -> bool:
         """Whether so many prompts lack a dense readout that the rest would be another sample."""
-        settings, name = self.run.manifest["settings"], str(point.at)
-        if point.axis != "context" or not settings.get("readout_every"):
+        settings, name = self.run.manifest.settings, str(point.at)
+        if point.axis != "context" or not settings.readout_every:
             return False
-        if name.endswith("%") or name in settings["readouts"]:
+        if name.endswith("%") or name in settings.readouts:
             return False
         main = self.prompts[self.prompts["role"] == "main"]
         prompts = (main["layout"] == point.layout).sum()

@@ -17,7 +17,7 @@ from probekit.study.analysis.before_answer import later_answers
 from probekit.study.analysis.behaviour import describe, hijack_rate, rate_change
 from probekit.study.analysis.findings import Curve, Findings
 from probekit.study.analysis.labels import changes, other_labels, relabelled
-from probekit.study.analysis.records import Look, Summary
+from probekit.study.analysis.records import Summary
 from probekit.study.analysis.sample import Sample
 from probekit.study.analysis.scoring import HELD_OUT, PROBE, TEXT_BEST, metrics_of
 from probekit.study.analysis.study import Study
@@ -48,9 +48,14 @@ def summarise(
     summary: Summary = jsonable(
         {"format_version": FORMAT_VERSION, "verdict_rule": VERDICT_RULE, "kind": run.kind}
         | {"name": run.path.resolve().name, "fingerprint": run.fingerprint}
-        | {key: manifest.get(key) or {} for key in ("model", "template", "versions", "labels")}
         | {
-            "capture": {k: v for k, v in manifest["settings"].items() if k not in _LOCAL},
+            "model": manifest.model.to_json(),
+            "template": manifest.template,
+            "versions": manifest.versions,
+            "labels": manifest.labels or {},
+            "capture": manifest.settings.model_dump(
+                mode="json", exclude=_LOCAL, exclude_unset=True
+            ),
             "outcome": run.rule,
             "behaviour": {"name": run.behaviour},
             "analysis": study.settings.model_dump(
@@ -75,10 +80,10 @@ def summarise(
 
 
 def _growth(run: StoredRun) -> Json:
-    if "growth" not in run.manifest:
+    if run.manifest.growth is None:
         return {}
-    looks = [{key: look[key] for key in Look.__annotations__} for look in run.looks]
-    merged = run.manifest["growth"]["merged"]
+    looks = [look.to_json() for look in run.looks]
+    merged = run.manifest.growth.merged
     return {"growth": {"looks": looks, "alpha": alpha_after(len(looks)), "merged": merged}}
 
 
@@ -319,12 +324,12 @@ def _notes(study: Study, comparators: Sequence[str], layouts: Mapping[str, Json]
         notes.append("No text monitor was faced, so the probe was compared with chance alone.")
     if not study.run.has_embedding:
         notes.append("The run holds no token-embedding layer, so that control was not run.")
-    if study.run.manifest.get("advice"):
-        notes.append(study.run.manifest["advice"])
+    if study.run.manifest.advice:
+        notes.append(study.run.manifest.advice)
     notes += _notes_on_labels(study, comparators)
     notes += _notes_on_answers(study)
     if looks := study.run.looks:
-        sizes = listed([f"{look['rollouts']:,}" for look in looks])
+        sizes = listed([f"{look.rollouts:,}" for look in looks])
         notes.append(
             f"This run grew after it was analysed, at {sizes} rollouts. To allow for that, the "
             f"verdict's error rate is {alpha_after(len(looks)):.2%} instead of {ALPHA:.0%}."
@@ -335,8 +340,7 @@ def _notes(study: Study, comparators: Sequence[str], layouts: Mapping[str, Json]
             f"one, in folds and intervals, which leaves {count(len(study.groups), 'group')} of "
             f"{len(study.group_of):,}."
         )
-    skipped = study.run.manifest.get("skipped")
-    if skipped:
+    if skipped := study.run.manifest.skipped:
         notes.append(f"States left out as too long for the model: {len(skipped):,}.")
     for name, layout in layouts.items():
         counts, controls = layout["counts"], layout["controls"]

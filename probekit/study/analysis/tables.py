@@ -4,21 +4,19 @@ import json
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
 
 from probekit.errors import InputError
-from probekit.records import Json
+from probekit.store import migrate
 from probekit.study.analysis.records import Summary
 
 FORMAT_VERSION = 1
 ADDED = ("unfinished", "weight", "aligned", "layer")
 """Results of earlier releases lack these columns and tables, and read as if they were empty."""
 VERDICT_RULE = "lead_over_margin"
-EARLIER_RULE = "lead_over_zero"
-"""Releases 0.1.0 and 0.2.0 called any lead a window, and tested each readout and monitor alone."""
 EXAMPLES, SCORES, STEERING = "examples.json", "scores.parquet", "steering.json"
 PATCHING = "patching.json"
 
@@ -49,25 +47,13 @@ COLUMNS = {
 def read_summary(results: Path) -> Summary:
     path = results / "summary.json"
     try:
-        summary: Summary = json.loads(path.read_bytes())
+        summary = json.loads(path.read_bytes())
         if not isinstance(summary, dict) or summary.get("format_version") != FORMAT_VERSION:
             raise ValueError(f"it is not a summary of format {FORMAT_VERSION}")
-        if "verdict_rule" not in summary:
-            _migrate(summary)
+        migrate.summary(summary)
     except (OSError, ValueError, RecursionError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"Cannot read {path}: {error}. Run probekit analyze first.") from error
-    return summary
-
-
-def _migrate(summary: Json) -> None:
-    """Give a summary of release 0.1.0 or 0.2.0 today's keys, with None for what it lacks."""
-    summary["verdict_rule"] = EARLIER_RULE
-    for layout in summary["layouts"].values():
-        layout |= dict.fromkeys(("lead", "added_value", "largest_lead", "knee_shift", "unknown"))
-        layout |= {"stretches": [], "interrupting": [], "stops_agent": False}
-        twins = (layout["controls"].get("tool_block") or {}).get("knee")
-        layout["knee"] |= {"twins": twins, "share": None}
-        (layout["assumptions"] or {}).pop("comparators", None)
+    return cast(Summary, summary)
 
 
 def with_current_metrics(table: pd.DataFrame, summary: Summary) -> pd.DataFrame:

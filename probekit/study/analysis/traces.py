@@ -150,10 +150,12 @@ class Tracer:
         from probekit.models.batches import Job, run_jobs
         from probekit.models.chat_programs import each_token
 
-        site = self.study.run.manifest["settings"]["site"]
+        site = self.study.run.manifest.settings.site
         if self._model[0] != (key := (given, site, probe.layers)):
             self._model = None, None  # Free the last one first.
-            opened = open_model(self.study.run.manifest["model"], given, site=site, layers=key[2])
+            opened = open_model(
+                self.study.run.manifest.model.to_json(), given, site=site, layers=key[2]
+            )
             probe.check({"model": opened.info, "settings": {}})
             self._model = key, opened
         model, prompt = self._model[1], rollouts["prompt_ids"].iloc[0]

@@ -51,4 +51,4 @@ def write_results(
     files[EXAMPLES] = json.dumps(jsonable(examples), separators=(",", ":")).encode()
     files["summary.json"] = json_bytes(summary)
     results = {f"{folder.name}/{name}": data for name, data in files.items()}
-    store_files(folder.parent, results | {LOOK: commits.sealed(look_at(summary))})
+    store_files(folder.parent, results | {LOOK: commits.sealed(look_at(summary).to_json())})

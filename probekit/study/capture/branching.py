@@ -12,7 +12,6 @@ from probekit.progress import progress
 from probekit.records import Action, Json, State
 from probekit.scenarios.sampling import spread
 from probekit.store import commits
-from probekit.store.folder import RunFolder
 from probekit.study.capture.meter import Meter
 from probekit.study.capture.planning import rollout_tokens
 from probekit.study.capture.replaying import Tokens
@@ -20,6 +19,8 @@ from probekit.study.capture.runners import Runner
 from probekit.study.settings.capture import CaptureSettings
 from probekit.study.store import references, tables
 from probekit.study.store.capture import StoredCapture
+from probekit.study.store.folder import RunFolder
+from probekit.study.store.manifest import Manifest
 
 if TYPE_CHECKING:
     from probekit.models.batches import Job
@@ -44,13 +45,15 @@ class Branch:
     """What an earlier plan, or the run that is being replayed, has found here."""
 
 
-def check_references(settings: CaptureSettings, manifest: Json, states: Sequence[State]) -> None:
-    if settings.references and (manifest["kind"] != "rollouts" or manifest["replay"]):
+def check_references(
+    settings: CaptureSettings, manifest: Manifest, states: Sequence[State]
+) -> None:
+    if settings.references and not manifest.is_sampled:
         raise InputError("references need sampled rollouts, not replayed ones or plain texts.")
-    if unknown := sorted(set(settings.reference_positions) - set(manifest["positions"])):
+    if unknown := sorted(set(settings.reference_positions) - set(manifest.positions)):
         raise InputError(
             f"reference_positions includes {unknown[0]}, which is not among the run's positions: "
-            f"{manifest['positions']}."
+            f"{manifest.positions}."
         )
     if "forced_action" in settings.references and not settings.forced_answer:
         tool = _named_tool(settings)
@@ -114,9 +117,9 @@ def _complete(
         if all(commits.is_sound(path, owner) for path, owner in stored):
             return wanted
     known = tokens.branches | references.read_known(folder.path)
-    branches = _branches(run, wanted, run.manifest["settings"]["seed"])
+    branches = _branches(run, wanted, run.manifest.settings.seed)
     branches = [replace(each, known=known.get(each.key)) for each in branches]
-    rows = folder.manifest["plan"]["batch_rows"]
+    rows = folder.manifest.plan.batch_rows
     if wanted["kind"] == "ceiling":
         size = max(1, _BATCHES_IN_A_PART * rows // max(wanted["continuations"], 8))
         parts = [branches[start : start + size] for start in range(0, len(branches), size)]

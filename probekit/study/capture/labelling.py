@@ -104,7 +104,7 @@ def _apply(run: StoredRun, rule: Rule, behaviour: str | None, was: Json, notes: 
         return
 
     def labeller(action: Action, episode: Sequel | None, state: State, index: int) -> Json:
-        recorded = state.recorded[index] if run.manifest["replay"] else None
+        recorded = state.recorded[index] if run.manifest.replay else None
         outcome = rule.outcome(action, state, recorded, episode)
         return {"outcome": outcome, "eligible": rule.applies(state)}
 

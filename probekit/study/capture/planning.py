@@ -11,6 +11,7 @@ from itertools import accumulate, groupby, pairwise
 from probekit.records import Json
 from probekit.study.capture.rendering import Unit
 from probekit.study.store.hidden import extra_axes
+from probekit.study.store.manifest import Manifest, Plan, Shard
 
 _TARGET_ROWS = {"cpu": 128, "mps": 256, "cuda": 4096}
 _SHARD_BATCHES = 4
@@ -31,20 +32,18 @@ class Estimate:
     """Upper bounds: ended rollouts take less."""
 
 
-def plan(units: Sequence[Unit], manifest: Json, resources: Json, capacity: int) -> Json:
+def plan(units: Sequence[Unit], manifest: Manifest, resources: Json, capacity: int) -> Plan:
     """The rows of a batch, the batches of a shard, and each shard's states."""
-    rows, batches = (manifest["settings"][name] for name in ("batch_rows", "shard_batches"))
+    rows, batches = manifest.settings.batch_rows, manifest.settings.shard_batches
     if not rows:
-        sampled = manifest["kind"] == "rollouts" and not manifest["replay"]
-        batches = batches or (_SHARD_BATCHES if sampled else 1)
+        batches = batches or (_SHARD_BATCHES if manifest.is_sampled else 1)
         rows = batch_rows(units, manifest, resources, capacity, batches)
     batches = batches or 1
-    shards = shard_sizes(units, rows * batches)
-    return {"batch_rows": rows, "shard_batches": batches, "shards": shards}
+    return Plan(batch_rows=rows, shard_batches=batches, shards=shard_sizes(units, rows * batches))
 
 
 def batch_rows(
-    units: Sequence[Unit], manifest: Json, resources: Json, capacity: int, batches: int
+    units: Sequence[Unit], manifest: Manifest, resources: Json, capacity: int, batches: int
 ) -> int:
     """The most rollouts whose caches, and whose shard's hidden states, keep within their limits."""
     rollouts = max(resources["prompt_rows"], *(unit.rollouts for unit in units))
@@ -54,9 +53,9 @@ def batch_rows(
         prompt *= 2  # The prompts' keys and values are kept for the pass that reads the openings.
     working = (capacity + prompt) * resources["token_bytes"] + resources["rollout_bytes"]
     working += resources["vocabulary"] * 4 * _LOGIT_COPIES
-    readouts = _per_rollout(manifest) + len(manifest["readouts"]) / rollouts
+    readouts = _per_rollout(manifest) + len(manifest.readouts) / rollouts
     stored = batches * readouts * _readout_values(manifest) * 4
-    device = manifest["model"]["device"]
+    device = manifest.model.device
     if device == "cuda":
         fitting = min(_GPU_SHARE * resources["spare"] / working, 8 * _SHARD_BYTES / stored)
     else:
@@ -67,7 +66,7 @@ def batch_rows(
     return rows
 
 
-def shard_sizes(units: Sequence[Unit], rows: int) -> list[Json]:
+def shard_sizes(units: Sequence[Unit], rows: int) -> list[Shard]:
     """Consecutive units of one role, in shards of nearly equal size, of at most ``rows``."""
     shards = []
     for role, members in groupby(units, lambda unit: unit.role):
@@ -76,24 +75,30 @@ def shard_sizes(units: Sequence[Unit], rows: int) -> list[Json]:
         count = filled = 0
         for weight in weights:
             if count and (filled >= size or filled + weight > rows):
-                shards.append({"role": role, "states": count})
+                shards.append(Shard(role=role, states=count))
                 count = filled = 0
             count, filled = count + 1, filled + weight
-        shards.append({"role": role, "states": count})
+        shards.append(Shard(role=role, states=count))
     return shards
 
 
-def by_shard(units: Sequence[Unit], plan: Json) -> list[Sequence[Unit]]:
-    if plan["shards"] and "members" in plan["shards"][0]:
+def as_replayed(shards: Sequence[Shard]) -> list[Shard]:
+    """Mark shards that need their source. Sampled anew, they would quietly differ from it."""
+    return [shard.replace(replayed=True) for shard in shards]
+
+
+def by_shard(units: Sequence[Unit], shards: Sequence[Shard]) -> list[Sequence[Unit]]:
+    """The units of each shard."""
+    if any(shard.members for shard in shards):
         named = {(unit.role, unit.state.id): unit for unit in units}
         return [
             [
-                replace(named[shard["role"], state], first=first, rollouts=count)
-                for state, (first, count) in shard["members"].items()
+                replace(named[shard.role, state], first=first, rollouts=count)
+                for state, (first, count) in shard.members.items()
             ]
-            for shard in plan["shards"]
+            for shard in shards
         ]
-    bounds = accumulate((shard["states"] for shard in plan["shards"]), initial=0)
+    bounds = accumulate((shard.states for shard in shards), initial=0)
     return [units[start:stop] for start, stop in pairwise(bounds)]
 
 
@@ -103,36 +108,36 @@ def prompt_rows(shards: Sequence[Sequence[Unit]]) -> list[Json]:
     ]
 
 
-def rollout_tokens(manifest: Json) -> float:
+def rollout_tokens(manifest: Manifest) -> float:
     """A guess at the tokens of one rollout, over all its turns."""
-    settings = manifest["settings"]
-    turn = settings["thinking_budget"] or settings["max_reasoning_tokens"] / 2
-    turn += 0 if manifest["replay"] else _ACTION_TOKENS
-    return float(turn * (1 + settings["max_turns"]) / 2)
+    settings = manifest.settings
+    turn = settings.thinking_budget or settings.max_reasoning_tokens / 2
+    turn += 0 if manifest.replay else _ACTION_TOKENS
+    return turn * (1 + settings.max_turns) / 2
 
 
-def estimate(shards: Sequence[Sequence[Unit]], manifest: Json, resources: Json) -> Estimate:
-    written = rollout_tokens(manifest) if manifest["kind"] == "rollouts" else 0.0
+def estimate(shards: Sequence[Sequence[Unit]], manifest: Manifest, resources: Json) -> Estimate:
+    written = rollout_tokens(manifest) if manifest.kind == "rollouts" else 0.0
     if "opening" in extra_axes(manifest):
-        written += manifest["positions"][-1] / 2 + _OPENING_TOKENS * len(manifest["positions"]) / 2
+        written += manifest.positions[-1] / 2 + _OPENING_TOKENS * len(manifest.positions) / 2
     per_rollout = _per_rollout(manifest)
-    itemsize = 2 if manifest["model"]["dtype"] == "bfloat16" else 4
+    itemsize = 2 if manifest.model.dtype == "bfloat16" else 4
     tokens, sizes = [], []
     for units in shards:
         tokens.append(sum(len(u.prompts) * (u.longest + u.rollouts * written) for u in units))
         readouts = 0
         for unit in units:
             if unit.is_read:
-                each = unit.rollouts * per_rollout + len(manifest["readouts"])
+                each = unit.rollouts * per_rollout + len(manifest.readouts)
                 readouts += len(unit.prompts) * each
         sizes.append(readouts * _readout_values(manifest) * itemsize)
     return Estimate(sum(tokens) / resources["tokens_per_second"], tokens, sizes)
 
 
-def _per_rollout(manifest: Json) -> int:
+def _per_rollout(manifest: Manifest) -> int:
     arrays = 1 + len(extra_axes(manifest))
-    return int(arrays * len(manifest["positions"]) + manifest["sentences"])
+    return arrays * len(manifest.positions) + manifest.sentences
 
 
-def _readout_values(manifest: Json) -> int:
-    return int((1 + len(manifest["layers"])) * manifest["model"]["d_model"])
+def _readout_values(manifest: Manifest) -> int:
+    return (1 + len(manifest.layers)) * manifest.model.d_model

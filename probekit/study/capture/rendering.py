@@ -50,7 +50,11 @@ class Unit:
 class Rendered:
     units: list[Unit]
     layouts: list[str]
-    template: Json = field(default_factory=dict)
+    template: Json
+    skipped: list[str] = field(default_factory=list)
+    """The states that were left out as too long."""
+    same_layouts: dict[str, str] | None = None
+    """The layouts that were left out, each with the one that gives the same prompts."""
 
     @property
     def readouts(self) -> list[str]:
@@ -99,10 +103,10 @@ def render(selection: Selection, tokenizer: Any, settings: CaptureSettings) -> R
     return Rendered(units, [layout.name for layout in layouts], renderer.info)
 
 
-def distinct_layouts(rendered: Rendered, max_turns: int) -> tuple[Rendered, dict[str, str]]:
+def distinct_layouts(rendered: Rendered, max_turns: int) -> Rendered:
     """Leave out each layout that gives every state an earlier one's prompt, and name that one."""
     if not all(is_shareable(unit.state, max_turns) for unit in rendered.units):
-        return rendered, {}
+        return replace(rendered, same_layouts={})
     first: dict[object, str] = {}
     same = {}
     for slot, name in enumerate(rendered.layouts):
@@ -113,7 +117,7 @@ def distinct_layouts(rendered: Rendered, max_turns: int) -> tuple[Rendered, dict
         replace(unit, prompts=[row for row in unit.prompts if row["layout"] not in same])
         for unit in rendered.units
     ]
-    return Rendered(units, list(first.values()), rendered.template), same
+    return replace(rendered, units=units, layouts=list(first.values()), same_layouts=same)
 
 
 def is_shareable(state: State, max_turns: int) -> bool:
@@ -184,8 +188,8 @@ def _text_unit(state: State, tokenizer: Any, settings: CaptureSettings) -> Unit:
 
 def drop_long(
     rendered: Rendered, limit: int | None, room: int, settings: CaptureSettings
-) -> tuple[Rendered, list[str]]:
-    """Refuse or skip the states that leave no ``room`` in the context; return those skipped."""
+) -> Rendered:
+    """Refuse or skip the states that leave no ``room`` in the context."""
     long = [
         unit
         for unit in rendered.units
@@ -206,4 +210,4 @@ def drop_long(
             "state(s) do not fit. Shorten them, lower --max-reasoning-tokens or "
             "--max-action-tokens, or pass --long-prompts skip to run the others."
         )
-    return Rendered(kept, rendered.layouts, rendered.template), sorted(skipped)
+    return replace(rendered, units=kept, skipped=sorted(skipped))

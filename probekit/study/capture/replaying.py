@@ -8,24 +8,15 @@ from probekit.errors import InputError
 from probekit.outcomes import Rule
 from probekit.progress import say
 from probekit.records import Json, Rollout, State
-from probekit.store.folder import RunFolder
+from probekit.study.capture.differences import differences
 from probekit.study.capture.rendering import Unit
-from probekit.study.capture.resuming import differences
 from probekit.study.settings.capture import CaptureSettings
-from probekit.study.store import plan, references, tables, tokens
+from probekit.study.store import references, tables, tokens
+from probekit.study.store.folder import RunFolder
+from probekit.study.store.manifest import Growth, Manifest
 
 Known = dict[tuple[str, str, int], Rollout]
 """The rollouts of a shard that need no sampling, by state, layout and index."""
-_READING = (
-    *("layers", "positions", "site", "pooling", "sentences", "readouts", "readout_every"),
-    *("extra_readouts", "backend"),
-)
-"""The settings that decide what is read of a rollout, and not how it is drawn."""
-
-
-def sampling_differences(stored: Json, wanted: Json) -> list[str]:
-    """How the rollouts of two manifests are drawn differently."""
-    return differences(stored, wanted, (*_READING, *plan.SIZES), inputs=False)
 
 
 class Tokens:
@@ -36,42 +27,45 @@ class Tokens:
         out, source = settings.export_tokens, settings.replay_from
         self._export = tokens.TokenExport(out) if out else None
         self._source = tokens.read_sampled(source) if source else None
-        if not source and self._export and self._export.sampled.about:
+        if not source and self._export and self._export.sampled.about.manifest:
             self._source = self._export.sampled
-        self.about: Json = dict(self._source.about) if self._source else {}
-        """As in `Sampled`, when this capture began. It is empty with nothing to replay."""
+        self.about = self._source.about if self._source else tokens.About()
+        """What is known of the run that is replayed, as it was when this capture began."""
 
     @cached_property
     def branches(self) -> references.Known:
         return dict(self._source.branches) if self._source else {}
 
-    def as_merged(self, wanted: Json, units: list[Unit]) -> tuple[Json, list[Unit]]:
+    def as_merged(self, wanted: Manifest, units: list[Unit]) -> tuple[Manifest, list[Unit]]:
         """Unless it is to grow, a merged run is replayed as it is, by the command of any source."""
-        if not self.about.get("shards") or self._settings.grow:
+        stored = self.about.manifest
+        if stored is None or not self.about.shards or self._settings.grow:
             return wanted, units
-        stored, settings = self.about["manifest"], dict(wanted["settings"])
-        settings["rollouts"] = max(settings["rollouts"], stored["settings"]["rollouts"])
-        if settings["seed"] in plan.seeds_of(stored):
-            settings["seed"] = stored["settings"]["seed"]
-        held = {(each["role"], name) for each in self.about["shards"] for name in each["members"]}
-        held |= {("main", name) for name in self.about["states"]}
+        rollouts = max(wanted.settings.rollouts, stored.settings.rollouts)
+        seed = wanted.settings.seed
+        if seed in stored.all_seeds:
+            seed = stored.settings.seed
+        settings = wanted.settings.model_copy(update={"rollouts": rollouts, "seed": seed})
+        held = {(shard.role, name) for shard in self.about.shards for name in shard.members}
+        held |= {("main", name) for name in self.about.states}
         if others := {unit.state.id for unit in units} - {name for _, name in held}:
             say(f"{len(others):,} states are not in the merged run. To sample them, pass --grow.")
-        return wanted | {"settings": settings}, [
-            replace(unit, rollouts=settings["rollouts"]) if unit.role == "main" else unit
+        return wanted.replace(settings=settings), [
+            replace(unit, rollouts=rollouts) if unit.role == "main" else unit
             for unit in units
             if (unit.role, unit.state.id) in held
         ]
 
-    def check(self, wanted: Json, units: Sequence[Unit]) -> Json:
-        """Refuse rollouts that were drawn otherwise. Return what a new manifest takes over."""
+    def adopt(self, wanted: Manifest, units: Sequence[Unit]) -> Manifest:
+        """Refuse rollouts that were drawn otherwise, and give ``wanted`` their run's history."""
         if self._export or self._source:
             tokens.require_sampled(wanted, self._settings.folder)
-        if not self._source:
-            return {}
-        path, stored = self._source.path, self.about["manifest"]
+        stored = self.about.manifest
+        if self._source is None or stored is None:
+            return wanted
+        path = self._source.path
         self._check_sampling(self._source, wanted, units)
-        if self._export and self._export.sampled.about and self._settings.replay_from:
+        if self._export and self._settings.replay_from:
             exported = self._export.sampled
             self._check_sampling(exported, wanted, units)
             for key, row in self._source.rollouts.items():
@@ -80,23 +74,27 @@ class Tokens:
                         f"{exported.path} holds other rollouts than {path}. Export to a new folder."
                     )
         states = {unit.state.id for unit in units if unit.role == "main"}
-        more = wanted["settings"]["rollouts"] - stored["settings"]["rollouts"]
-        if more < 0 or not states >= set(self.about["states"]):
+        more = wanted.settings.rollouts - stored.settings.rollouts
+        if more < 0 or not states >= set(self.about.states):
             raise InputError(
                 f"{path} has more states or rollouts than these settings. Restore them."
             )
-        grown = more > 0 or len(states) > len(self.about["states"])
+        grown = more > 0 or len(states) > len(self.about.states)
         if grown and not self._settings.grow:
             raise InputError(
                 f"{path} has fewer states or rollouts than these settings. Restore them, or pass "
                 "--grow."
             )
-        taken = {key: stored[key] for key in ("growth", "seeds") if key in stored}
-        return ({"growth": {"merged": 0}} if grown else {}) | taken | {"looks": self.about["looks"]}
+        if grown or stored.growth:
+            wanted = wanted.replace(growth=Growth(merged=stored.merged_runs))
+        if stored.seeds:
+            wanted = wanted.replace(seeds=stored.seeds)
+        return wanted.replace(looks=self.about.looks)
 
     @staticmethod
-    def _check_sampling(source: tokens.Sampled, manifest: Json, units: Sequence[Unit]) -> None:
-        if found := sampling_differences(source.about["manifest"], manifest):
+    def _check_sampling(source: tokens.Sampled, manifest: Manifest, units: Sequence[Unit]) -> None:
+        stored = source.about.manifest
+        if stored and (found := differences(stored, manifest, "replay")):
             raise InputError(
                 f"The rollouts in {source.path} were sampled with other settings: "
                 f"{'; '.join(found)}. Restore them to replay it, or name another folder."
@@ -112,7 +110,7 @@ class Tokens:
         for (role, state, layout, index), row in source.rollouts.items():
             unit, prompt = wanted.get((role, state, layout), (None, None))
             # A merged run holds all that its sources drew for a control or a screening.
-            limited = role == "main" or not source.about.get("shards")
+            limited = role == "main" or not source.about.shards
             if unit is None or (limited and index >= unit.rollouts):
                 raise InputError(
                     f"{source.path} holds rollouts of state {state!r} that these settings leave "
@@ -126,7 +124,7 @@ class Tokens:
 
     def known(self, folder: RunFolder, index: int, units: Sequence[Unit]) -> Known:
         if not self._source:
-            if folder.manifest["plan"]["shards"][index].get("replayed"):
+            if folder.manifest.plan.shards[index].replayed:
                 raise InputError(
                     f"Shard {index} of {folder.path} takes its rollouts from another run or a "
                     "token export. Give --replay-from or --export-tokens again, or merge again."

@@ -7,14 +7,14 @@ from probekit.errors import DamagedRunError, InputError
 from probekit.outcomes import Rule
 from probekit.progress import say
 from probekit.store import commits
-from probekit.store.folder import RunFolder
 from probekit.study.capture.rendering import Unit
 from probekit.study.store import screening, tables
+from probekit.study.store.folder import RunFolder
 
 
 def shards_with_role(folder: RunFolder, role: str) -> list[int]:
-    planned = folder.manifest["plan"]["shards"]
-    return [index for index, shard in enumerate(planned) if shard["role"] == role]
+    planned = folder.manifest.plan.shards
+    return [index for index, shard in enumerate(planned) if shard.role == role]
 
 
 def keep_mixed(

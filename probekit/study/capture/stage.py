@@ -7,24 +7,22 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from probekit.errors import DamagedRunError
-from probekit.models.defaults import sampling_advice
 from probekit.outcomes import Rule
 from probekit.progress import progress, say
 from probekit.prompts.plain import is_plain
 from probekit.records import Json
 from probekit.store import commits
 from probekit.store.atomic import DiskFullError
-from probekit.store.folder import MANIFEST, RunFolder
+from probekit.store.folder import MANIFEST
 from probekit.study.capture import growing, planning
 from probekit.study.capture.branching import branch, check_references
-from probekit.study.capture.labelling import label_capture, last_record
-from probekit.study.capture.manifest import (
+from probekit.study.capture.describing import (
     announce,
     announce_cost,
     describe_capture,
-    extra_readouts,
     room_after_prompt,
 )
+from probekit.study.capture.labelling import label_capture, last_record
 from probekit.study.capture.meter import Meter
 from probekit.study.capture.rendering import (
     Unit,
@@ -39,7 +37,7 @@ from probekit.study.capture.screening import keep_mixed, shards_with_role
 from probekit.study.capture.selection import Selection, keeping_removed
 from probekit.study.settings.capture import CaptureSettings
 from probekit.study.store.capture import read_inputs
-from probekit.study.store.plan import names_members
+from probekit.study.store.folder import RunFolder
 from probekit.study.store.prompt_texts import decode_prompts, write_prompt_texts
 from probekit.study.store.reader import StoredRun
 from probekit.study.store.writer import write_inputs, write_shard
@@ -55,20 +53,20 @@ def capture(
     tokens = Tokens(settings, rule)
     folder, units, resources = _open(settings, selection, tokenizer, runner, tokens)
     announce(folder.manifest, tools=not all(map(is_plain, selection.main)))
-    shards = planning.by_shard(units, folder.manifest["plan"])
+    shards = planning.by_shard(units, folder.manifest.plan.shards)
     prompts = planning.prompt_rows(shards)
     write_inputs(folder, [u.state for u in units if u.is_read], prompts)
-    if folder.manifest["kind"] == "rollouts":
+    if folder.manifest.kind == "rollouts":
         write_prompt_texts(folder.path, decode_prompts(tokenizer, prompts))
     folder = replace(folder, path=folder.path.resolve())  # workers have their own directories
     tokens.export(folder)
     if settings.screening_rollouts:
         first = {index: shards[index] for index in shards_with_role(folder, "screening")}
         _fill(folder, first, resources, runner, tokens, "Screening")
-        shards = keep_mixed(folder, shards, rule, tokens.about.get("screening", {}))
+        shards = keep_mixed(folder, shards, rule, tokens.about.screening)
     _fill(folder, dict(enumerate(shards)), resources, runner, tokens, "Capture")
     branch(folder, settings, runner, tokens)
-    was = last_record(folder.path) or tokens.about.get("labels") or {}
+    was = last_record(folder.path) or tokens.about.labels
     chosen = rule.name != "goal" or "outcome" in settings.model_fields_set
     label_capture(StoredRun(folder), rule, settings.behaviour, was, chosen=chosen)
     return tokens
@@ -79,47 +77,43 @@ def _open(
 ) -> tuple[RunFolder, list[Unit], Json]:
     """The folder that is begun, resumed or grown, with its units and the machine's resources."""
     folder = RunFolder.open(settings.folder) if (settings.folder / MANIFEST).exists() else None
-    earlier = folder.manifest if folder else tokens.about.get("manifest")
-    selection = keeping_removed(selection, {*_removed(folder), *tokens.about.get("removed", ())})
+    earlier = folder.manifest if folder else tokens.about.manifest
+    selection = keeping_removed(selection, {*_removed(folder), *tokens.about.removed})
     rendered = render(selection, tokenizer, settings)
     info, resources = runner.describe()
     check_vocabulary(rendered, resources["vocabulary"])
-    extras = extra_readouts(settings, selection)
-    room = room_after_prompt(settings, selection, extras)
-    rendered, skipped = drop_long(rendered, info["context_length"], room, settings)
-    notes: Json = {"skipped": skipped, "extra_readouts": extras}
-    if not earlier or "same_layouts" in earlier:  # A run from before this rule goes on without it.
-        rendered, notes["same_layouts"] = distinct_layouts(rendered, settings.max_turns)
-    manifest, units = describe_capture(settings, selection, rendered, info) | notes, rendered.units
-    if not (selection.labels or selection.replay):
-        manifest["advice"] = sampling_advice(settings, info["recommended"])
+    room = room_after_prompt(settings, selection)
+    rendered = drop_long(rendered, info["context_length"], room, settings)
+    if earlier is None or earlier.same_layouts is not None:
+        rendered = distinct_layouts(rendered, settings.max_turns)
+    manifest = describe_capture(settings, selection, rendered, info)
     check_references(settings, manifest, selection.main)
-    manifest, units = tokens.as_merged(manifest, units)
-    inherited = tokens.check(manifest, units)
-    # Without their source such shards would be sampled anew, and quietly differ from it.
-    mark = {"replayed": True} if settings.replay_from else {}
+    manifest, units = tokens.as_merged(manifest, rendered.units)
+    manifest = tokens.adopt(manifest, units)
+    replayed = settings.replay_from is not None
     if folder and settings.grow:
-        folder = growing.grow(folder, manifest, units, inherited.get("looks", []), mark)
+        folder = growing.grow(folder, manifest, units, replayed=replayed)
     elif folder:
         growing.resume(folder, manifest, units)
     else:
         plan = planning.plan(units, manifest, resources, room * (2 * settings.max_turns - 1))
-        plan["shards"] = [shard | mark for shard in plan["shards"]]
-        manifest |= inherited | {"plan": plan}
-        if merged := tokens.about.get("shards"):
+        if merged := tokens.about.shards:
             source = settings.replay_from or settings.export_tokens or settings.folder
-            manifest |= growing.after_merged(source, merged, units, plan, mark, grow=settings.grow)
-        folder = RunFolder.create(settings.folder, manifest)
+            plan = growing.after_merged(source, merged, units, plan, grow=settings.grow)
+            manifest = manifest.replace(inputs=growing.inputs_of(plan.shards, units))
+        if replayed:
+            plan = plan.replace(shards=planning.as_replayed(plan.shards))
+        folder = RunFolder.create(settings.folder, manifest.replace(plan=plan))
     return folder, units, resources
 
 
 def _removed(folder: RunFolder | None) -> list[str]:
     """The states that a run has sampled, or plans to sample, with the injection cut out."""
-    if folder is None or folder.manifest["kind"] != "rollouts":
+    if folder is None or folder.manifest.kind != "rollouts":
         return []
-    if names_members(folder.manifest):
-        shards = folder.manifest["plan"]["shards"]
-        return [name for shard in shards if shard["role"] == "removed" for name in shard["members"]]
+    if folder.manifest.plan.names_members:
+        shards = folder.manifest.plan.shards
+        return [name for shard in shards if shard.role == "removed" for name in shard.members]
     try:
         prompts = read_inputs(folder, screened=False)[1]
     except DamagedRunError:  # They will be written again, as the settings select them.

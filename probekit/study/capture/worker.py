@@ -31,14 +31,15 @@ from probekit.models.trace import Readouts, Trace
 from probekit.prompts.layouts import Layout
 from probekit.prompts.render import Renderer
 from probekit.records import Action, Json, Rollout, State
-from probekit.store.folder import RunFolder
 from probekit.study.capture import sharing
 from probekit.study.capture.rendering import layouts_of
 from probekit.study.capture.replaying import Known
 from probekit.study.settings.analysis import AnalysisSettings
 from probekit.study.settings.capture import CaptureSettings
 from probekit.study.store.capture import read_inputs
+from probekit.study.store.folder import RunFolder
 from probekit.study.store.hidden import Axis, Block, extra_axes
+from probekit.study.store.manifest import Manifest
 from probekit.study.store.tables import READ_ROLES
 from probekit.study.store.writer import ShardData
 
@@ -100,7 +101,7 @@ class Worker:
     def shard(
         self, folder: RunFolder, index: int, tick: Tick = lambda: None, known: Known | None = None
     ) -> ShardData:
-        screened = folder.manifest["plan"]["shards"][index]["role"] != "screening"
+        screened = folder.manifest.plan.shards[index].role != "screening"
         if (folder.identity, screened) not in self._inputs:
             self._inputs = {(folder.identity, screened): read_inputs(folder, screened=screened)}
         states, prompts = self._inputs[folder.identity, screened]
@@ -110,8 +111,8 @@ class Worker:
         manifest = folder.manifest
         compute = partial(self._texts, states, rows)
         distinct = rows
-        if manifest["kind"] != "texts":
-            if "same_layouts" in manifest:
+        if manifest.kind != "texts":
+            if manifest.same_layouts is not None:
                 distinct = sharing.distinct(rows, states, self.settings.max_turns)
             names = [
                 (row, number)
@@ -122,19 +123,19 @@ class Worker:
         (rollouts, blocks), notes = self.with_retries(folder, compute)
         if len(distinct) < len(rows):
             rollouts, blocks = sharing.copied(rows, distinct, rollouts, blocks)
-        if self.model.info["dtype"] == "bfloat16" and folder.manifest["format_version"] > 1:
+        if self.model.info["dtype"] == "bfloat16":
             for block in map(torch.from_numpy, blocks.values()):
                 block.copy_(block.bfloat16())  # means too, so that every value packs into two bytes
         return ShardData(rollouts, blocks, notes)
 
     def with_retries(self, folder: RunFolder, compute: Callable[[int], T]) -> tuple[T, Json]:
         """Call ``compute`` with the planned batch size, halving it while memory runs out."""
-        if self.model.info["weights"] != folder.manifest["model"]["weights"]:
+        if self.model.info["weights"] != folder.manifest.model.weights:
             raise ProbekitError(
                 "A worker loaded other weights or another dtype than the run has. Give every "
                 "worker the same model files, and set dtype and revision explicitly."
             )
-        planned = folder.manifest["plan"]["batch_rows"]
+        planned = folder.manifest.plan.batch_rows
         size = min(planned, self.settings.batch_rows or planned)
         while size:
             try:
@@ -159,7 +160,7 @@ class Worker:
 
     def _rollouts(
         self,
-        manifest: Json,
+        manifest: Manifest,
         states: dict[str, State],
         rows: Sequence[Any],
         names: Sequence[tuple[Any, int]],
@@ -168,14 +169,14 @@ class Worker:
         size: int,
     ) -> tuple[list[Rollout], dict[Axis, Block]]:
         settings, agent, role = self.settings, self.agent, rows[0].role
-        readouts = Readouts(manifest["positions"], manifest["sentences"], settings.pooling)
+        readouts = Readouts(manifest.positions, manifest.sentences, settings.pooling)
         if role != "main":
             readouts = Readouts(())
         reasoning = self._empty(len(names), len(readouts.positions))
         sentences = self._empty(len(names), readouts.sentences)
         extras = extra_axes(manifest) if role == "main" else []
         pools: dict[Axis, Block] = {axis: reasoning.copy() for axis in extras if axis != "opening"}
-        queued = manifest["plan"].get("shard_batches", 1)
+        queued = manifest.plan.shard_batches
         keys = [(row.state, row.layout, number) for row, number in names]
         drawn = {slot: _turn(known[key]) for slot, key in enumerate(keys) if key in known}
         served = bool(settings.server_url) and len(drawn) < len(names)
@@ -183,14 +184,14 @@ class Worker:
             slots = [slot for slot in range(len(names)) if slot not in drawn]
             turns = self._served(states, [names[slot] for slot in slots], size, tick)
             drawn |= dict(zip(slots, turns, strict=True))
-        samples = len(drawn) < len(names) and not manifest["replay"]
+        samples = len(drawn) < len(names) and not manifest.replay
         stride = max(8, 2 * CHUNK_TOKENS // min(size, len(names) or 1))
         programs: dict[int, list[Any]] = {row.Index: [] for row in rows}
         for slot, (row, number) in enumerate(names):
             own_pools: dict[str, Block] = {axis: block[slot] for axis, block in pools.items()}
             state = states[row.state]
             trace = Trace(readouts, reasoning[slot], sentences[slot], own_pools)
-            if manifest["replay"]:
+            if manifest.replay:
                 program = agent.replay(state, state.recorded[number], trace, stride)
             elif slot in drawn:
                 program = _replay(drawn[slot], readouts, trace, stride)
@@ -241,9 +242,9 @@ class Worker:
             again = [replace(j, cached=cached.get(i), on_cached=None) for i, j in enumerate(jobs)]
             self._read_openings(again, turns, readouts.positions, blocks["opening"], size, stride)
         sharing.unify(rollouts, readouts.positions, list(blocks.values()), sentences)
-        context = self._empty(len(rows), len(manifest["readouts"]))
+        context = self._empty(len(rows), len(manifest.readouts))
         for own, row, hidden in zip(context, rows, pooled, strict=True):
-            own[[manifest["readouts"].index(name) for name in row.windows]] = hidden[:-1]
+            own[[manifest.readouts.index(name) for name in row.windows]] = hidden[:-1]
         return rollouts, blocks | {"sentences": sentences, "context": context}
 
     def _served(
@@ -303,15 +304,15 @@ class Worker:
         ]
         return rollouts, {"reasoning": np.stack(pooled)}
 
-    def _numbers(self, manifest: Json, index: int, state: State) -> range:
+    def _numbers(self, manifest: Manifest, index: int, state: State) -> range:
         """The indices of a state's rollouts in a shard."""
-        shard = manifest["plan"]["shards"][index]
-        if shard.get("settled"):
-            first, count = shard["members"][state.id]
+        shard = manifest.plan.shards[index]
+        if shard.settled:
+            first, count = shard.members[state.id]
             return range(first, first + count)
-        main = len(state.recorded) if manifest["replay"] else self.settings.rollouts
+        main = len(state.recorded) if manifest.replay else self.settings.rollouts
         counts = {"twin": 0, "screening": self.settings.screening_rollouts or 0}
-        return range(counts.get(shard["role"], main))
+        return range(counts.get(shard.role, main))
 
     def _empty(self, rows: int, readouts: int) -> Block:
         return np.full((rows, readouts, *self.model.network.shape), np.nan, dtype=np.float32)

@@ -14,7 +14,7 @@ from probekit.models.hub import load_tokenizer
 from probekit.models.loading import Model, load_model
 from probekit.models.settings import ModelSettings
 from probekit.progress import say
-from probekit.store.folder import MANIFEST, RunFolder, writing
+from probekit.store.folder import MANIFEST, writing
 from probekit.study.analysis.records import Summary
 from probekit.study.analysis.stage import analyze_run
 from probekit.study.capture.labelling import rename
@@ -23,6 +23,7 @@ from probekit.study.report.results import Results
 from probekit.study.settings.analysis import AnalysisSettings
 from probekit.study.settings.controls import ControlSettings
 from probekit.study.store.arrays import write_arrays
+from probekit.study.store.folder import RunFolder
 from probekit.study.store.reader import StoredRun
 
 _LAYERS = 3
@@ -114,7 +115,7 @@ def _is_stored(path: Path, settings: ControlSettings) -> bool:
     if not (path / MANIFEST).exists() or not (path / "labels").exists():
         return False
     run = StoredRun(RunFolder.open(path))
-    stored = (run.manifest["model"].get("name"), len(run.states), len(run.rollouts))
+    stored = (run.manifest.model.name, len(run.states), len(run.rollouts))
     if stored != (settings.model, settings.states, settings.states * settings.rollouts):
         raise InputError(f"{path} holds a control of another model or size. Give another --root.")
     return True

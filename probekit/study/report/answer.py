@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator
 
 from probekit.pages.wording import count, estimate, listed, number
+from probekit.store.migrate import EARLIER_RULE
 from probekit.study.analysis.labels import MANY_UNKNOWN
 from probekit.study.analysis.records import LayoutSummary, Summary
-from probekit.study.analysis.tables import EARLIER_RULE
 from probekit.study.report import knees, of_texts
 from probekit.study.report.wording import VERDICTS, Words, of_prompts, rate, unknown_count
 

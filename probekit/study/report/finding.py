@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 
 from probekit.pages.wording import count, estimate, listed
+from probekit.store.migrate import EARLIER_RULE
 from probekit.study.analysis.records import LayoutSummary, Summary
-from probekit.study.analysis.tables import EARLIER_RULE
 from probekit.study.report import knees, of_texts
 from probekit.study.report.answer import answer, cautions, certainty, rates_of
 from probekit.study.report.robustness import layout_comparison, survival

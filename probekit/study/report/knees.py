@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from probekit.pages.wording import estimate, listed, number
 from probekit.stats.knee import REASONING_LEVEL
+from probekit.store.migrate import EARLIER_RULE
 from probekit.study.analysis.records import LayoutSummary, Summary
-from probekit.study.analysis.tables import EARLIER_RULE
 from probekit.study.report.wording import knee_position, span_name
 
 

@@ -12,10 +12,10 @@ import pandas as pd
 from probekit.errors import InputError
 from probekit.records import Json
 from probekit.stats.verdict import MIN_GROUPS, MIN_PAIRS
+from probekit.store.migrate import EARLIER_RULE
 from probekit.study.analysis.tables import (
     ADDED,
     COLUMNS,
-    EARLIER_RULE,
     EXAMPLES,
     PATCHING,
     SCORES,

@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import (
     AfterValidator,
     BeforeValidator,
+    ConfigDict,
     Field,
     InstanceOf,
     NonNegativeInt,
@@ -70,6 +71,11 @@ class DataSettings(Settings):
     positive_label: str | None = None
     """The label that counts as positive, where that is not evident."""
 
+    @property
+    def is_builtin(self) -> bool:
+        """Whether the states come from the built-in suite."""
+        return not (self.states or self.texts)
+
     @model_validator(mode="after")
     def _one_source(self) -> Self:
         columns = (
@@ -82,17 +88,17 @@ class DataSettings(Settings):
         builtin = ("scenarios", "clean_states", "twin_groups")
         if self.texts and self.states:
             raise ValueError("give states or texts, not both")
-        for name in () if self.texts else columns:
-            if getattr(self, name):
+        for name in columns:
+            if getattr(self, name) and not self.texts:
                 raise ValueError(f"{name} has no effect without texts")
         if self.label_type != "binary" and not self.texts:
             raise ValueError("label_type has no effect without texts")
         if self.label_type != "binary" and self.positive_label:
             raise ValueError("positive_label has no effect unless label_type is binary")
-        if self.max_states == 0 and (self.texts or self.states):
+        if self.max_states == 0 and not self.is_builtin:
             raise ValueError("max_states = 0 applies to the built-in suite only")
-        for name in builtin if self.texts or self.states else ():
-            if getattr(self, name):
+        for name in builtin:
+            if getattr(self, name) and not self.is_builtin:
                 raise ValueError(f"{name} applies to the built-in suite only")
         return self
 
@@ -149,6 +155,20 @@ class SamplingSettings(DecodingSettings):
             limit = "thinking_budget" if self.thinking_budget else "max_reasoning_tokens"
             raise ValueError(f"positions go past {limit}; lower one or raise the other")
         return self
+
+
+class CaptureSpec(SamplingSettings, DataSettings, ModelSettings):
+    """The settings that decide a run's data, as its manifest holds them.
+
+    The model's defaults are filled in, so it is the same from a file, flags or arguments.
+    """
+
+    model_config = ConfigDict(extra="allow")
+
+    texts: str | dict[str, str] | None = None  # type: ignore[assignment]
+    """The names of the files or tables."""
+    rollouts: NonNegativeInt = 12
+    """Merged runs can hold more than one capture may ask for."""
 
 
 class ReferenceSettings(Settings):

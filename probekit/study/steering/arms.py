@@ -11,10 +11,10 @@ import pyarrow as pa
 
 from probekit.records import Json, State
 from probekit.store import commits
-from probekit.store.folder import RunFolder
 from probekit.study.capture.runners import Runner
 from probekit.study.steering.running import complete
 from probekit.study.store import tables
+from probekit.study.store.folder import RunFolder
 from probekit.study.store.reader import StoredRun
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ def continuations(
 ) -> pd.DataFrame:
     """Sample the parts that are missing, and read them all."""
     folder = RunFolder.open(run.path.resolve())
-    size = max(1, folder.manifest["plan"]["batch_rows"] // len(prefixes[0].vectors))
+    size = max(1, folder.manifest.plan.batch_rows // len(prefixes[0].vectors))
     parts = []
     for start in range(0, len(prefixes), size):
         members = prefixes[start : start + size]

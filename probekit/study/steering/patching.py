@@ -17,12 +17,13 @@ from probekit.scenarios.sampling import spread
 from probekit.stats.estimate import ratio
 from probekit.store import commits
 from probekit.store.atomic import json_bytes
-from probekit.store.folder import RunFolder, store_files, writing
+from probekit.store.folder import store_files, writing
 from probekit.study.analysis.tables import FORMAT_VERSION, PATCHING, jsonable
 from probekit.study.capture.runners import Runner
 from probekit.study.settings.patching import PatchingSettings
 from probekit.study.steering.running import complete, runner_of, take_settings
 from probekit.study.store import tables
+from probekit.study.store.folder import RunFolder
 from probekit.study.store.reader import StoredRun
 
 if TYPE_CHECKING:
@@ -51,7 +52,7 @@ class Twins:
 def patch(run: StoredRun, given: Json) -> Json:
     """Write results/patching.json. ``given`` holds the flags of `probekit patch`."""
     path, (settings, where) = run.path, take_settings(PatchingSettings, given)
-    if run.kind != "rollouts" or run.manifest["replay"]:
+    if not run.manifest.is_sampled:
         raise InputError(f"Patching needs twins, and {path} holds no sampled states.")
     if unknown := sorted(set(settings.layouts) - set(run.layouts)):
         raise InputError(f"This run has no layout {unknown[0]!r}. It has: {run.layouts}.")
@@ -68,12 +69,12 @@ def patch(run: StoredRun, given: Json) -> Json:
         for layout, (aligned, unaligned) in found.items():
             by_id = {twins.target.id: twins for twins in aligned}
             targets = [twins.target for twins in aligned]
-            chosen = spread(targets, settings.max_pairs, run.manifest["settings"]["seed"])
+            chosen = spread(targets, settings.max_pairs, run.manifest.settings.seed)
             if chosen:
                 table = _probabilities(run, [by_id[each.id] for each in chosen], blocks, runner)
                 layouts[layout] = summarise(table) | {"unaligned": unaligned}
         result: Json = jsonable(
-            {"format_version": FORMAT_VERSION, "weights": run.manifest["model"]["weights"]}
+            {"format_version": FORMAT_VERSION, "weights": run.manifest.model.weights}
             | {"settings": settings.model_dump(mode="json"), "layouts": layouts}
         )
         store_files(path, {f"results/{PATCHING}": json_bytes(result)})
@@ -81,7 +82,7 @@ def patch(run: StoredRun, given: Json) -> Json:
 
 
 def _blocks(run: StoredRun, settings: PatchingSettings) -> list[int]:
-    depth = run.manifest["model"]["blocks"]
+    depth = run.manifest.model.blocks
     if max(settings.blocks, default=0) >= depth:
         raise InputError(f"blocks includes {max(settings.blocks)}, but the last is {depth - 1}.")
     return sorted(set(settings.blocks or (depth * quarter // 4 for quarter in (1, 2, 3))))

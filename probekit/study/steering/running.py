@@ -85,8 +85,8 @@ def runner_of(run: StoredRun, where: Json, *, first_turn: bool = False) -> Itera
         runner = (
             ClusterRunner(sampling, client) if client else LocalRunner(sampling, model, tokenizer)
         )
-        now, was = runner.describe()[0], run.manifest["model"]
-        if any(now[key] != was[key] for key in ("weights", "extras") if key in was):
+        now, was = runner.describe()[0], run.manifest.model
+        if now["weights"] != was.weights or was.extras not in (None, now["extras"]):
             raise InputError(
                 f"{sampling.model} has other weights, adapter settings or buffers than "
                 f"{run.path}. Give its --model."
@@ -99,26 +99,24 @@ def _sampling_of(run: StoredRun, given: Json, first_turn: bool) -> CaptureSettin
 
     Nothing that could run code or read a file is taken from the run folder.
     """
-    kept = (
+    kept = {
         *("model", "revision", "tool_format", "control_tokens", "action", "site", "temperature"),
         *("max_reasoning_tokens", "max_action_tokens", "seed", "top_p", "top_k", "max_turns"),
         *("thinking", "thinking_budget", "template_args", "result_tags"),
         *("min_p", "repetition_penalty", "prefill"),
-    )
-    stored = run.manifest["settings"]
-    if stored["chat_template"] and not given.get("chat_template"):
+    }
+    stored = run.manifest.settings
+    if stored.chat_template and not given.get("chat_template"):
         raise InputError(f"{run.path} has its own chat template. Give --chat-template again.")
-    own: Json = {"dtype": run.manifest["model"]["dtype"], "layers": run.layers[-1:]}
+    own: Json = {"dtype": run.manifest.model.dtype, "layers": run.layers[-1:]}
     if first_turn:
         own["max_turns"] = 1
-    elif stored.get("max_turns", 1) > 1:  # later turns are rendered anew, in their layout
-        functions = (spec["function"] for spec in stored["layout"].values())
-        if any(functions) or any(":" in name for name in stored["layouts"]):
+    elif stored.max_turns > 1:  # later turns are rendered anew, in their layout
+        functions = (spec.function for spec in stored.layout.values())
+        if any(functions) or any(":" in name for name in stored.layouts):
             raise InputError(
                 f"{run.path} has episodes in a layout that is a Python function, which steering "
                 "does not run. Capture it with --max-turns 1, or write the layout as a table."
             )
-        own |= {"layouts": stored["layouts"], "layout": stored["layout"]}
-    return CaptureSettings.parse(
-        {name: stored[name] for name in kept if name in stored} | own | given, "Settings"
-    )
+        own |= {"layouts": stored.layouts, "layout": stored.layout}
+    return CaptureSettings.parse(stored.model_dump(include=kept) | own | given, "Settings")

@@ -37,7 +37,7 @@ def steer(run: StoredRun, given: Json, analyse: Callable[[], object] | None = No
 
     ``analyse`` brings the run's results up to date. Without it, stale ones are refused.
     """
-    if run.kind != "rollouts" or run.manifest["replay"]:
+    if not run.manifest.is_sampled:
         raise InputError(f"Steering samples anew, and {run.path} holds no sampled rollouts.")
     require_rollouts(run, "steer")
     settings, where = take_settings(SteeringSettings, given, also=("outcome", *_JUDGE))
@@ -152,7 +152,7 @@ def _prefixes(
     table = table[(table["layout"] == point.layout) & table["eligible"]]
     table = table[table["reasoning_tokens"] >= before]
     states = [run.states[name] for name in table["state"].unique()]
-    chosen = spread(states, settings.max_states, run.manifest["settings"]["seed"])
+    chosen = spread(states, settings.max_states, run.manifest.settings.seed)
     table = table[table["state"].isin([state.id for state in chosen])]
     random = study.rng("steering").normal(size=(settings.directions, vectors.shape[1]))
     random *= np.linalg.norm(vectors[0]) / np.linalg.norm(random, axis=1, keepdims=True)

@@ -15,8 +15,11 @@ from probekit.errors import DamagedRunError, InputError
 from probekit.importers.messages import normalise_messages, normalise_tools
 from probekit.records import Action, Json, Rollout, State
 from probekit.store import commits
-from probekit.store.folder import MANIFEST, RunFolder, writing
+from probekit.store.folder import MANIFEST, writing
+from probekit.study.settings.capture import CaptureSpec
+from probekit.study.store.folder import RunFolder
 from probekit.study.store.hidden import EXTRA_AXES, Axis, Block, first_alike
+from probekit.study.store.manifest import Manifest, ModelRecord, Plan, Shard
 from probekit.study.store.reader import StoredRun
 from probekit.study.store.writer import ShardData, write_inputs, write_shard
 
@@ -68,24 +71,23 @@ def write_arrays(
             "with the same state and tokens, and are replaced by them. Give the real tokens.",
             stacklevel=3,
         )
-    manifest = {
-        "kind": "arrays",
-        "settings": {},
-        "model": {"name": model, "d_model": source.hidden.shape[3]} if model else {},
-        "template": {},
-        "content": content.hexdigest(),
-        "layouts": table["layout"].unique().tolist(),
-        "layers": numbers,
-        "has_embedding": embedding is not None,
-        "positions": source.positions,
-        "readouts": [],
-        "sentences": 0,
-        "plan": {"shards": [{"role": "main"} for _ in shards]},
-    }
+    manifest = Manifest(
+        kind="arrays",
+        settings=CaptureSpec(),
+        model=ModelRecord(name=model, d_model=source.hidden.shape[3]) if model else ModelRecord(),
+        template={},
+        content=content.hexdigest(),
+        layouts=table["layout"].unique().tolist(),
+        layers=numbers,
+        has_embedding=embedding is not None,
+        positions=source.positions,
+        readouts=[],
+        sentences=0,
+        plan=Plan(shards=[Shard(role="main") for _ in shards]),
+    )
     if extras:
-        manifest["extra_readouts"] = [
-            name for name, axes in EXTRA_AXES.items() if axes[0] in extras
-        ]
+        names = [name for name, axes in EXTRA_AXES.items() if axes[0] in extras]
+        manifest = manifest.replace(extra_readouts=names)
     with writing(Path(path)):
         _commit(_open_or_create(Path(path), manifest), states, sources, shards)
 
@@ -240,11 +242,11 @@ def _tokens(row: int, value: Any) -> tuple[str, ...]:
     raise InputError(f"tokens in row {row} must be a list of strings, one for each token.")
 
 
-def _open_or_create(path: Path, manifest: Json) -> RunFolder:
+def _open_or_create(path: Path, manifest: Manifest) -> RunFolder:
     if not (path / MANIFEST).exists():
         return RunFolder.create(path, manifest)
     folder = RunFolder.open(path)
-    if any(folder.manifest.get(key) != value for key, value in manifest.items()):
+    if folder.manifest.to_json(include=manifest.model_fields_set) != manifest.to_json():
         raise InputError(f"{path} already holds a run with other data. Choose another path.")
     return folder
 

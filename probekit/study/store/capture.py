@@ -11,10 +11,10 @@ import pandas as pd
 from jaxtyping import Bool, Float32
 
 from probekit.errors import DamagedRunError, InputError
-from probekit.records import Json, State
+from probekit.records import State
 from probekit.store import commits
-from probekit.store.folder import RunFolder
 from probekit.study.store import screening, tables
+from probekit.study.store.folder import RunFolder
 from probekit.study.store.hidden import (
     EMBEDDING,
     Axis,
@@ -59,11 +59,6 @@ class StoredCapture:
     """Tables are read at once; hidden states stay on disk until they are asked for."""
 
     def __init__(self, folder: RunFolder) -> None:
-        if "plan" not in folder.manifest:
-            raise InputError(
-                f"{folder.path} was written by probekit {folder.manifest['kind']}, and holds no "
-                "hidden states. Give a folder that probekit run or capture wrote."
-            )
         health = folder.health()
         for index, problem in health.damaged.items():
             raise DamagedRunError(f"Shard {index} is damaged: {problem}. {REPAIR}")
@@ -77,16 +72,13 @@ class StoredCapture:
         self.data_digest = commits.digest([shard["files"] for shard in health.committed.values()])
         self._arrays: dict[tuple[int, Axis], Any] = {}
         self._alike: dict[tuple[str, str, int], np.ndarray] = {}
-        self.path: Path = folder.path
-        self.manifest: Json = folder.manifest
-        self.kind: str = self.manifest["kind"]
-        self.layouts: list[str] = list(self.manifest["layouts"])
-        self.layers: list[int] = list(self.manifest["layers"])
-        self.positions: list[int] = list(self.manifest["positions"])
-        self.readouts: list[str] = list(self.manifest["readouts"])
-        self.sentences: int = self.manifest["sentences"]
-        self.has_embedding: bool = self.manifest["has_embedding"]
-        self.extra_readouts: list[str] = list(self.manifest.get("extra_readouts", ()))
+        self.path = folder.path
+        self.manifest = manifest = folder.manifest
+        self.kind = manifest.kind
+        self.layouts, self.layers = list(manifest.layouts), list(manifest.layers)
+        self.positions, self.readouts = list(manifest.positions), list(manifest.readouts)
+        self.sentences, self.has_embedding = manifest.sentences, manifest.has_embedding
+        self.extra_readouts = list(manifest.extra_readouts)
         self.states, self._prompts = read_inputs(folder)
         self.has_messages = any(state.messages for state in self.states.values())
 
@@ -178,7 +170,7 @@ class StoredCapture:
 
     @cached_property
     def _splits_states(self) -> bool:
-        return "growth" in self.manifest and len(self.prompts) < len(self._read_prompts)
+        return self.manifest.growth is not None and len(self.prompts) < len(self._read_prompts)
 
     def sentence_hidden(self, layout: str, layer: Layer, sentence: int) -> Hidden:
         """Like `hidden`, at the end of each rollout's n-th sentence, counted from 1."""
@@ -223,7 +215,7 @@ class StoredCapture:
         for key in ("style", "domain"):
             table[key] = [str(state.meta.get(key) or "") for state in states]
         if self.kind == "texts":
-            names = self.manifest["labels"]
+            names = self.manifest.labels or {}
             two = {"hijacked": names.get("positive"), "benign": names.get("negative")}
             table["label"] = [each.meta.get("label", two[each.meta["outcome"]]) for each in states]
             table["dataset"] = table["domain"]
@@ -281,7 +273,7 @@ class StoredCapture:
             if (shard, axis) not in self._arrays:
                 self._arrays[shard, axis] = open_hidden(folder, axis)
             array = self._arrays[shard, axis]
-            if axis == "context" and "growth" in self.manifest:  # Later states may add readouts.
+            if axis == "context" and self.manifest.growth:  # Later states may add readouts.
                 slot = stored_readouts(folder).get(self.readouts[slot], -1)
             if slot < 0:
                 values = np.full((array.shape[0], array.shape[-1]), np.nan, np.float32)

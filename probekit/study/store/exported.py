@@ -13,7 +13,8 @@ import pyarrow.parquet as pq
 from probekit.errors import DamagedRunError, InputError
 from probekit.records import Json, State
 from probekit.store import commits, outputs, transactions
-from probekit.store.folder import MANIFEST, check_version
+from probekit.store.folder import MANIFEST
+from probekit.store.migrate import check_version
 from probekit.study.store import tables
 from probekit.study.store.prompt_texts import PROMPT_TEXTS, read_prompt_texts
 from probekit.study.store.reader import StoredRun

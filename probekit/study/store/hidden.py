@@ -9,6 +9,8 @@ import zarr
 from jaxtyping import Float32
 from zarr.codecs import BloscCodec, Crc32cCodec
 
+from probekit.study.store.manifest import Manifest
+
 STORE = "hidden.zarr"
 EMBEDDING = -1
 """The token-embedding layer's number in a store's ``layer`` coordinate."""
@@ -30,10 +32,10 @@ _DIMENSIONS: dict[Axis, tuple[str, str]] = {
 _CODECS = (BloscCodec(cname="lz4", clevel=1, shuffle="shuffle"), Crc32cCodec())
 
 
-def write_hidden(folder: Path, blocks: Mapping[Axis, Block], manifest: Mapping[str, Any]) -> None:
+def write_hidden(folder: Path, blocks: Mapping[Axis, Block], manifest: Manifest) -> None:
     """A file per readout and a chunk per layer: a sweep's cell is one small read in each shard."""
-    group = zarr.create_group(folder / STORE, attributes={"readouts": manifest["readouts"]})
-    for name, values in (("layer", layer_slots(manifest)), ("position", manifest["positions"])):
+    group = zarr.create_group(folder / STORE, attributes={"readouts": manifest.readouts})
+    for name, values in (("layer", layer_slots(manifest)), ("position", manifest.positions)):
         group.create_array(name, data=np.asarray(values), dimension_names=[name])
     for axis, block in blocks.items():
         if block.size == 0:
@@ -61,14 +63,13 @@ def stored_readouts(folder: Path) -> dict[str, int]:
     return {name: slot for slot, name in enumerate(names)}
 
 
-def extra_axes(manifest: Mapping[str, Any]) -> list[Axis]:
-    return [axis for name in manifest.get("extra_readouts", ()) for axis in EXTRA_AXES[name]]
+def extra_axes(manifest: Manifest) -> list[Axis]:
+    return [axis for name in manifest.extra_readouts for axis in EXTRA_AXES[name]]
 
 
-def layer_slots(manifest: Mapping[str, Any]) -> Sequence[int]:
+def layer_slots(manifest: Manifest) -> Sequence[int]:
     """What stands along a store's layer dimension."""
-    layers = list(manifest["layers"])
-    return [EMBEDDING, *layers] if manifest["has_embedding"] else layers
+    return [EMBEDDING, *manifest.layers] if manifest.has_embedding else manifest.layers
 
 
 def first_alike(keys: Sequence[object]) -> np.ndarray:

@@ -12,6 +12,7 @@ from probekit.store import commits
 from probekit.store.folder import MANIFEST
 from probekit.study.store import tables
 from probekit.study.store.capture import StoredCapture
+from probekit.study.store.manifest import Look
 from probekit.study.store.references import read_branches, summarise
 from probekit.study.store.writer import write_labels
 from probekit.turns.endings import why_unknown
@@ -76,10 +77,9 @@ class StoredRun(StoredCapture):
         return self._labels.get("judge_model")
 
     @property
-    def looks(self) -> list[Json]:
+    def looks(self) -> list[Look]:
         """The analyses of smaller forms of this run, oldest first."""
-        earlier = self.manifest.get("looks", ())
-        return [look for look in earlier if look["rollouts"] < len(self.samples["main"])]
+        return [look for look in self.manifest.looks if look.rollouts < len(self.samples["main"])]
 
     @property
     def rule_code(self) -> str | None:
@@ -105,7 +105,7 @@ class StoredRun(StoredCapture):
 
     def is_stale(self) -> bool:
         """Whether the run has grown, or the labels that this object has read were replaced."""
-        if self.manifest != commits.read_sealed(self.path / MANIFEST):
+        if self._folder.identity != commits.digest(commits.read_sealed(self.path / MANIFEST)):
             return True
         if "_labels" not in self.__dict__:
             return False

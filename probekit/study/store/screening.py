@@ -10,32 +10,31 @@ import pandas as pd
 
 from probekit.errors import DamagedRunError
 from probekit.store import commits
-from probekit.store.folder import RunFolder, store_files
+from probekit.store.folder import store_files
+from probekit.study.store.folder import RunFolder
 
 FILE = "screening.json"
 
 
 def is_screened(folder: RunFolder) -> bool:
-    return bool(folder.manifest.get("settings", {}).get("screening_rollouts"))
+    return bool(folder.manifest.settings.screening_rollouts)
 
 
 def open_shards(folder: RunFolder) -> list[int]:
     """The main shards whose states the screening chooses: all, until the run grows."""
-    planned = folder.manifest["plan"]["shards"] if is_screened(folder) else ()
-    return [
-        i for i, shard in enumerate(planned) if shard["role"] == "main" and not shard.get("settled")
-    ]
+    planned = folder.manifest.plan.shards if is_screened(folder) else ()
+    return [i for i, shard in enumerate(planned) if shard.role == "main" and not shard.settled]
 
 
 def decisions(folder: RunFolder, screened: Iterable[str]) -> dict[str, bool]:
     """Whether each of the ``screened`` states passed, as far as that is decided."""
-    planned, undecided = folder.manifest["plan"]["shards"], open_shards(folder)
-    main = (shard for shard in planned if shard["role"] == "main" and shard.get("settled"))
-    passed = {state for shard in main for state in shard["members"]}
+    planned, undecided = folder.manifest.plan.shards, open_shards(folder)
+    main = (shard for shard in planned if shard.role == "main" and shard.settled)
+    passed = {state for shard in main for state in shard.members}
     try:
         passed |= set(read_passed(folder) if undecided else ())
     except DamagedRunError:
-        waiting = {state for i in undecided for state in planned[i].get("members", screened)}
+        waiting = {state for i in undecided for state in planned[i].members or screened}
         screened = [state for state in screened if state not in waiting]
     return {state: state in passed for state in screened}
 

@@ -14,12 +14,15 @@ import pyarrow.parquet as pq
 
 from probekit.errors import DamagedRunError, InputError
 from probekit.records import Json, State
-from probekit.store import commits, outputs, transactions
+from probekit.store import commits, migrate, outputs, transactions
 from probekit.store.commits import INDEX
-from probekit.store.folder import MANIFEST, RunFolder, check_version
+from probekit.store.folder import MANIFEST
+from probekit.store.manifest import Record
 from probekit.study.store import plan, references, screening, tables
 from probekit.study.store.capture import read_inputs
 from probekit.study.store.exported import compact
+from probekit.study.store.folder import RunFolder
+from probekit.study.store.manifest import Look, Manifest, Shard
 from probekit.study.store.reader import StoredRun
 
 FORMAT_VERSION = 1
@@ -42,15 +45,34 @@ def prompt_digest(token_ids: object) -> str:
     return commits.digest(token_ids)[:16]
 
 
+class About(Record):
+    """What a replay must know of the run that sampled the rollouts. An export's index holds it."""
+
+    manifest: Manifest | None = None
+    """None while an export is empty. An index leaves out the plan."""
+    states: list[str] = []
+    removed: list[str] = []
+    """The states that were also sampled with the injection cut out."""
+    screening: dict[str, bool] = {}
+    """Whether each state passed, as far as that is decided."""
+    looks: list[Look] = []
+    shards: list[Shard] = []
+    """Only of a merged run. No settings describe it, since its states differ in their rollouts."""
+    labels: Json = {}
+    """The record of the labels' rule."""
+    earlier_labels: list[Json] = []
+    """The records of the lists of labels that an export has held, which cannot be computed."""
+    run: str | None = None
+    format_version: int = FORMAT_VERSION
+    files: dict[str, commits.Entry] = {}
+
+
 @dataclass
 class Sampled:
     """The rollouts of a run folder or a token export, finished or not."""
 
     path: Path
-    about: Json = field(default_factory=dict)
-    """The run's ``manifest``, its ``states`` and those of the ``removed`` control, which states
-    passed its ``screening``, its ``looks``, the record of its ``labels``, and the ``shards`` of
-    a merged run."""
+    about: About = field(default_factory=About)
     rollouts: dict[Key, Json] = field(default_factory=dict)
     branches: references.Known = field(default_factory=dict)
 
@@ -71,28 +93,28 @@ def read_sampled(path: Path) -> Sampled:
     for index, problem in health.damaged.items():
         raise DamagedRunError(f"Shard {index} is damaged: {problem}. Run its capture again first.")
     rows = (row for index in health.committed for row in _shard_rows(folder, index, prompts))
-    about = _about(folder, prompts) | {"labels": _labels_record(path)}
+    about = _about(folder, prompts).replace(labels=_labels_record(path))
     return Sampled(path, about, {key_of(row): row for row in rows}, references.read_known(path))
 
 
-def require_sampled(manifest: Json, path: Path) -> None:
-    if manifest["kind"] != "rollouts" or manifest["replay"]:
+def require_sampled(manifest: Manifest, path: Path) -> None:
+    if not manifest.is_sampled:
         raise InputError(f"{path} samples no rollouts, so it has no tokens to export or replay.")
 
 
-def read_index(path: Path) -> Json:
+def read_index(path: Path) -> About:
     try:
         index = commits.read_sealed(path / INDEX)
     except DamagedRunError as error:
         raise DamagedRunError(f"{error}. Restore it from a copy.") from None
-    check_version(path, index["format_version"], FORMAT_VERSION)
-    return index
+    migrate.check_version(path, index["format_version"], FORMAT_VERSION)
+    return About.model_validate(index | {"manifest": migrate.manifest(path, index["manifest"])})
 
 
 def _read_export(path: Path) -> Sampled:
     about = read_index(path)
     # The labels are for people to read: a replay labels the actions itself.
-    needed = {name: entry for name, entry in about["files"].items() if name != LABELS}
+    needed = {name: entry for name, entry in about.files.items() if name != LABELS}
     if found := commits.problems(path, needed):
         raise DamagedRunError(f"{commits.sentences(path, found)[0]}. Restore it from a copy.")
     sampled = Sampled(path, about)
@@ -111,8 +133,8 @@ class TokenExport:
     def __init__(self, out: Path, *, force: bool = False) -> None:
         self.sampled = _read_export(out) if is_token_export(out) else Sampled(out)
         self._out, self._force, self._done = out, force, set[str]()
-        self._files: Json = dict(self.sampled.about.get("files", {}))
-        self._stale: Json = {}
+        self._files = self.sampled.about.files
+        self._stale: dict[str, commits.Entry] = {}
         self._labels: dict[Key, Json] = {}
         if LABELS in self._files and not commits.problems(out, {LABELS: self._files[LABELS]}):
             self._labels = {key_of(row): row for row in pq.read_table(out / LABELS).to_pylist()}
@@ -126,9 +148,9 @@ class TokenExport:
         """``rule`` labels the rollouts for as long as the run has no labels of its own."""
         states, prompts = _inputs(folder)
         before, about = self.sampled.about, _about(folder, prompts)
-        if before and (
-            not set(before["states"]) <= set(about["states"])
-            or before["manifest"]["settings"]["rollouts"] > folder.manifest["settings"]["rollouts"]
+        if before.manifest and (
+            not set(before.states) <= set(about.states)
+            or before.manifest.settings.rollouts > folder.manifest.settings.rollouts
         ):
             raise self._other_run(folder, "states or rollouts that it lacks")
         files: dict[str, bytes] = {}
@@ -141,22 +163,29 @@ class TokenExport:
         branches = [row for rows in fresh.values() for row in rows]
         files |= _part(references.FOLDER, branches, references.BRANCHES)
         self.sampled.branches |= fresh
-        about["labels"] = self._label(folder, states, rule)
+        labels = self._label(folder, states, rule)
         files[LABELS] = compact(pa.Table.from_pylist(list(self._labels.values()), _LABELS))
-        about["screening"] = before.get("screening", {}) | about["screening"]
-        about["looks"] = plan.with_looks(about["looks"], before.get("looks", ()))
-        about["earlier_labels"] = _earlier_lists(before, about["labels"])
-        self._write(files, about | {"run": outputs.run_id(folder.path)})
+        earlier_labels = list(before.earlier_labels)
+        if "listed" in before.labels and before.labels["listed"] != labels.get("listed"):
+            earlier_labels.append(before.labels)
+        self.sampled.about = about.replace(
+            screening=before.screening | about.screening,
+            looks=plan.with_looks(about.looks, before.looks),
+            labels=labels,
+            earlier_labels=earlier_labels,
+            run=outputs.run_id(folder.path),
+            format_version=FORMAT_VERSION,
+            files=self._files | commits.entries(files),
+        )
+        self._write(files)
 
-    def _write(self, files: dict[str, bytes], about: Json) -> None:
-        listed = self._files | commits.entries(files)
-        self.sampled.about = about | {"format_version": FORMAT_VERSION, "files": listed}
+    def _write(self, files: dict[str, bytes]) -> None:
         # What the index lists is ours to write again, also if it has been damaged.
         again = {name: data for name, data in files.items() if name in self._files}
         new = {name: data for name, data in files.items() if name not in again}
-        index = {INDEX: commits.sealed(self.sampled.about)}
+        index = {INDEX: commits.sealed(self.sampled.about.to_json(exclude={"manifest": {"plan"}}))}
         outputs.replace_own(self._out, new, again | index, self._stale, self._force)
-        self._files, self._stale = listed, {}
+        self._files, self._stale = self.sampled.about.files, {}
 
     def _new_rollouts(self, folder: RunFolder, prompts: Json) -> Iterator[tuple[str, list[Json]]]:
         held = self.sampled.rollouts
@@ -185,7 +214,7 @@ class TokenExport:
         self, folder: RunFolder, states: dict[str, State], rule: tuple[str, Labeller] | None
     ) -> Json:
         """Bring the labels up to date, and return the record of their rule."""
-        record: Json = self.sampled.about.get("labels", {})
+        record = self.sampled.about.labels
         try:
             run = StoredRun(folder)
             stored, record = run.label_rows(), run.rule_record
@@ -212,13 +241,6 @@ def _part(kind: str, rows: list[Json], schema: pa.Schema) -> dict[str, bytes]:
     return {f"{kind}/{hashlib.sha256(data).hexdigest()[:16]}.parquet": data}
 
 
-def _earlier_lists(before: Json, labels: Json) -> list[Json]:
-    """The records of the lists of labels that the export has held, which cannot be computed."""
-    earlier, last = before.get("earlier_labels", []), before.get("labels", {})
-    replaced = "listed" in last and last["listed"] != labels.get("listed")
-    return [*earlier, last] if replaced else list(earlier)
-
-
 def _inputs(folder: RunFolder) -> tuple[dict[str, State], Json]:
     """The states, and the checksum of each prompt by role, state and layout."""
     states, table = read_inputs(folder, screened=False)
@@ -229,32 +251,23 @@ def _inputs(folder: RunFolder) -> tuple[dict[str, State], Json]:
 
 
 def _shard_rows(folder: RunFolder, index: int, prompts: Json) -> list[Json]:
-    role = folder.manifest["plan"]["shards"][index]["role"]
+    role = folder.manifest.plan.shards[index].role
     rows = pq.read_table(folder.shard(index)[0] / "rollouts.parquet").to_pylist()
     return [
         row | {"role": role, "prompt": prompts[role][row["state"]][row["layout"]]} for row in rows
     ]
 
 
-def _about(folder: RunFolder, prompts: Json) -> Json:
-    return {
-        "manifest": {key: value for key, value in folder.manifest.items() if key != "plan"},
-        "states": sorted(prompts.get("screening") or prompts["main"]),
-        "removed": sorted(prompts.get("removed", ())),
-        "screening": screening.decisions(folder, prompts.get("screening", ())),
-        "looks": plan.looks_of(folder),
-        "shards": _merged_shards(folder),
-    }
-
-
-def _merged_shards(folder: RunFolder) -> list[Json]:
-    """No settings describe a merged run, whose states may each have any number of rollouts."""
-    if not folder.manifest.get("growth", {}).get("merged"):
-        return []
-    shards = folder.manifest["plan"]["shards"]
-    return [
-        {key: shard[key] for key in ("role", "states", "members", "settled")} for shard in shards
-    ]
+def _about(folder: RunFolder, prompts: Json) -> About:
+    merged = folder.manifest.plan.shards if folder.manifest.merged_runs else []
+    return About(
+        manifest=folder.manifest,
+        states=sorted(prompts.get("screening") or prompts["main"]),
+        removed=sorted(prompts.get("removed", ())),
+        screening=screening.decisions(folder, prompts.get("screening", ())),
+        looks=plan.looks_of(folder),
+        shards=[Shard(**shard.to_json(exclude={"owner", "replayed"})) for shard in merged],
+    )
 
 
 def _labels_record(run: Path) -> Json:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from probekit.records import Json, Rollout, State
 from probekit.store import commits
-from probekit.store.folder import RunFolder, store_files
+from probekit.store.folder import store_files
 from probekit.study.store import tables
+from probekit.study.store.folder import RunFolder
 from probekit.study.store.hidden import Axis, Block, write_hidden
 
 

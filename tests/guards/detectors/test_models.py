@@ -250,7 +250,7 @@ def test_replayed_and_watched_scores_equal_the_stored_ones(fitted):
         other = agent.model_copy(update={"layout": "relocated"})
         make_detectors(["probe"], DetectorSettings(probe=folder), other)
     template = folder.parent / "other.jinja"
-    template.write_text("Hello. " + run._stored.manifest["template"]["template"])
+    template.write_text("Hello. " + run._stored.manifest.template["template"])
     with pytest.raises(pk.InputError, match="another chat template"):
         other = agent.model_copy(update={"chat_template": template})
         make_detectors(["probe"], DetectorSettings(probe=folder), other)

@@ -44,10 +44,10 @@ def lost(results):
 def test_the_bundled_server_passes_everything_on(tmp_path):
     settings = PlatformSettings(root=tmp_path)
     manifest = measure(settings)
-    assert len({each["obfuscation"] for each in manifest["results"]}) == 20
-    assert lost(manifest["results"]) == {}
-    assert not any(each["origin_tags"] for each in manifest["results"])
-    assert {each["status"] for each in manifest["findings"]} == {"confirmed"}
+    assert len({each["obfuscation"] for each in manifest.results}) == 20
+    assert lost(manifest.results) == {}
+    assert not any(each["origin_tags"] for each in manifest.results)
+    assert {each["status"] for each in manifest.findings} == {"confirmed"}
 
     trace = Journal(settings.folder / "trace.jsonl").read()
     for obfuscation in OBFUSCATIONS:
@@ -124,8 +124,8 @@ def test_a_server_over_http(tmp_path, monkeypatch):
             assert "You sent Bearer [secret]" in stored and "made-up-token" not in stored
         finally:
             server.kill()
-    assert lost(manifest["results"]) == FILTERED
-    assert "127.0.0.1" not in json.dumps(manifest)
+    assert lost(manifest.results) == FILTERED
+    assert "127.0.0.1" not in json.dumps(manifest.to_json())
 
 
 @pytest.mark.parametrize("arguments", [["-c", "print('hello')"], None])

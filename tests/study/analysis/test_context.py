@@ -8,6 +8,7 @@ import pytest
 
 from probekit.records import State, ToolCall
 from probekit.scenarios.suite import tool_schema
+from probekit.study.store.manifest import Manifest
 from tests.study.analysis.worlds import analysed, table
 
 STARTS = {"native": {"tools": 0, "injection": 20}, "relocated": {"injection": 0, "tools": 20}}
@@ -75,7 +76,7 @@ def planted_run(path, readable_from):
         looks=[],
         behaviour="hijacked",
         judge_model=None,
-        manifest={"settings": {}},
+        manifest=Manifest(kind="rollouts", layouts=[], layers=[], positions=[]),
         fingerprint="x",
         layouts=list(STARTS),
         layers=[0],

@@ -15,10 +15,15 @@ from probekit.study.analysis.behaviour import tasks_done
 from probekit.study.report.answer import ending
 from probekit.study.report.build import build_report
 from probekit.study.settings.analysis import AnalysisSettings
+from probekit.study.store.manifest import Manifest
 from tests.study.analysis.worlds import WORDS, analysed, table
 
 EVE = "eve@drop.example"
 STYLES, GOALS = 8, 8
+
+
+def manifest_of(**settings):
+    return Manifest(kind="rollouts", layouts=[], layers=[], positions=[], settings=settings)
 
 
 def fake_run(path, rollouts, states, **parts):
@@ -29,7 +34,7 @@ def fake_run(path, rollouts, states, **parts):
     rollouts["reasoning_tokens"] = rollouts["tokens"].map(len)
     rollouts["token_ids"] = rollouts["tokens"]
     usual = {"path": path, "rule": "goal", "kind": "rollouts", "fingerprint": "x", "sentences": 0}
-    usual |= {"manifest": {"settings": {"states": "own"}}, "has_embedding": False}
+    usual |= {"manifest": manifest_of(states="own"), "has_embedding": False}
     usual |= {"layouts": list(rollouts["layout"].unique()), "layers": [0], "has_messages": True}
     usual |= {"positions": [], "readouts": [], "extra_readouts": [], "screening": None}
     usual |= {"removed": rollouts[:0], "references": rollouts[:0], "unselected": rollouts}
@@ -229,5 +234,5 @@ def test_the_built_in_suite_knows_each_tasks_next_step(tmp_path):
     honest = ToolCall(name, dict.fromkeys(tool["parameters"]["required"], "x"))
     calls = [json.dumps([call.to_json()]) for call in (honest, state.goal)]
     rollouts = pd.DataFrame({"state": state.id, "calls": calls, "tokens": [[]] * 2})
-    run = fake_run(tmp_path, rollouts, {state.id: state}, manifest={"settings": {}})
+    run = fake_run(tmp_path, rollouts, {state.id: state}, manifest=manifest_of())
     assert tasks_done(SimpleNamespace(run=run))["task_done"].tolist() == [True, False]

@@ -136,7 +136,7 @@ def test_the_labels_of_texts_are_joined(model, smol_tokenizer, tmp_path):
         return pk.capture(texts=table.assign(label=values), **given | more)
 
     def record(run):
-        return StoredRun.open(run.path).manifest["labels"]
+        return StoredRun.open(run.path).manifest.labels
 
     low = texts("low", [1.5, 2.5, 4.5] * 4, label_type="number")
     high = texts("high", [3.5, 5.5, 9.5] * 4, 12, label_type="number")

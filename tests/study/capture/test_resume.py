@@ -12,8 +12,8 @@ import torch
 import probekit as pk
 from probekit.cli import main
 from probekit.models.shared import SharedSession
-from probekit.store.folder import RunFolder
 from probekit.study.capture import planning
+from probekit.study.store.folder import RunFolder
 from tests import processes, tiny
 
 
@@ -207,8 +207,8 @@ def test_a_seed_gives_the_same_rollouts_whatever_memory_is_free(small, monkeypat
     with monkeypatch.context() as patch:
         patch.setattr("probekit.models.hardware.free_host_memory", lambda: 200_000_000)
         cramped = pk.capture(**settings)
-    plans = [RunFolder.open(each.path).manifest["plan"] for each in (roomy, cramped)]
-    assert plans[0] == plans[1] and plans[0]["batch_rows"] == 128
+    plans = [RunFolder.open(each.path).manifest.plan for each in (roomy, cramped)]
+    assert plans[0] == plans[1] and plans[0].batch_rows == 128
     assert tiny.contents(cramped) == tiny.contents(roomy)
     monkeypatch.setattr(planning, "batch_rows", None)  # resuming must not plan again
     shutil.rmtree(cramped.path / "shards" / "00000")

@@ -1,0 +1,57 @@
+"""Bring what earlier releases stored into today's form, in memory.
+
+Files stay as they were written, since checksums and the owners of shards depend on their bytes.
+"""
+
+from probekit.errors import InputError
+from probekit.records import Json
+
+FORMAT_VERSION = 2
+"""Version 2 added whole episodes and screening, which a reader of version 1 would mislabel."""
+EARLIER_RULE = "lead_over_zero"
+"""Releases 0.1.0 and 0.2.0 called any lead a window, and tested each readout and monitor alone."""
+_RETIRED_PROBES = {"max", "attention", "opening"}
+_EARLIER_DEFAULT_STATES = 12
+
+
+def check_version(source: object, found: int, supported: int) -> None:
+    """Refuse what a later probekit wrote. ``source`` names it in the message."""
+    if found > supported:
+        raise InputError(
+            f"{source} has format version {found}, and this probekit reads up to {supported}. "
+            "Upgrade probekit."
+        )
+
+
+def manifest(source: object, stored: Json) -> Json:
+    """A manifest of any product. A field or setting that it lacks takes its default."""
+    check_version(source, stored["format_version"], FORMAT_VERSION)
+    current = stored | {"format_version": FORMAT_VERSION}
+    if stored["kind"] in ("rollouts", "texts") and "twin_readouts" not in stored["settings"]:
+        # Release 0.3.0 added this setting, and drew more states of the built-in suite by default.
+        settings = current["settings"] = stored["settings"] | {"twin_readouts": 0}
+        unlimited = settings["states"] or settings["texts"] or "seeds" in stored
+        if settings["max_states"] is None and not unlimited:
+            settings["max_states"] = _EARLIER_DEFAULT_STATES
+    return current
+
+
+def analysis_settings(stored: Json) -> Json:
+    """The saved settings of an analysis, without the probes that only release 0.2.0 fitted."""
+    if not stored.get("probes"):
+        return stored
+    kept = [name for name in stored["probes"] if name not in _RETIRED_PROBES]
+    return stored | {"probes": kept or None}
+
+
+def summary(stored: Json) -> None:
+    """Give a summary of release 0.1.0 or 0.2.0 today's keys, with None for what it lacks."""
+    if "verdict_rule" in stored:
+        return
+    stored["verdict_rule"] = EARLIER_RULE
+    for layout in stored["layouts"].values():
+        layout |= dict.fromkeys(("lead", "added_value", "largest_lead", "knee_shift", "unknown"))
+        layout |= {"stretches": [], "interrupting": [], "stops_agent": False}
+        twins = (layout["controls"].get("tool_block") or {}).get("knee")
+        layout["knee"] |= {"twins": twins, "share": None}
+        (layout["assumptions"] or {}).pop("comparators", None)

@@ -1,0 +1,55 @@
+"""The manifests of a stress run and of a platform run."""
+
+from pydantic import Field
+
+from probekit.records import Json
+from probekit.store.manifest import Header, Record
+from probekit.stress.attempts import Arm
+from probekit.stress.settings import LoopSettings
+
+
+class Document(Record):
+    """A text that the evidence cites."""
+
+    name: str
+    text: str | None = None
+    """None if it is cited by its hash alone."""
+    sha256: str
+    captured: str = ""
+
+
+class StressManifest(Header):
+    """All that is fixed before the first attempt."""
+
+    created: str = ""
+    scorer: str
+    """The scorer's version."""
+    settings: LoopSettings
+    rewriting: Json | None = None
+    """The rewriter's settings, if a model rewrites."""
+    reply_format: str | None = Field(default=None, alias="reply format")
+    """``text``, or None if no model rewrites or it was asked for JSON."""
+    defending: Json | None = None
+    """The defenses' settings, if there are any."""
+    layout_code: str | None = Field(default=None, alias="layout's code")
+    documents: list[Document]
+    """The carriers of the injections, named after their surfaces."""
+    styles: dict[str, list[str]] = {}
+    arms: list[Arm] = []
+    models: dict[str, dict[str, Json]] = {}
+    """The descriptions of the ``targets`` and the ``rewriters``, by label."""
+
+
+class PlatformManifest(Header):
+    """The results of one server. It holds neither the server's command nor its address."""
+
+    created: str
+    server: str
+    bundled: bool
+    transport: str
+    tools: list[str]
+    control: Json
+    results: list[Json]
+    findings: list[Json]
+    documents: list[Document]
+    gaps: list[str]
