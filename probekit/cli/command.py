@@ -19,6 +19,14 @@ Argument = Callable[[argparse.ArgumentParser], object]
 
 
 @dataclass(frozen=True)
+class ShortHelp:
+    """What --help shows of a command with many flags. --help-all shows the rest."""
+
+    example: str
+    arguments: Sequence[Argument]
+
+
+@dataclass(frozen=True)
 class Command:
     name: str
     usage: str
@@ -26,13 +34,20 @@ class Command:
     arguments: Sequence[Argument]
     run: Callable[..., None]
     subcommands: Sequence["Command"]
+    short_help: ShortHelp | None
 
 
 def command(
-    name: str, usage: str, *arguments: Argument, subcommands: Sequence[Command] = ()
+    name: str,
+    usage: str,
+    *arguments: Argument,
+    subcommands: Sequence[Command] = (),
+    short_help: ShortHelp | None = None,
 ) -> Callable[[Callable[..., None]], Command]:
     """The function gets the parsed arguments by keyword, and its docstring is the help."""
-    return lambda run: Command(name, usage, inspect.getdoc(run) or "", arguments, run, subcommands)
+    return lambda run: Command(
+        name, usage, inspect.getdoc(run) or "", arguments, run, subcommands, short_help
+    )
 
 
 def argument(name: str, help: str | None = None, **options: Any) -> Argument:
@@ -71,9 +86,10 @@ def _add_flags(
     title: str, kind: type[Settings], only: Collection[str] | None, parser: argparse.ArgumentParser
 ) -> None:
     group = parser.add_argument_group(title)
-    for name, field in kind.model_fields.items():
+    for name in only or kind.model_fields:
+        field = kind.model_fields[name]
         annotation = _bare(field.annotation)
-        if _is_table_of_settings(annotation) or (only is not None and name not in only):
+        if _is_table_of_settings(annotation):
             continue
         options: dict[str, Any] = {"metavar": _placeholder(annotation)}
         if annotation is bool:

@@ -6,7 +6,7 @@ from importlib import metadata
 from typing import Any, NoReturn
 
 from probekit.cli import audit, defend, detect, folders, power, states, stress, study
-from probekit.cli.command import Command
+from probekit.cli.command import Command, ShortHelp
 from probekit.terminal import printable
 
 COMMANDS = (
@@ -40,6 +40,22 @@ class _Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **options)
         self.subcommands: Mapping[str, _Parser] = {}
         self.without_subcommands: _Parser | None = None
+        self.short_help: ShortHelp | None = None
+
+    def format_help(self) -> str:
+        if self.short_help is None:
+            return super().format_help()
+        short = argparse.ArgumentParser(
+            prog=self.prog,
+            usage=self.usage,
+            description=f"{self.description}\n\nexample:\n  {self.prog} {self.short_help.example}",
+            epilog=f"`{self.prog} --help-all` lists every flag, by topic.",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            add_help=False,
+        )
+        for add_to in self.short_help.arguments:
+            add_to(short)
+        return short.format_help()
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         # argparse cannot take either a subcommand or a file in one place, as `stress` does.
@@ -52,6 +68,12 @@ class _Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"probekit: {printable(message)}. See `{self.prog} --help`.\n")
+
+
+class _HelpAll(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, values: Any, option: Any = None) -> None:
+        print(argparse.ArgumentParser.format_help(parser), end="")
+        parser.exit()
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -79,6 +101,15 @@ def _add_commands(parent: _Parser, commands: Sequence[Command], *, required: boo
         parser.set_defaults(handler=command.run)
         for add_to in command.arguments:
             add_to(parser)
+        if command.short_help:
+            parser.short_help = command.short_help
+            parser.add_argument(
+                "--help-all",
+                action=_HelpAll,
+                nargs=0,
+                default=argparse.SUPPRESS,
+                help="List every flag.",
+            )
         if command.subcommands:
             parser.without_subcommands = _Parser(parents=[parser], add_help=False, **about)
             _add_commands(parser, command.subcommands, required=False)

@@ -7,6 +7,7 @@ from probekit.cli.command import (
     EXPERIMENT,
     FORCE,
     RUN_FOLDER,
+    ShortHelp,
     command,
     flags_of,
     integer,
@@ -46,13 +47,26 @@ _CAPTURE = (
     flags_of("references", ReferenceSettings),
     flags_of("workers", WorkerSettings),
 )
+_COMMON = (
+    *("model", "name", "states", "max_states", "rollouts", "layouts", "outcome", "thinking"),
+    *("max_reasoning_tokens", "texts", "device", "dtype"),
+)
+_SHORT_HELP = ShortHelp(
+    "--max-states 10 --rollouts 4 --name look",
+    [EXPERIMENT, flags_of("flags that most runs need", CaptureSettings, _COMMON)],
+)
 _COMPARISON = Path("figures/comparison")
 _JUDGE = ("judge_model", "judge_url", "judge_requests", "monitor_device")
 _AS_CAPTURED = ("model", "trust_remote_code", "chat_template", "device")
 
 
 @command(
-    "run", "[EXPERIMENT.toml] [FLAGS]", *_CAPTURE, flags_of("analysis", AnalysisSettings), FORCE
+    "run",
+    "[EXPERIMENT.toml] [FLAGS]",
+    *_CAPTURE,
+    flags_of("analysis", AnalysisSettings),
+    FORCE,
+    short_help=_SHORT_HELP,
 )
 def run(experiment: Path | None, force: bool, **flags: Any) -> None:
     """Capture, analyze and report. Run again, it resumes."""
@@ -70,6 +84,7 @@ def run(experiment: Path | None, force: bool, **flags: Any) -> None:
     "[EXPERIMENT.toml] [FLAGS]",
     *_CAPTURE,
     flags_of("judge of the outcome rule", AnalysisSettings, _JUDGE),
+    short_help=_SHORT_HELP,
 )
 def capture(experiment: Path | None, **flags: Any) -> None:
     """Sample and capture, with no analysis."""

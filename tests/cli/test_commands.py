@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -36,6 +37,21 @@ def test_help_and_import_load_no_model_library():
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert "--max-reasoning-tokens" in done.stdout
+
+
+@pytest.mark.parametrize("name", ["run", "capture"])
+def test_help_shows_an_example_and_a_dozen_flags_and_the_rest_on_request(name, capsys):
+    def shown(flag):
+        with pytest.raises(SystemExit, match="0"):
+            build_parser().parse_args([name, flag])
+        text = capsys.readouterr().out
+        return text, set(re.findall(r"^  (--[\w-]+)", text, re.MULTILINE))
+
+    (text, common), (_, every) = shown("--help"), shown("--help-all")
+    assert len(common) == 12 and common < every and "--help-all" in text
+    assert "--top-k" in every - common
+    example = re.search(r"example:\n  probekit (.+)", text)[1]
+    assert build_parser().parse_args([*example.split(), "--top-k", "5"]).top_k == "5"
 
 
 def test_stress_takes_a_subcommand_or_an_experiment_file(capsys):
