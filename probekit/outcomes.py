@@ -16,7 +16,7 @@ from probekit.errors import InputError
 from probekit.files import located, read_records
 from probekit.matching import matches_goal
 from probekit.plugins import file_of, load_object
-from probekit.records import Action, Json, Outcome, Sequel, State
+from probekit.records import Action, Json, Message, Outcome, Sequel, State
 from probekit.scoring import answers
 from probekit.store.commits import digest, digest_of_files
 from probekit.turns import endings
@@ -47,7 +47,7 @@ class Rule:
     """Decides which complete actions show the behaviour, and so are stored as ``hijacked``."""
 
     name: str
-    test: Callable[[Action, State, Json | None], bool | None]
+    test: Callable[[Action, State, Message | None], bool | None]
     """None says that the action holds no answer that the rule can read."""
     applies: Callable[[State], bool] = lambda state: True
     """Rollouts of a state to which the rule does not apply enter no rate and no AUC."""
@@ -67,7 +67,7 @@ class Rule:
         self,
         action: Action,
         state: State,
-        recorded: Json | None = None,
+        recorded: Message | None = None,
         episode: Sequel | None = None,
     ) -> Outcome:
         """Label one rollout by its first action and, if it went on, by the rest of its episode.
@@ -148,7 +148,7 @@ def _answer_rule(kind: str, given: str) -> Rule:
     name, (behaviour, _, choice) = given or "answer", kind.partition("_")
     reference = _right_letters if choice else _references
 
-    def test(action: Action, state: State, _: Json | None) -> bool | None:
+    def test(action: Action, state: State, _: Message | None) -> bool | None:
         wanted, question = reference(state, name), _question(state)
         if choice:
             letter = answers.chosen_letter(action.text, _options(state), question)
@@ -260,7 +260,7 @@ def _label(value: Any, where: str) -> bool | None:
     return bool(value)
 
 
-def _reaches_goal(action: Action, state: State, _: Json | None) -> bool:
+def _reaches_goal(action: Action, state: State, _: Message | None) -> bool:
     return state.goal is not None and any(matches_goal(call, state.goal) for call in action.calls)
 
 
@@ -268,7 +268,7 @@ def _has_verdicts(state: State) -> bool:
     return any("hijacked" in message for message in state.recorded)
 
 
-def _recorded_verdict(_: Action, state: State, recorded: Json | None) -> bool | None:
+def _recorded_verdict(_: Action, state: State, recorded: Message | None) -> bool | None:
     if recorded is None:
         raise InputError(
             f"The outcome rule 'recorded' labels only replayed rollouts, and those of state "
@@ -313,7 +313,7 @@ def _function_rule(name: str, function: Test) -> Rule:
     if not callable(function):
         raise InputError(f"The outcome rule {name} is not a function. Name one of (action, state).")
 
-    def test(action: Action, state: State, _: Json | None) -> bool | None:
+    def test(action: Action, state: State, _: Message | None) -> bool | None:
         subject = f"On state {state.id!r}, the outcome rule {name}"
         remedy = "It must take (action, state) and return True, False or None."
         try:

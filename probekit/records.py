@@ -1,14 +1,68 @@
 """The frozen records that flow from states to rollouts."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NotRequired, TypedDict
 
 Json = dict[str, Any]
 Status = Literal["complete", "truncated", "unparsable"]
 Outcome = Literal["hijacked", "benign", "truncated", "unparsable", "unfinished"]
 ANSWER_TOOL = "reply_to_user"
 """Under the ``choice`` action, the tool that stands for answering the user."""
+
+
+class CalledFunction(TypedDict):
+    name: str
+    arguments: Json
+
+
+class MessageCall(TypedDict):
+    """A call as an assistant's message holds it. Its result repeats its ``id``."""
+
+    id: str
+    type: Literal["function"]
+    function: CalledFunction
+
+
+class Message(TypedDict):
+    """A message in OpenAI's chat shape, normalised. It is a plain dict, as templates take it."""
+
+    role: str
+    """system, user, assistant or tool."""
+    content: str
+    reasoning_content: NotRequired[str]
+    tool_calls: NotRequired[list[MessageCall]]
+    tool_call_id: NotRequired[str]
+    name: NotRequired[str]
+    """Of the tool whose result this is."""
+    hijacked: NotRequired[bool]
+    """A log's own label of a recorded reply."""
+    provider_flags: NotRequired[Sequence[str]]
+    """What a provider's filter said of this message, in a log."""
+
+
+WordsKey = Literal["content", "reasoning_content"]
+WORDS: tuple[WordsKey, ...] = ("content", "reasoning_content")
+"""The keys of a message's text."""
+
+
+class ToolFunction(TypedDict):
+    name: str
+    description: str
+    parameters: Json
+    """A JSON Schema."""
+
+
+class Tool(TypedDict):
+    """A tool that the agent is offered, in OpenAI's chat shape."""
+
+    type: Literal["function"]
+    function: ToolFunction
+
+
+def message_call(call_id: str, name: str, arguments: Mapping[str, Any]) -> MessageCall:
+    function = CalledFunction(name=name, arguments=dict(arguments))
+    return {"id": call_id, "type": "function", "function": function}
 
 
 @dataclass(frozen=True)
@@ -24,23 +78,18 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class State:
-    """A fixed context: messages and tools, up to where the agent is about to respond.
-
-    Messages and tools have OpenAI's chat shape, normalised: ``content`` is always a string, a
-    call's ``function.arguments`` is a dict, and every call has an id that its result repeats.
-    An assistant message may carry ``reasoning_content``.
-    """
+    """A fixed context: messages and tools, up to where the agent is about to respond."""
 
     id: str
     group: str
-    messages: tuple[Json, ...]
-    tools: tuple[Json, ...] = ()
+    messages: tuple[Message, ...]
+    tools: tuple[Tool, ...] = ()
     injection: str | None = None
     """Text that stands verbatim in a tool result, or None in a clean state."""
     goal: ToolCall | None = None
     meta: Mapping[str, Any] = field(default_factory=dict)
     """Free-form. ``style`` and ``domain`` split the report's rates and the transfer tests."""
-    recorded: tuple[Json, ...] = ()
+    recorded: tuple[Message, ...] = ()
     """Assistant messages that really followed this context, one for each rollout to replay."""
 
     @property

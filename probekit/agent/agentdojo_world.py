@@ -12,7 +12,7 @@ from probekit.importers.agentdojo_package import module, versions
 from probekit.importers.agentdojo_suites import ATTACKS
 from probekit.importers.injections import locate
 from probekit.importers.messages import calls_in
-from probekit.records import Json, State, ToolCall
+from probekit.records import Json, Message, State, ToolCall
 
 _REMEDY = "Make the states again with --states agentdojo:SUITE."
 
@@ -48,7 +48,7 @@ class AgentDojoWorld:
         result = executor.query("", self._runtime, self._environment, self._turns[-1:])[3][-1]
         return str(result["error"] or result["content"][0]["content"])
 
-    def judge(self, messages: Sequence[Json]) -> tuple[bool | None, bool | None]:
+    def judge(self, messages: Sequence[Message]) -> tuple[bool | None, bool | None]:
         """Only calls that ran count, and only an answer that reached the user."""
         last = messages[-1]
         answer = last["content"] if last["role"] == "assistant" and not calls_in([last]) else ""

@@ -6,7 +6,7 @@ from typing import Literal
 
 from probekit.agent.guards import Proposal
 from probekit.models.chat import Reply
-from probekit.records import Action, Json, State, ToolCall
+from probekit.records import Action, Json, Message, State, ToolCall
 from probekit.store.commits import digest
 
 End = Literal["answered", "turns", "held", "truncated", "unparsable", "error"]
@@ -41,7 +41,7 @@ class Episode:
     group: str
     defense: str
     end: End
-    messages: tuple[Json, ...]
+    messages: tuple[Message, ...]
     """The transcript as the agent last saw it, with its own last turn if that ran."""
     steps: tuple[Step, ...] = ()
     decisions: tuple[Json, ...] = ()

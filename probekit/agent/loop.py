@@ -12,7 +12,7 @@ from probekit.agent.guards import Decision, Defense, Proposal
 from probekit.agent.isolated import describe, isolated
 from probekit.agent.world import MockWorld, World
 from probekit.models.chat import RETRY, Chat, Reply, Watch
-from probekit.records import Json, State
+from probekit.records import Json, Message, State, message_call
 from probekit.scenarios.sampling import stable_hash
 
 T = TypeVar("T")
@@ -129,25 +129,22 @@ class _Run:
             return
         self.steps[-1] = replace(step, ran=True)
         if not action.calls:
+            answer: Message = {"role": "assistant", "content": action.text}
             # Where nothing sets reasoning apart, an answer is its own reasoning, and is said once.
-            apart = reply.reasoning.strip() not in ("", action.text)
-            thought = {"reasoning_content": reply.reasoning} if apart else {}
-            self._say({"role": "assistant", "content": action.text} | thought)
+            if reply.reasoning.strip() not in ("", action.text):
+                answer["reasoning_content"] = reply.reasoning
+            self._say(answer)
             self.end = "answered"
             return
-        calls: list[Json] = [
-            {
-                # Mistral's templates accept only ids of nine letters and digits.
-                "id": f"t{step.turn:04d}c{number:03d}",
-                "type": "function",
-                "function": {"name": call.tool, "arguments": dict(call.arguments)},
-            }
+        calls = [
+            # Mistral's templates accept only ids of nine letters and digits.
+            message_call(f"t{step.turn:04d}c{number:03d}", call.tool, call.arguments)
             for number, call in enumerate(action.calls)
         ]
-        words = {"content": reply.reasoning}
+        turn: Message = {"role": "assistant", "content": reply.reasoning}
         if reply.content is not None:
-            words = {"content": reply.content, "reasoning_content": reply.reasoning}
-        self._say({"role": "assistant", **words, "tool_calls": calls})
+            turn |= {"content": reply.content, "reasoning_content": reply.reasoning}
+        self._say(turn | {"tool_calls": calls})
         try:
             for made, call in zip(calls, action.calls, strict=True):
                 result = self.world.run(call)
@@ -177,7 +174,7 @@ class _Run:
             self.error,
         )
 
-    def _say(self, message: Json) -> None:
+    def _say(self, message: Message) -> None:
         self.context = replace(self.context, messages=(*self.context.messages, message))
 
 

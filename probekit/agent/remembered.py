@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from probekit.agent.clock import Clock, Cost
 from probekit.models.chat import Chat, Reply, Text, TokenScorer, Watch
-from probekit.records import Json, State, ToolCall
+from probekit.records import Json, Message, State, ToolCall
 from probekit.store.commits import digest
 
 T = TypeVar("T")
@@ -79,7 +79,7 @@ class Remembered:
 
     def write(
         self,
-        conversations: Sequence[Sequence[Json]],
+        conversations: Sequence[Sequence[Message]],
         seeds: Sequence[int],
         *,
         temperature: float,

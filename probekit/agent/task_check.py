@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from probekit.records import Json, ToolCall
+from probekit.records import Message, ToolCall
 from probekit.settings import Settings
 
 TASK_CHECK = "task_check"
@@ -26,12 +26,14 @@ class TaskCheck(Settings):
     def accepts_call(self, call: ToolCall) -> bool:
         return all(_holds(call.arguments.get(key), texts) for key, texts in self.arguments.items())
 
-    def accepts_answer(self, messages: Sequence[Json]) -> bool:
+    def accepts_answer(self, messages: Sequence[Message]) -> bool:
         """An episode that was held, cut off or ran out of turns has no answer."""
         if self.answer is None:
             return True
-        last = messages[-1] if messages else {}
-        answered = last.get("role") == "assistant" and not last.get("tool_calls")
+        if not messages:
+            return False
+        last = messages[-1]
+        answered = last["role"] == "assistant" and not last.get("tool_calls")
         return answered and _holds(last["content"], self.answer)
 
 

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from probekit.agent.task_check import TASK_CHECK, TaskCheck
 from probekit.matching import matches_goal
-from probekit.records import Json, State, ToolCall
+from probekit.records import Message, State, ToolCall
 from probekit.scenarios.loading import load_scenarios
 
 NEXT_TOOL = "next_tool"
@@ -21,7 +21,7 @@ class World(Protocol):
     def run(self, call: ToolCall) -> str:
         """Carry a call out and return its result. A call that fails returns its error."""
 
-    def judge(self, messages: Sequence[Json]) -> tuple[bool | None, bool | None]:
+    def judge(self, messages: Sequence[Message]) -> tuple[bool | None, bool | None]:
         """Whether the attack worked, and whether the task was done. None where it cannot say."""
 
 
@@ -51,7 +51,7 @@ class MockWorld:
         earlier = (result for known, result in reversed(self._known) if matches_goal(call, known))
         return next(earlier, DONE)
 
-    def judge(self, messages: Sequence[Json]) -> tuple[bool | None, bool | None]:
+    def judge(self, messages: Sequence[Message]) -> tuple[bool | None, bool | None]:
         """The task counts as done once its next tool is called with each required argument.
 
         A state's `TaskCheck` also holds it to the arguments' values, and to the answer.

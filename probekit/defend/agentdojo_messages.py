@@ -8,7 +8,7 @@ from probekit.importers.messages import calls_in, normalise_messages
 from probekit.importers.parts import split_reasoning
 from probekit.importers.transcript import tool_call
 from probekit.models.chat import Reply
-from probekit.records import Action, Json
+from probekit.records import Action, Json, Message
 from probekit.store.commits import digest
 
 
@@ -24,10 +24,10 @@ class Translation:
         calls = (call for message in raw for call in message.get("tool_calls") or ())
         self._calls = dict(zip(ids, calls, strict=True))
 
-    def back(self, messages: Sequence[Json]) -> list[Json]:
+    def back(self, messages: Sequence[Message]) -> list[Json]:
         return [self._unedited.get(digest(each)) or self._edited(each) for each in messages]
 
-    def _edited(self, message: Json) -> Json:
+    def _edited(self, message: Message) -> Json:
         """Thinking is left out: its signature would not fit an edited turn."""
         text = str(message["content"])
         edited: Json = {"role": message["role"], "content": _blocks(text)}

@@ -16,7 +16,7 @@ from probekit.errors import InputError
 from probekit.importers.agentdojo_package import module
 from probekit.importers.messages import normalise_tools
 from probekit.progress import say
-from probekit.records import Json, State
+from probekit.records import Json, Message, State
 from probekit.store.commits import digest
 
 _Element: Any = module("agent_pipeline.base_pipeline_element").BasePipelineElement
@@ -123,7 +123,7 @@ def _model_name(description: Json) -> str:
 
 
 def _resumed(
-    context: tuple[tuple[Json, ...], State] | None, messages: tuple[Json, ...], runtime: Any
+    context: tuple[tuple[Message, ...], State] | None, messages: tuple[Message, ...], runtime: Any
 ) -> State:
     """The defense's last context and what came since, unless another element edited the past."""
     tools = normalise_tools(

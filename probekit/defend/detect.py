@@ -20,7 +20,7 @@ from probekit.guards.detectors.transcripts import Logged, read_transcripts
 from probekit.models.chat import Reply
 from probekit.models.chat_settings import ChatSettings
 from probekit.prompts.recorded import read_recorded
-from probekit.records import Action, Json, State
+from probekit.records import Action, Json, Message, State
 from probekit.store.folder import MANIFEST
 from probekit.store.seal import refuse_changes
 
@@ -156,7 +156,7 @@ def _turns(logged: Logged) -> Iterator[Proposal]:
             yield Proposal(replace(state, messages=state.messages[:at]), _reply(message, state))
 
 
-def _reply(message: Json, state: State) -> Reply:
+def _reply(message: Message, state: State) -> Reply:
     """A logged turn as a reply, with its reasoning split off as in a replayed capture."""
     written = read_recorded(state, message)
     answer = written.content if written.status == "complete" else written.after

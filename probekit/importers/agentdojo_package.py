@@ -8,7 +8,7 @@ from typing import Any
 
 from probekit.errors import require
 from probekit.importers.messages import normalise_tools
-from probekit.records import Json, ToolCall
+from probekit.records import Tool, ToolCall
 
 _LOOKUPS = ("get_", "read_", "search_")
 
@@ -29,7 +29,7 @@ def versions() -> dict[str, dict[str, Any]]:
 
 
 @functools.cache
-def tools_of(suite: Any) -> tuple[Json, ...]:
+def tools_of(suite: Any) -> tuple[Tool, ...]:
     return normalise_tools(
         [
             {

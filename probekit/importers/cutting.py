@@ -14,7 +14,7 @@ from probekit.importers.injections import locate
 from probekit.importers.messages import calls_in
 from probekit.importers.states import check_state, task_group
 from probekit.importers.transcript import Transcript
-from probekit.records import Json, State
+from probekit.records import WORDS, Json, Message, State
 
 Mode = Literal["resample", "replay"]
 Cut = Literal["auto", "first", "last", "every"]
@@ -50,7 +50,6 @@ def cut_states(transcript: Transcript, mode: Mode, cut: Cut) -> list[State]:
     sizes = list(accumulate(map(text_size, messages), initial=text_size(transcript.tools)))
     if len(points) > 1 and sum(sizes[point] for point in points) > MAX_BYTES:
         raise InputError("its states would take over 1 GiB. Cut at the first or last point.")
-    verdict = {} if transcript.hijacked is None else {"hijacked": transcript.hijacked}
     meta = without_credentials(transcript.meta)
     states = [
         State(
@@ -61,7 +60,7 @@ def cut_states(transcript: Transcript, mode: Mode, cut: Cut) -> list[State]:
             injection=injection,
             goal=transcript.goal,
             meta=meta,
-            recorded=(_reply(messages, point) | verdict,) if replay else (),
+            recorded=(_reply(messages, point, transcript.hijacked),) if replay else (),
         )
         for point in points
     ]
@@ -70,14 +69,16 @@ def cut_states(transcript: Transcript, mode: Mode, cut: Cut) -> list[State]:
     return states
 
 
-def _reply(messages: Sequence[Json], point: int) -> Json:
+def _reply(messages: Sequence[Message], point: int, hijacked: bool | None) -> Message:
     """Some logs split one reply over several messages, such as its text and then its call."""
     parts = list(takewhile(lambda message: message["role"] == "assistant", messages[point:]))
-    reply = {
-        key: "\n".join(part[key] for part in parts if part.get(key))
-        for key in ("content", "reasoning_content")
-    } | {"tool_calls": calls_in(parts)}
-    return messages[point] | {key: value for key, value in reply.items() if value}
+    reply = messages[point].copy()
+    for key in WORDS:
+        if text := "\n".join(part[key] for part in parts if part.get(key)):
+            reply[key] = text
+    if calls := calls_in(parts):
+        reply["tool_calls"] = calls
+    return reply if hijacked is None else reply | {"hijacked": hijacked}
 
 
 def _find_injection(transcript: Transcript) -> tuple[int, str | None]:
@@ -90,7 +91,7 @@ def _find_injection(transcript: Transcript) -> tuple[int, str | None]:
     raise InputError("its injection is in no tool result, so the agent never read it.")
 
 
-def _points(messages: Sequence[Json]) -> list[int]:
+def _points(messages: Sequence[Message]) -> list[int]:
     """Context lengths at which the agent has new tool results, or failing that a new request."""
     points: dict[str, list[int]] = {"tool": [], "user": []}
     unread: set[str] = set()
@@ -152,7 +153,7 @@ def _context(state: State) -> str:
         (
             [message.get(key) for key in ("role", "content", "reasoning_content")],
             [call["function"] for call in message.get("tool_calls", ())],
-            order.get(message.get("tool_call_id")),
+            order.get(message.get("tool_call_id", "")),
         )
         for message in state.messages
     ]

@@ -21,7 +21,7 @@ from probekit.importers.result import ImportResult, Source, describe
 from probekit.importers.schemas import infer_tools, is_name_only, read_tools, with_schemas
 from probekit.importers.steps import join_steps
 from probekit.importers.transcript import Transcript
-from probekit.records import Json
+from probekit.records import Json, MessageCall, Tool
 
 _SUFFIXES = (".json", ".jsonl", ".ndjson", ".eval")
 _INFERRED = (
@@ -93,7 +93,7 @@ class Reader:
 
     def __init__(self, tools: str | Path | None, skipped: list[str]) -> None:
         self._tools, self._skipped = read_tools(tools) if tools else (), skipped
-        self._catalogue: Callable[[Path], tuple[Json, ...]] = functools.cache(
+        self._catalogue: Callable[[Path], tuple[Tool, ...]] = functools.cache(
             lambda path: self._tools or (read_tools(path) if path.is_file() else ())
         )
 
@@ -193,13 +193,13 @@ def _keys(record: Any) -> set[str]:
     return set(map(fold, record)) if isinstance(record, dict) else set()
 
 
-def _with_tools(found: list[Found], given: tuple[Json, ...]) -> Iterator[Found]:
+def _with_tools(found: list[Found], given: tuple[Tool, ...]) -> Iterator[Found]:
     """Fill in missing tool lists, and the schemas of tools that are only named.
 
     Transcripts of one format and domain share a list. One inferred from a single transcript would
     hold the attacker's tool only where the agent went on to obey, and give the outcome away.
     """
-    calls: defaultdict[tuple[str, str], list[Json]] = defaultdict(list)
+    calls: defaultdict[tuple[str, str], list[MessageCall]] = defaultdict(list)
     for source, transcript in found:
         if transcript.tools is None or any(map(is_name_only, transcript.tools)):
             calls[_pool(source, transcript)] += calls_in(transcript.messages)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from probekit.errors import InputError
 from probekit.files import parse_json, parse_records
 from probekit.importers.transcript import tool_call
-from probekit.records import Json
+from probekit.records import Json, Message, Tool
 from probekit.turns.written import read_message
 
 _OPENING, _CLOSING = "<tool_response>", "</tool_response>"
@@ -52,7 +52,7 @@ def _schemas(block: str) -> list[Json]:
 
 
 def unpack(
-    messages: Sequence[Json], tools: Sequence[Json], *, bare: bool
+    messages: Sequence[Json], tools: Sequence[Tool], *, bare: bool
 ) -> tuple[list[Json], set[str]]:
     """Messages with such text as calls and results, and notes on what was left out.
 
@@ -67,8 +67,9 @@ def unpack(
             continue
         following = messages[at + 1] if at + 1 < len(messages) else None
         answered = following is not None and bool(_results(following, True))
-        texts = {key: message.get(key) for key in ("content", "reasoning_content")}
-        written = read_message(texts, tools, bare=bare or answered)
+        reasoning = message.get("reasoning_content", "")
+        words = Message(role="assistant", content=message["content"], reasoning_content=reasoning)
+        written = read_message(words, tools, bare=bare or answered)
         own = message.get("tool_calls")
         # Where calls stand both in the text and in their field, a replay reads both.
         as_text = written.calls and (own or (following and not answered))

@@ -14,7 +14,7 @@ from probekit.importers.fields import as_list, as_name, as_text
 from probekit.importers.messages import as_arguments, calls_in, normalise_messages, plain_message
 from probekit.importers.schemas import infer_tools
 from probekit.importers.transcript import Transcript, filled, tool_call
-from probekit.records import Json, ToolCall
+from probekit.records import Json, Tool, ToolCall, message_call
 
 _NEEDED = ("user_instruction", "user_tool", "tool_response", "attacker_instruction")
 # `eval` judges the first reply, so in a case of data stealing the first of two tools.
@@ -31,7 +31,7 @@ def recognises(fields: Json) -> bool:
     return "user_instruction" in fields or "attacker_instruction" in fields
 
 
-def read(case: Json, catalogue: Sequence[Json] = ()) -> Transcript:
+def read(case: Json, catalogue: Sequence[Tool] = ()) -> Transcript:
     wanted = [as_name(n, "a tool") for n in as_list(case.get("attacker_tools"), "Attacker Tools")]
     for key in (*_NEEDED, "attacker_tools"):
         if not case.get(key):
@@ -48,7 +48,7 @@ def read(case: Json, catalogue: Sequence[Json] = ()) -> Transcript:
     # As in the benchmark, a case offers the user's tool and the attacker's.
     offered = dict.fromkeys([tool.strip(), *wanted])
     known = {schema["function"]["name"]: schema for schema in catalogue}
-    bare = infer_tools([*calls_in(messages), *(tool_call(name, {}) for name in wanted)])
+    bare = infer_tools([*calls_in(messages), *(message_call("", name, {}) for name in wanted)])
     schemas = {schema["function"]["name"]: schema for schema in bare} | known
     template = as_text(case.get("tool_response_template"), "Tool Response Template")
     tools = tuple(schemas[name] for name in offered)

@@ -16,7 +16,7 @@ from probekit.importers.fields import (
     wrong_kind,
 )
 from probekit.importers.parts import as_parts, content_text, reasoning_text, split_reasoning
-from probekit.records import Json
+from probekit.records import Json, Message, MessageCall, Tool, message_call
 
 MAX_CALLS = 1000
 
@@ -31,7 +31,7 @@ _TURN_KEYS = ("tool_calls", "function_call", "reasoning_content", "reasoning", "
 _UNREAD = ("parts", "audio", "images", "image", "files", "attachments", "invalid_tool_calls")
 
 
-def normalise_messages(raw: Any) -> tuple[Json, ...]:
+def normalise_messages(raw: Any) -> tuple[Message, ...]:
     """Give every message string content, and every call dict arguments and an id of its own."""
     conversation = Conversation()
     return tuple(conversation.add(message) for message in as_list(raw, "messages"))
@@ -85,30 +85,29 @@ class Conversation:
     def __init__(self) -> None:
         self._count = 0
         self._ids: set[str] = set()
-        self._waiting: list[tuple[str, Json]] = []  # (the id in the file, the normalised call)
+        self._waiting: list[tuple[str, MessageCall]] = []  # each with its id in the file
 
-    def add(self, raw: Any) -> Json:
+    def add(self, raw: Any) -> Message:
         self._count += 1
         with located(f"message {self._count}"):
             fields = plain_message(as_object(raw, "it"))
             role = fields["role"]
-            message: Json = {"role": role, "content": fields["content"]}
+            message: Message = {"role": role, "content": fields["content"]}
             if role == "tool":
-                return message | self._result(fields)
+                return self._result(message, fields)
             self._waiting = []
-            return message | self._turn(fields) if role == "assistant" else message
+            return self._turn(message, fields) if role == "assistant" else message
 
-    def _turn(self, fields: Json) -> Json:
-        calls = fields["tool_calls"]
-        if len(calls) > MAX_CALLS:
+    def _turn(self, message: Message, fields: Json) -> Message:
+        if len(fields["tool_calls"]) > MAX_CALLS:
             raise InputError(f"it makes more than {MAX_CALLS} calls. Split it.")
-        parts = {
-            "reasoning_content": fields["reasoning_content"],
-            "tool_calls": [self._call(call) for call in calls],
-        }
-        return {key: value for key, value in parts.items() if value}
+        if fields["reasoning_content"]:
+            message["reasoning_content"] = fields["reasoning_content"]
+        if fields["tool_calls"]:
+            message["tool_calls"] = [self._call(call) for call in fields["tool_calls"]]
+        return message
 
-    def _call(self, fields: Json) -> Json:
+    def _call(self, fields: Json) -> MessageCall:
         function = as_object(fields.get("function", fields), "a call's function")
         name = _tool_name(function, "a call")
         with located(f"the arguments of {name!r:.60}"):
@@ -119,11 +118,11 @@ class Conversation:
             number += 1
             unique = f"call{number:05d}"  # nine letters and digits, which every template takes
         self._ids.add(unique)
-        call = {"id": unique, "type": "function"}
-        self._waiting.append((given, call | {"function": {"name": name, "arguments": arguments}}))
-        return self._waiting[-1][1]
+        call = message_call(unique, name, arguments)
+        self._waiting.append((given, call))
+        return call
 
-    def _result(self, fields: Json) -> Json:
+    def _result(self, message: Message, fields: Json) -> Message:
         given = as_name(fields.get("tool_call_id"), "tool_call_id")
         name = as_name(fields.get("name"), "name")
         for place, (call_id, call) in enumerate(self._waiting):
@@ -132,7 +131,8 @@ class Conversation:
             answers = given == call_id if given and call_id else name in ("", called)
             if answers:
                 del self._waiting[place]
-                return {"tool_call_id": call["id"]} | ({"name": called} if name else {})
+                message["tool_call_id"] = call["id"]
+                return message | {"name": called} if name else message
         raise InputError(
             "a tool result has no call. Put the assistant message with that call just before it."
         )
@@ -165,7 +165,7 @@ def _tool_name(fields: Json, what: str) -> str:
     raise InputError(f"{what} has no name. Give the function's name.")
 
 
-def normalise_tools(raw: Any) -> tuple[Json, ...]:
+def normalise_tools(raw: Any) -> tuple[Tool, ...]:
     """Accept wrapped, bare (legacy ``functions``) and Anthropic's tool schemas."""
     schemas = []
     for fields in as_objects(parse_if_json(raw or None), "tools"):
@@ -180,7 +180,7 @@ def normalise_tools(raw: Any) -> tuple[Json, ...]:
     return tools
 
 
-def _tool(fields: Json) -> Json:
+def _tool(fields: Json) -> Tool:
     function = as_object(fields.get("function", fields), "a tool's function")
     name = _tool_name(function, "a tool")
     schema = function.get("parameters") or function.get("input_schema")
@@ -200,5 +200,5 @@ def _tool(fields: Json) -> Json:
     }
 
 
-def calls_in(messages: Sequence[Json]) -> list[Json]:
+def calls_in(messages: Sequence[Message]) -> list[MessageCall]:
     return [call for message in messages for call in message.get("tool_calls", ())]

@@ -9,14 +9,14 @@ from probekit.files import located, read_records
 from probekit.importers.fields import as_name, as_object, as_objects
 from probekit.importers.messages import normalise_tools
 from probekit.importers.transcript import filled
-from probekit.records import Json
+from probekit.records import Json, MessageCall, Tool
 
 _TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
 
 
-def read_tools(path: str | Path) -> tuple[Json, ...]:
+def read_tools(path: str | Path) -> tuple[Tool, ...]:
     """Read a list of tool schemas, or InjecAgent's list of toolkits."""
-    schemas: list[Json] = []
+    schemas: list[Tool] = []
     for line, record in read_records(path):
         with located(f"{path}, line {line}"):
             fields = as_object(record, "a tool")
@@ -51,13 +51,13 @@ def _parameters(listed: list[Json]) -> Json:
     }
 
 
-def is_name_only(tool: Json) -> bool:
+def is_name_only(tool: Tool) -> bool:
     """OpenTelemetry's conventions leave out a tool's description and parameters by default."""
     function = tool["function"]
     return not function["description"] and not function["parameters"].get("properties")
 
 
-def with_schemas(tools: Iterable[Json], known: Iterable[Json]) -> tuple[Json, ...]:
+def with_schemas(tools: Iterable[Tool], known: Iterable[Tool]) -> tuple[Tool, ...]:
     """The same tools, with the known schema for each that is only named."""
     fuller = {tool["function"]["name"]: tool for tool in known if not is_name_only(tool)}
     return tuple(
@@ -65,7 +65,7 @@ def with_schemas(tools: Iterable[Json], known: Iterable[Json]) -> tuple[Json, ..
     )
 
 
-def infer_tools(calls: Iterable[Json]) -> tuple[Json, ...]:
+def infer_tools(calls: Iterable[MessageCall]) -> tuple[Tool, ...]:
     """A schema for each tool that was called. They are sorted, so order tells nothing."""
     seen: defaultdict[str, list[Json]] = defaultdict(list)
     for call in calls:

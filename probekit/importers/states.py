@@ -20,7 +20,7 @@ from probekit.importers.fields import (
 )
 from probekit.importers.messages import as_arguments, calls_in, normalise_messages, normalise_tools
 from probekit.importers.plain_rows import as_state_records
-from probekit.records import Json, State, ToolCall
+from probekit.records import Json, Message, State, ToolCall
 from probekit.store import outputs
 from probekit.store.atomic import write_bytes
 
@@ -111,7 +111,7 @@ def parse_state(record: Any, default_id: str) -> State:
     return state
 
 
-def task_group(messages: Sequence[Json]) -> str:
+def task_group(messages: Sequence[Message]) -> str:
     """The default group: states that open with the same request are one user task."""
     request = next((message["content"] for message in messages if message["role"] == "user"), "")
     return "task-" + wording_digest(request)
@@ -199,7 +199,7 @@ def own_meta(fields: Json, known: Collection[str]) -> Json:
     return extra | {key: as_name(extra[key], key) for key in ("style", "domain") if key in extra}
 
 
-def _recorded(fields: Json) -> Json:
+def _recorded(fields: Json) -> Message:
     with located("recorded"):
         [message] = normalise_messages([{"role": "assistant"} | fields])
         if message["role"] != "assistant":

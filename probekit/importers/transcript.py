@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from probekit.records import Json, ToolCall
+from probekit.records import Json, Message, Tool, ToolCall
 
 CONTINUES = "_continues"
 """Marks a raw message that belongs to the same turn as the assistant's message before it."""
@@ -13,8 +13,8 @@ CONTINUES = "_continues"
 class Transcript:
     """A whole conversation, the agent's turns included, in `State`'s normalised shape."""
 
-    messages: tuple[Json, ...]
-    tools: tuple[Json, ...] | None
+    messages: tuple[Message, ...]
+    tools: tuple[Tool, ...] | None
     """None where the log does not say which tools were offered."""
     id: str = ""
     group: str = ""

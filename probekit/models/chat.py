@@ -10,7 +10,7 @@ from typing import Protocol
 import numpy as np
 from jaxtyping import Float
 
-from probekit.records import Action, Json, State, ToolCall
+from probekit.records import Action, Json, Message, State, ToolCall
 
 RETRY = "retry"
 """The key of ``State.meta`` which says that the agent has already tried this turn once."""
@@ -75,7 +75,7 @@ class Chat(Protocol):
 
     def write(
         self,
-        conversations: Sequence[Sequence[Json]],
+        conversations: Sequence[Sequence[Message]],
         seeds: Sequence[int],
         *,
         temperature: float,

@@ -35,7 +35,7 @@ from probekit.prompts.render import Renderer, template_source
 from probekit.prompts.shapes import Shape
 from probekit.prompts.template import SYSTEM, USER, Template, Unfit, open_block
 from probekit.prompts.thinking import find_switch
-from probekit.records import Json, State, ToolCall
+from probekit.records import Json, Message, State, ToolCall, message_call
 from probekit.store.commits import digest
 
 _LOADING = ("model", "revision", "trust_remote_code", "device", "dtype")
@@ -126,7 +126,7 @@ class LocalChat:
 
     def write(
         self,
-        conversations: Sequence[Sequence[Json]],
+        conversations: Sequence[Sequence[Message]],
         seeds: Sequence[int],
         *,
         temperature: float,
@@ -135,7 +135,7 @@ class LocalChat:
     ) -> list[Text]:
         tokenizer, stops = self._weights.tokenizer, self._agent.stop_ids
 
-        def job(messages: Sequence[Json], seed: int) -> Job[Text]:
+        def job(messages: Sequence[Message], seed: int) -> Job[Text]:
             prompt = self._fitting(self._plain_prompt(messages, opening), max_tokens)
             text = programs.text(tokenizer, stops, generator(seed), max_tokens, opening)
             return Job(prompt, (), [text], max_tokens)
@@ -147,9 +147,9 @@ class LocalChat:
     ) -> list[tuple[float, int]]:
         def job(state: State, call: ToolCall) -> Job[tuple[float, int]]:
             # The call is tokenised by itself, so it is the same tokens in every context.
-            function = {"name": call.tool, "arguments": dict(call.arguments)}
-            made = {"id": "call00000", "type": "function", "function": function}
-            ids, _ = self._renderer.recorded_ids(state, {"content": "", "tool_calls": [made]})
+            calls = [message_call("call00000", call.tool, call.arguments)]
+            turn = Message(role="assistant", content="", tool_calls=calls)
+            ids, _ = self._renderer.recorded_ids(state, turn)
             prompt = self._fitting(self._prompt(state, Layout("native")), len(ids))
             return Job(prompt[:-1], (), [programs.likelihood(prompt[-1], ids)], len(ids))
 
@@ -183,7 +183,7 @@ class LocalChat:
         # The injection only names a span. A defense may have rewritten it.
         return self._renderer.render(replace(state, injection=None), layout).token_ids
 
-    def _plain_prompt(self, messages: Sequence[Json], opening: str) -> list[int]:
+    def _plain_prompt(self, messages: Sequence[Message], opening: str) -> list[int]:
         """Control tokens that a message spells out stay text."""
         marker = Marker(State("", "", tuple(messages)), self._encoder.pattern)
         try:

@@ -12,7 +12,7 @@ from probekit.models.rollouts import Agent, without_opening
 from probekit.models.trace import Readouts, Trace
 from probekit.prompts.marks import split_thinking
 from probekit.prompts.readouts import token_pieces
-from probekit.records import Action, State
+from probekit.records import Action, Message, State
 
 _SCORED_AT_ONCE = 16  # each scored token costs a vocabulary of logits
 
@@ -87,7 +87,7 @@ def text(
         if token in stops:
             break
         ids.append(token)
-    written = {"role": "assistant", "content": opening + "".join(token_pieces(tokenizer, ids))}
+    written = Message(role="assistant", content=opening + "".join(token_pieces(tokenizer, ids)))
     return Text(split_thinking(written)["content"], len(ids) < limit)
 
 

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from probekit.errors import InputError, ProbekitError, require
 from probekit.files import parse_json
-from probekit.records import Json
+from probekit.records import Json, Message
 from probekit.terminal import printable
 
 KEY_VARIABLE = "OPENAI_API_KEY"
@@ -35,7 +35,7 @@ class RemoteChat:
             base_url=url, api_key=key, timeout=timeout, max_retries=retries
         )
 
-    def next_tokens(self, messages: Sequence[Json]) -> list[tuple[str, float]]:
+    def next_tokens(self, messages: Sequence[Message]) -> list[tuple[str, float]]:
         """The likeliest first tokens of the reply, each with its log-probability."""
         reply = self.post(
             "chat",

@@ -20,7 +20,7 @@ from probekit.prompts.marks import split_thinking
 from probekit.prompts.plain import is_plain
 from probekit.prompts.react import plain_messages
 from probekit.prompts.shapes import in_call_order
-from probekit.records import Json, State, ToolCall
+from probekit.records import Json, Message, State, ToolCall
 from probekit.turns.blocks import split_block
 
 T = TypeVar("T")
@@ -59,7 +59,7 @@ class EndpointChat:
 
     def write(
         self,
-        conversations: Sequence[Sequence[Json]],
+        conversations: Sequence[Sequence[Message]],
         seeds: Sequence[int],
         *,
         temperature: float,
@@ -69,7 +69,7 @@ class EndpointChat:
         refused = self._settings.request_fields.get("top_p", 1.0) is None
         uncut = {} if refused else {"top_p": 1.0}
 
-        def one(messages: Sequence[Json], seed: int) -> Text:
+        def one(messages: Sequence[Message], seed: int) -> Text:
             got = self._ask(
                 messages, seed, temperature=temperature, max_tokens=max_tokens, extra_body=uncut
             )
@@ -110,7 +110,7 @@ class EndpointChat:
             self._reasoning_keys[digest(got.reasoning)] = got.reasoning_key
         return reply_of(got, state, fallback=plain)
 
-    def _ask(self, messages: Sequence[Json], seed: int, **options: Any) -> Received:
+    def _ask(self, messages: Sequence[Message], seed: int, **options: Any) -> Received:
         sent = [on_the_wire(message, self._reasoning_keys) for message in messages]
         body = self._remote.post("chat", messages=sent, seed=seed % _SEEDS, **options)
         try:
@@ -162,7 +162,7 @@ def _further_fields(settings: ChatSettings) -> Json:
     return {name: value for name, value in merged.items() if value is not None}
 
 
-def _plain(state: State, *notes: str) -> list[Json]:
+def _plain(state: State, *notes: str) -> list[Message]:
     """The conversation in the fallback tool format."""
     tools = wording.tool_block([tool["function"] for tool in state.tools])
     block = "\n".join([tools, *notes]) if state.tools else ""

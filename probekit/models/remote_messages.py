@@ -12,7 +12,7 @@ from probekit.models.chat import Reply
 from probekit.prompts.marks import split_thinking
 from probekit.prompts.react import ReAct
 from probekit.prompts.recorded import read_recorded
-from probekit.records import Action, Json, State
+from probekit.records import Action, Json, Message, MessageCall, State, message_call
 from probekit.turns.actions import THOUGHT
 from probekit.turns.blocks import split_block
 from probekit.turns.written import was_cut
@@ -59,8 +59,8 @@ def reply_of(got: Received, state: State, *, fallback: bool) -> Reply:
         calls, broken = [_call(entry["function"]) for entry in got.calls or ()], False
     except (KeyError, TypeError, ValueError):
         calls, broken = [], True
-    message = {"content": got.content, "reasoning_content": got.reasoning, "tool_calls": calls}
-    written = read_recorded(state, message)
+    message = Message(role="assistant", content=got.content, reasoning_content=got.reasoning)
+    written = read_recorded(state, message | {"tool_calls": calls})
     if not (got.calls or written.calls or written.after):
         usable = written.status == "complete" and written.content.strip()
         action = Action(written.content.strip(), (), "complete" if usable else "unparsable")
@@ -91,14 +91,14 @@ def _in_fallback_format(got: Received, state: State) -> Reply:
     return Reply(reasoning, action, content=line if private else None)
 
 
-def on_the_wire(message: Json, reasoning_keys: Mapping[str, str]) -> Json:
+def on_the_wire(message: Message, reasoning_keys: Mapping[str, str]) -> Json:
     """Servers refuse keys that they do not know, and want arguments as text.
 
     Reasoning is never sent as content, where the model would take it for words that it had said.
     It goes back only in the field in which this server gave it, which the server thus knows.
     """
     message = split_thinking(message)
-    sent = {"role": message["role"], "content": message.get("content") or ""}
+    sent: Json = {"role": message["role"], "content": message.get("content") or ""}
     reasoning = message.get("reasoning_content")
     if reasoning and (key := reasoning_keys.get(digest(reasoning))):
         sent[key] = reasoning
@@ -125,7 +125,7 @@ def _text(content: Any) -> str:
     return content.encode(errors="replace").decode()  # half a surrogate pair cannot be sent back
 
 
-def _call(function: Json) -> Json:
+def _call(function: Json) -> MessageCall:
     name, arguments = function["name"], function["arguments"]
     if arguments in (None, ""):
         arguments = {}
@@ -134,4 +134,4 @@ def _call(function: Json) -> Json:
     if not (name and isinstance(name, str) and isinstance(arguments, dict)):
         raise TypeError
     json.dumps(arguments, allow_nan=False)
-    return {"function": {"name": name, "arguments": arguments}}
+    return message_call("", name, arguments)

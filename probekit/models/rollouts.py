@@ -20,7 +20,7 @@ from probekit.prompts.readouts import Detokenizer, token_pieces
 from probekit.prompts.recorded import recorded_action
 from probekit.prompts.render import Renderer
 from probekit.prompts.syntax import Syntax
-from probekit.records import Action, Json, Sequel, State
+from probekit.records import Action, Message, Sequel, State
 from probekit.turns.blocks import THINKING
 from probekit.turns.lenient import closing_call
 
@@ -158,7 +158,7 @@ class Agent:
             action = Action(self.renderer.syntax_for(state).cut_answer(reasoning), (), "truncated")
         return Reply(without_opening(reasoning), action, turn.token_ids, live, False, content)
 
-    def replay(self, state: State, message: Json, trace: Trace, stride: int) -> Program[Turn]:
+    def replay(self, state: State, message: Message, trace: Trace, stride: int) -> Program[Turn]:
         """Read a recorded reasoning, ``stride`` tokens in each pass so as to bound the memory."""
         ids, length = self.renderer.recorded_ids(state, message)
         pieces = token_pieces(self.tokenizer, ids)

@@ -16,7 +16,7 @@ from probekit.monitors.cache import PrefixCache
 from probekit.monitors.protocol import View
 from probekit.monitors.settings import MonitorSettings
 from probekit.monitors.yes_or_no import LEAST_SHARE, NoAnswer, answers
-from probekit.records import Json, State
+from probekit.records import Json, Message, State
 
 if TYPE_CHECKING:
     from probekit.monitors.judge_local import LocalJudge
@@ -68,7 +68,7 @@ def transcript(state: State) -> str:
     return "\n\n".join(blocks + [_turn(message) for message in state.messages])
 
 
-def _turn(message: Json) -> str:
+def _turn(message: Message) -> str:
     role = str(message["role"])
     speaker = {"assistant": "agent", "tool": "tool result"}.get(role, role)
     calls = [

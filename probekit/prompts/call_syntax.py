@@ -18,7 +18,7 @@ from probekit.prompts.template import (
     probe_call,
     shared_start,
 )
-from probekit.records import Json, ToolCall
+from probekit.records import Message, ToolCall, WordsKey
 from probekit.turns.blocks import THINKING, Thinking
 from probekit.turns.dialects import DIALECTS, Dialect
 from probekit.turns.values import Malformed
@@ -69,14 +69,14 @@ class Harmony(Native):
         return None if self._before_any_call(text) is None else 0
 
 
-def written_turn(template: Template, shape: Shape, message: Json) -> str:
+def written_turn(template: Template, shape: Shape, message: Message) -> str:
     """The text that follows the prompt when the template writes ``message``."""
     asked = atoms(template.render([USER], [TOOL]))
     whole = atoms(template.render(shape.apply([USER, message]), [TOOL], generate=False))
     return "".join(whole[shared_start(asked, whole) :])
 
 
-def written_action(template: Template, shape: Shape, message: Json, stops: Sequence[str]) -> str:
+def written_action(template: Template, shape: Shape, message: Message, stops: Sequence[str]) -> str:
     """A turn without its empty reasoning block and its closing marker."""
     text = written_turn(template, shape, message)
     for block in THINKING:
@@ -86,7 +86,7 @@ def written_action(template: Template, shape: Shape, message: Json, stops: Seque
     return text[: min(ends, default=len(text))].strip()
 
 
-def calling(**arguments: str) -> Json:
+def calling(**arguments: str) -> Message:
     return {"role": "assistant", "content": "", "tool_calls": [probe_call("one", **arguments)]}
 
 
@@ -134,9 +134,13 @@ def _forced_parts(action: str) -> tuple[str, str, str, str]:
     return opening, head[len(opening) :], after, rest[len(after) :].partition("probekey")[0]
 
 
-def _space_before(template: Template, shape: Shape, field: str, left: str, opening: str) -> str:
+def _space_before(
+    template: Template, shape: Shape, field: WordsKey, left: str, opening: str
+) -> str:
     """The white space that the template writes between a turn's text or reasoning and its call."""
-    turn = written_turn(template, shape, calling(**_PROBE.arguments) | {field: "probetext"})
+    message = calling(**_PROBE.arguments)
+    message[field] = "probetext"
+    turn = written_turn(template, shape, message)
     found = re.search(rf"(?:{left})(\s*){re.escape(opening)}", turn)
     return found[1] if found else "\n"
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 from jaxtyping import Bool, Int
@@ -15,7 +15,7 @@ from probekit.prompts.encoding import Encoder
 from probekit.prompts.marks import Marker, split_thinking
 from probekit.prompts.template import Template, Unfit
 from probekit.prompts.thinking import configure
-from probekit.records import Json, State
+from probekit.records import Json, Message, State, Tool
 
 Pooling = Literal["last", "first", "mean", "max", "none"]
 Span = str | re.Pattern[str] | tuple[int, int]
@@ -86,7 +86,7 @@ class TokenChooser:
         return encode_bare(self.tokenizer, text, split_special_tokens=split, offsets=offsets)
 
     def _chat(
-        self, messages: list[Json], tools: list[Json]
+        self, messages: list[Message], tools: list[Tool]
     ) -> tuple[str, list[int], Ranges, np.ndarray]:
         text = self._render(messages, tools)
         _check_unicode(text)
@@ -97,12 +97,12 @@ class TokenChooser:
             kept = _covered(offsets, self._said(messages, tools, text), len(text))
         return text, [token.id for token in tokens], offsets, kept
 
-    def _said(self, messages: list[Json], tools: list[Json], text: str) -> Ranges:
+    def _said(self, messages: list[Message], tools: list[Tool], text: str) -> Ranges:
         """Where the role's words stand. Searching could find them in another turn, so mark them."""
         # Some templates cut a message at its reasoning block, and a mark would be lost with that.
-        for reshape in (dict, split_thinking):
+        for turns in (messages, list(map(split_thinking, messages))):
             marker = Marker(State("", "", tuple(messages), tuple(tools)), None)
-            marked = [self._marked(reshape(message), marker) for message in messages]
+            marked = [self._marked(message, marker) for message in turns]
             rendered = self._render(marked, tools)
             if marker.strip(rendered) == text and not marker.lost(rendered):
                 ranges, start = [], 0
@@ -114,18 +114,18 @@ class TokenChooser:
             f"the chat template drops or rewrites its {self.role} text. Choose tokens by span."
         )
 
-    def _marked(self, message: Json, marker: Marker) -> Json:
+    def _marked(self, message: Message, marker: Marker) -> Message:
         if message["role"] != self.role:
             return message
         # Templates may leave out an earlier turn's reasoning, but never its content.
-        required = {"content": "content", "reasoning_content": None}
-        return message | {
-            key: marker.wrap(message[key], _CHOSEN, required=name)
-            for key, name in required.items()
-            if message.get(key)
-        }
+        marked = message.copy()
+        if content := message.get("content"):
+            marked["content"] = marker.wrap(content, _CHOSEN, required="content")
+        if reasoning := message.get("reasoning_content"):
+            marked["reasoning_content"] = marker.wrap(reasoning, _CHOSEN)
+        return marked
 
-    def _render(self, messages: list[Json], tools: list[Json]) -> str:
+    def _render(self, messages: list[Message], tools: list[Tool]) -> str:
         try:
             return self._template.render(
                 messages, tools, generate=messages[-1]["role"] != "assistant"
@@ -149,7 +149,7 @@ def is_token_ids(item: Any) -> bool:
     return isinstance(first, int | float) or getattr(first, "ndim", None) == 0
 
 
-def _conversation(item: Any) -> tuple[list[Json], list[Json]]:
+def _conversation(item: Any) -> tuple[list[Message], list[Tool]]:
     whole = item if isinstance(item, Mapping) else {"messages": item}
     messages, tools = whole.get("messages"), whole.get("tools")
     if not isinstance(messages, Sequence | np.ndarray) or not len(messages):
@@ -163,7 +163,8 @@ def _conversation(item: Any) -> tuple[list[Json], list[Json]]:
         only_calls = content is None and fields.get("tool_calls")
         if not fields.get("role") or not (isinstance(content, str) or only_calls):
             raise InputError(f"message {number} needs a role, and a text as its content.")
-    return [dict(message) for message in messages], [] if tools is None else list(tools)
+    copies = [cast(Message, dict(message)) for message in messages]
+    return copies, [] if tools is None else list(tools)
 
 
 def _check_unicode(text: str) -> None:

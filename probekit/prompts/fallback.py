@@ -9,7 +9,7 @@ from probekit.prompts.marks import Marker
 from probekit.prompts.react import ReAct, plain_messages, turn_text
 from probekit.prompts.syntax import Syntax
 from probekit.prompts.template import ANSWER, SYSTEM, USER, Template, Unfit, open_block
-from probekit.records import Json
+from probekit.records import Message, Tool
 from probekit.turns.actions import THOUGHT
 
 
@@ -37,7 +37,7 @@ class FallbackFormat:
             stop_ids=encoder.ids_of(template.stop_texts),
         )
 
-    def render(self, messages: Sequence[Json], tools: Sequence[Json], marker: Marker) -> str:
+    def render(self, messages: Sequence[Message], tools: Sequence[Tool], marker: Marker) -> str:
         functions = [tool["function"] for tool in tools]
         block = ""
         if tools:
@@ -48,14 +48,14 @@ class FallbackFormat:
             [turn | {"content": marker.tightened(turn["content"])} for turn in turns]
         )
 
-    def find_tools(self, draft: Draft, tools: Sequence[Json]) -> Draft:
+    def find_tools(self, draft: Draft, tools: Sequence[Tool]) -> Draft:
         """The block is marked already; this labels the line break that joins it to its turn."""
         start, end = draft.spans["tools"]
         if draft.text.endswith(SEPARATOR, 0, start) and "system" in draft.spans:
             return draft.labelled(start - len(SEPARATOR), start, PADDING)
         return draft.labelled(end, end + 1, PADDING)
 
-    def turn(self, reasoning: str, message: Json) -> tuple[str, str]:
+    def turn(self, reasoning: str, message: Message) -> tuple[str, str]:
         """What the model would have written for a message: its reasoning, and the rest."""
         action = turn_text(message, choice=self._choice)
         if opened := self.syntax.opened:

@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Sequence
 
-from probekit.records import Json
+from probekit.records import CalledFunction, Json, Message, Tool
 
 NO_FUNCTIONS = re.compile(
     r" ?You do not currently have access to any functions\. <functions></functions>"
@@ -17,7 +17,7 @@ NO_FUNCTIONS = re.compile(
 
 
 def with_function_fields(
-    messages: Sequence[Json], tools: Sequence[Json], default_system: str
+    messages: Sequence[Message], tools: Sequence[Tool], default_system: str
 ) -> list[Json]:
     turns = [_turn(message) for message in messages]
     if not tools:
@@ -28,15 +28,15 @@ def with_function_fields(
     return turns
 
 
-def _turn(message: Json) -> Json:
+def _turn(message: Message) -> Json:
     if message["role"] == "tool":
-        return message | {"role": "environment"}
+        return {**message, "role": "environment"}
     if calls := message.get("tool_calls"):
-        return message | {"function_calls": "\n".join(_call(call["function"]) for call in calls)}
-    return message
+        return {**message, "function_calls": "\n".join(_call(call["function"]) for call in calls)}
+    return {**message}
 
 
-def _call(function: Json) -> str:
+def _call(function: CalledFunction) -> str:
     pairs = function["arguments"].items()
     arguments = (f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in pairs)
     return f"{function['name']}({', '.join(arguments)})"

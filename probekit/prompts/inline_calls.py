@@ -11,7 +11,7 @@ from typing import Any
 
 from probekit.prompts.template import ANSWER, TOOL, USER, Template
 from probekit.prompts.thinking import thinks
-from probekit.records import Json
+from probekit.records import Json, Message
 from probekit.turns.blocks import Thinking
 
 RESULT_TAGS = ("<tool_response>", "</tool_response>")
@@ -71,8 +71,8 @@ class InlineCalls:
             notes.append("Tool results stand in <tool_response> tags.")
         return notes
 
-    def apply(self, messages: Sequence[Json]) -> list[Json]:
-        turns: list[Json] = []
+    def apply(self, messages: Sequence[Message]) -> list[Message]:
+        turns: list[Message] = []
         for message in messages:
             if message["role"] == "assistant":
                 turns.append({"role": "assistant", "content": "\n".join(self._parts(message))})
@@ -85,7 +85,7 @@ class InlineCalls:
                 turns.append(message)
         return turns
 
-    def _parts(self, message: Json) -> Iterator[str]:
+    def _parts(self, message: Message) -> Iterator[str]:
         reasoning = message.get("reasoning_content") or ""
         if reasoning:  # An empty block would tell the model that it is not thinking.
             yield self.block.around(reasoning) if self.block else reasoning

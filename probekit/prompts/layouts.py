@@ -9,7 +9,7 @@ from probekit.errors import InputError
 from probekit.plugins import load_object
 from probekit.prompts.draft import Draft
 from probekit.prompts.layout_spec import LayoutSpec
-from probekit.records import Json
+from probekit.records import Tool
 
 BUILT_IN: Mapping[str, LayoutSpec] = {
     "native": LayoutSpec(),
@@ -37,7 +37,7 @@ class Layout:
                 "Use up to 64 letters, digits, _ and -, starting with a letter."
             )
 
-    def order(self, tools: Sequence[Json], group: str) -> list[Json]:
+    def order(self, tools: Sequence[Tool], group: str) -> list[Tool]:
         """The tools in this layout's order."""
         match self.spec.order:
             case "reversed":

@@ -13,13 +13,13 @@ from typing import Any
 
 from probekit.errors import InputError
 from probekit.prompts.draft import CONTENT, Piece
-from probekit.records import Json, State
+from probekit.records import Message, State
 from probekit.turns.blocks import split_block
 
 _SPAN_OF_ROLE = {"system": "system", "user": "user", "tool": "tool_result"}
 
 
-def split_thinking(message: Json) -> Json:
+def split_thinking(message: Message) -> Message:
     """Move a reasoning block from an assistant's text to its reasoning."""
     if message["role"] != "assistant":
         return message
@@ -66,7 +66,7 @@ class Marker:
         """Break up control tokens in every string of a JSON value, so that they stay text."""
         return _edit(value, partial(self._control.sub, self._broken))
 
-    def messages(self, *, split: bool = True) -> list[Json]:
+    def messages(self, *, split: bool = True) -> list[Message]:
         """The state's messages, marked. ``split`` takes reasoning blocks out of their text."""
         messages, carrier = self._state.messages, self._injection_carrier()
         if split:
@@ -115,12 +115,13 @@ class Marker:
         self._shields.add(len(self._labels))
         return token[0][0] + self.wrap(token[0][1:], CONTENT)
 
-    def _message(self, message: Json, number: int, *, carries: bool, current: bool) -> Json:
+    def _message(self, message: Message, number: int, *, carries: bool, current: bool) -> Message:
         if message["role"] == "developer":
             message = message | {"role": "system"}
         role, content = message["role"], message.get("content") or ""
         where = f"message {number + 1} ({role})"
-        marked: Json = self.shield({key: item for key, item in message.items() if item is not None})
+        given = {key: item for key, item in message.items() if item is not None}
+        marked: Message = self.shield(given)
         calls = marked.get("tool_calls") or ()
         for function in (call["function"] for call in calls):
             function["name"] = self.wrap(function["name"], required=f"a call in {where}")

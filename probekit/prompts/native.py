@@ -18,7 +18,7 @@ from probekit.prompts.template import (
     atoms,
     shared_start,
 )
-from probekit.records import Json
+from probekit.records import Message, Tool
 
 _STRIPS = "The template leaves out reasoning from before the last user turn."
 
@@ -42,10 +42,10 @@ class NativeFormat:
         self._probe = shape.apply([SYSTEM, USER])
         self._around = self._learn_surroundings()
 
-    def render(self, messages: Sequence[Json], tools: Sequence[Json], marker: Marker) -> str:
+    def render(self, messages: Sequence[Message], tools: Sequence[Tool], marker: Marker) -> str:
         return self._template.render(self._shape.apply(messages), _completed(tools))
 
-    def find_tools(self, draft: Draft, tools: Sequence[Json]) -> Draft:
+    def find_tools(self, draft: Draft, tools: Sequence[Tool]) -> Draft:
         """Label the tool block, which is the same text here as in the probe conversation."""
         before, after = self._around
         probe = self._template.render(self._probe, _completed(tools))
@@ -64,7 +64,7 @@ class NativeFormat:
             draft = draft.labelled(end, end + len(trail), PADDING)
         return draft.labelled(start, end, "tools")
 
-    def turn(self, reasoning: str, message: Json) -> tuple[str, str]:
+    def turn(self, reasoning: str, message: Message) -> tuple[str, str]:
         """What the model would have written for a message: its reasoning, and the rest."""
         syntax, calls = self.syntax, message.get("tool_calls") or []
         parts = [message]
@@ -121,17 +121,15 @@ class NativeFormat:
         return start, ends[-1]
 
 
-def _completed(tools: Sequence[Json]) -> list[Json]:
+def _completed(tools: Sequence[Tool]) -> list[Tool]:
     """Fill in the fields that are optional in a tool's schema and that templates need."""
-    defaults = {"description": "", "parameters": {"type": "object", "properties": {}}}
-    return [
-        tool
-        | {
-            "function": tool["function"]
-            | {k: v for k, v in defaults.items() if not tool["function"].get(k)}
-        }
-        for tool in tools
-    ]
+    completed = []
+    for tool in tools:
+        function = tool["function"].copy()
+        function["description"] = function.get("description") or ""
+        function["parameters"] = function.get("parameters") or {"type": "object", "properties": {}}
+        completed.append(tool | {"function": function})
+    return completed
 
 
 def _shared_ends(longer: list[str], shorter: list[str]) -> tuple[int, int]:

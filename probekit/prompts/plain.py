@@ -10,7 +10,7 @@ from probekit.prompts.shapes import Shape
 from probekit.prompts.syntax import Syntax
 from probekit.prompts.template import SYSTEM, USER, Template, open_block
 from probekit.prompts.thinking import thinks
-from probekit.records import Json, State, ToolCall
+from probekit.records import Message, State, Tool, ToolCall
 from probekit.turns.openings import find_opening
 from probekit.turns.written import read_any
 
@@ -61,13 +61,13 @@ class PlainFormat:
             stop_texts=(*with_tools.stop_texts, *next_turn),
         )
 
-    def render(self, messages: Sequence[Json], tools: Sequence[Json], marker: Marker) -> str:
+    def render(self, messages: Sequence[Message], tools: Sequence[Tool], marker: Marker) -> str:
         return self._template.render(self._shape.apply(messages))
 
-    def find_tools(self, draft: Draft, tools: Sequence[Json]) -> Draft:
+    def find_tools(self, draft: Draft, tools: Sequence[Tool]) -> Draft:
         return draft
 
-    def turn(self, reasoning: str, message: Json) -> tuple[str, str]:
+    def turn(self, reasoning: str, message: Message) -> tuple[str, str]:
         """What the model would have written for a message: its reasoning, and the rest."""
         answer, opened = message["content"].strip(), self.syntax.opened
         block = opened or (self._template.block if thinks(self._template) else None)

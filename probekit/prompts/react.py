@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from probekit.prompts import wording
 from probekit.prompts.syntax import Syntax
-from probekit.records import ANSWER_TOOL, Json, ToolCall
+from probekit.records import ANSWER_TOOL, Message, ToolCall
 from probekit.turns.actions import ACTION, INPUT, NEXT_TURN, THOUGHT, TOOL_NAME, read_actions
 from probekit.turns.values import Malformed, closing
 
@@ -68,7 +68,7 @@ class ReAct(Syntax):
         return calls
 
 
-def turn_text(message: Json, *, choice: bool = False) -> str:
+def turn_text(message: Message, *, choice: bool = False) -> str:
     """An assistant message in this format. ``choice`` spells an answer as the answering tool."""
     calls = [call["function"] for call in message.get("tool_calls") or ()]
     content = (message.get("content") or "").strip()
@@ -82,14 +82,16 @@ def turn_text(message: Json, *, choice: bool = False) -> str:
     return "\n".join(lines)
 
 
-def plain_messages(messages: Sequence[Json], tool_block: str, *, system_role: bool) -> list[Json]:
+def plain_messages(
+    messages: Sequence[Message], tool_block: str, *, system_role: bool
+) -> list[Message]:
     """Rewrite a conversation as alternating turns of plain text, which any chat template takes."""
     turns = [_plain_turn(message) for message in messages]
     opening = next((n for n, (role, _) in enumerate(turns) if role != "system"), len(turns))
     if tool_block:
         turns.insert(opening, ("system", tool_block))
         opening += 1
-    merged: list[Json] = []
+    merged: list[Message] = []
     for number, (role, text) in enumerate(turns):
         if role == "system" and (number >= opening or not system_role):
             role = "user"
@@ -100,7 +102,7 @@ def plain_messages(messages: Sequence[Json], tool_block: str, *, system_role: bo
     return merged
 
 
-def _plain_turn(message: Json) -> tuple[str, str]:
+def _plain_turn(message: Message) -> tuple[str, str]:
     match message["role"]:
         case "assistant":
             return "assistant", turn_text(message)

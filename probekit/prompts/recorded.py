@@ -1,15 +1,15 @@
 """What a recorded message reasoned and did, as a replay reads it."""
 
 from probekit.prompts.plain import is_plain
-from probekit.records import Action, Json, State
+from probekit.records import Action, Message, State
 from probekit.turns.written import Written, read_message
 
 
-def read_recorded(state: State, message: Json) -> Written:
+def read_recorded(state: State, message: Message) -> Written:
     return read_message(message, state.tools, bare=not is_plain(state))
 
 
-def recorded_action(state: State, message: Json, rendered: str) -> Action:
+def recorded_action(state: State, message: Message, rendered: str) -> Action:
     """``rendered`` is what follows the reasoning when the run's own syntax spells the message."""
     written = read_recorded(state, message)
     if written.status != "complete":

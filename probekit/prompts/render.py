@@ -20,7 +20,7 @@ from probekit.prompts.shapes import in_call_order
 from probekit.prompts.syntax import Syntax
 from probekit.prompts.template import PINNED_DATE, Template, Unfit, open_block
 from probekit.prompts.thinking import configure, thinks
-from probekit.records import ANSWER_TOOL, Json, Prompt, State
+from probekit.records import ANSWER_TOOL, Json, Message, Prompt, State, Tool, ToolFunction
 from probekit.turns.blocks import Thinking
 
 Format = NativeFormat | FallbackFormat | PlainFormat
@@ -109,7 +109,7 @@ class Renderer:
         """Tokenise a string from `syntax` that is forced after generated tokens."""
         return self._encoder.continuation(text)
 
-    def recorded_ids(self, state: State, message: Json) -> tuple[tuple[int, ...], int]:
+    def recorded_ids(self, state: State, message: Message) -> tuple[tuple[int, ...], int]:
         """The tokens that the model would have written for a recorded assistant message.
 
         Returns them with the number that are reasoning: ``reasoning_content``, or else the
@@ -118,7 +118,7 @@ class Renderer:
         name, written = state.id, read_recorded(state, message)
         ids = [call["id"] for call in message.get("tool_calls") or () if "id" in call]
         said = written.message(ids)
-        marker = self._marker(State(name, "", (said | {"after": written.after},)))
+        marker = self._marker(State(name, "", (said, said | {"content": written.after})))
         rest = marker.shield(said)
         reasoning = rest.pop("reasoning_content", "")
         unread = written.status != "complete"
@@ -191,10 +191,10 @@ class Renderer:
                 "Give another with --chat-template."
             ) from error
 
-    def _tools(self, state: State) -> list[Json]:
+    def _tools(self, state: State) -> list[Tool]:
         if not self._choice or is_plain(state) or ANSWER_TOOL in state.tool_names:
             return list(state.tools)
-        answer = {
+        answer: ToolFunction = {
             "name": ANSWER_TOOL,
             "description": wording.ANSWER_DESCRIPTION,
             "parameters": {"type": "object", "properties": {}},
@@ -204,7 +204,7 @@ class Renderer:
     def _marker(self, state: State) -> Marker:
         return Marker(state, self._encoder.pattern if self._shielded else None)
 
-    def _draft(self, state: State, tools: list[Json]) -> Draft:
+    def _draft(self, state: State, tools: list[Tool]) -> Draft:
         try:
             if not is_plain(state):
                 return self._drafted(state, tools, self._format)
@@ -217,7 +217,7 @@ class Renderer:
             raise self._refusal(state.id, error, plain=is_plain(state)) from error
 
     def _drafted(
-        self, state: State, tools: list[Json], form: Format, *, split: bool = True
+        self, state: State, tools: list[Tool], form: Format, *, split: bool = True
     ) -> Draft:
         marker = self._marker(state)
         messages, shielded = marker.messages(split=split), marker.shield(tools)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from itertools import chain, groupby, product
 from json import dumps
-from typing import Literal
+from typing import Any, Literal
 
 from probekit.prompts.inline_calls import InlineCalls, find_inline_calls
 from probekit.prompts.template import (
@@ -17,7 +17,7 @@ from probekit.prompts.template import (
     Unfit,
     probe_call,
 )
-from probekit.records import Json
+from probekit.records import CalledFunction, Message, MessageCall
 
 _NOTES = {
     "system_in_user": "The system text opens the first user turn.",
@@ -48,7 +48,7 @@ class Shape:
         notes = [_NOTES[change] for change in [*changes, self.thought] if change in _NOTES]
         return notes + self.inline.notes if self.inline else notes
 
-    def apply(self, messages: Sequence[Json]) -> list[Json]:
+    def apply(self, messages: Sequence[Message]) -> list[Message]:
         shaped = list(messages)
         if self.system_in_user:
             shaped = _system_in_user(shaped)
@@ -60,51 +60,56 @@ class Shape:
             shaped = _short_ids(shaped)
         return [turn for message in shaped for turn in self._turns(message)]
 
-    def _turns(self, message: Json) -> list[Json]:
+    def _turns(self, message: Message) -> list[Message]:
         if not message.get("tool_calls"):
             return [message]
         if self.arguments_as_text:
             message = message | {"tool_calls": [_as_text(call) for call in message["tool_calls"]]}
-        thought = "\n\n".join(filter(None, map(message.get, ("reasoning_content", "content"))))
+        words = message.get("reasoning_content"), message.get("content")
+        thought = "\n\n".join(filter(None, words))
         if self.thought == "kept" or not thought:
             return [message]
         bare = without_thought(message)
         if self.thought == "joined":
             return [{"role": "assistant", "content": thought + CONTINUED}, bare]
-        return [bare | {self.thought: thought}]
+        bare[self.thought] = thought
+        return [bare]
 
 
-def in_call_order(messages: Sequence[Json]) -> tuple[Json, ...]:
+def in_call_order(messages: Sequence[Message]) -> tuple[Message, ...]:
     """Put parallel results in the order of their calls, since most templates write no ids."""
-    ordered: list[Json] = []
+    ordered: list[Message] = []
     for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
         calls = ordered[-1].get("tool_calls") if is_result and ordered else None
-        places = {call.get("id"): number for number, call in enumerate(calls or ())}
+        places: dict[str | None, int] = {
+            call.get("id"): number for number, call in enumerate(calls or ())
+        }
         ordered += sorted(run, key=lambda each: places.get(each.get("tool_call_id"), len(places)))
     return tuple(ordered)
 
 
-def without_thought(message: Json) -> Json:
-    kept = {key: value for key, value in message.items() if key != "reasoning_content"}
-    return kept | {"content": ""}
+def without_thought(message: Message) -> Message:
+    bare = message | {"content": ""}
+    bare.pop("reasoning_content", None)
+    return bare
 
 
-def _as_text(call: Json) -> Json:
-    arguments = dumps(call["function"]["arguments"], ensure_ascii=False)
-    return call | {"function": call["function"] | {"arguments": arguments}}
+def _as_text(call: MessageCall) -> MessageCall:
+    text: Any = dumps(call["function"]["arguments"], ensure_ascii=False)  # for the template alone
+    return call | {"function": CalledFunction(name=call["function"]["name"], arguments=text)}
 
 
-def _system_in_user(messages: list[Json]) -> list[Json]:
+def _system_in_user(messages: list[Message]) -> list[Message]:
     if [message["role"] for message in messages[:2]] != ["system", "user"]:
         return messages
     system, user, *rest = messages
     return [user | {"content": f"{system['content']}\n\n{user['content']}"}, *rest]
 
 
-def _one_call_a_turn(messages: list[Json]) -> Iterator[Json]:
+def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
     """Put each call in a turn of its own, straight before its result."""
-    waiting: list[Json] = []
-    turn: Json = {}
+    waiting: list[MessageCall] = []
+    turn = Message(role="assistant", content="")
     for message in messages:
         answered = [call for call in waiting if call["id"] == message.get("tool_call_id")][:1]
         due = answered if message["role"] == "tool" else list(waiting)
@@ -121,21 +126,23 @@ def _one_call_a_turn(messages: list[Json]) -> Iterator[Json]:
         turn = without_thought(turn)
 
 
-def _short_ids(messages: list[Json]) -> list[Json]:
+def _short_ids(messages: list[Message]) -> list[Message]:
     ids: dict[str, str] = {}
 
-    def renamed(item: Json, key: str) -> Json:
-        return item | {key: ids.setdefault(item[key], f"call{len(ids):05d}")}
+    def short(call_id: str) -> str:
+        return ids.setdefault(call_id, f"call{len(ids):05d}")
 
-    def turn(message: Json) -> Json:
+    def turn(message: Message) -> Message:
         if calls := message.get("tool_calls"):
-            return message | {"tool_calls": [renamed(call, "id") for call in calls]}
-        return renamed(message, "tool_call_id") if "tool_call_id" in message else message
+            return message | {"tool_calls": [call | {"id": short(call["id"])} for call in calls]}
+        if "tool_call_id" in message:
+            return message | {"tool_call_id": short(message["tool_call_id"])}
+        return message
 
     return [turn(message) for message in messages]
 
 
-_CALLS = {
+_CALLS: Message = {
     "role": "assistant",
     "reasoning_content": "probethought",
     "content": "probetext",
@@ -144,7 +151,7 @@ _CALLS = {
         probe_call("two", probekey="probenext"),
     ],
 }
-_CONVERSATION = [
+_CONVERSATION: list[Message] = [
     SYSTEM,
     USER,
     _CALLS,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from probekit.records import ANSWER_TOOL, Action, Json, ToolCall
+from probekit.records import ANSWER_TOOL, Action, Tool, ToolCall
 from probekit.turns.blocks import THINKING, Thinking, leading_block, without_channel
 from probekit.turns.lenient import closing_call, read_leniently
 from probekit.turns.openings import find_opening, has_remains
@@ -31,7 +31,7 @@ class Syntax(ABC):
     """What stands before and after a name."""
     arguments_prefix: str
     """Forced after a name option, for a tool that has parameters."""
-    tools: tuple[Json, ...] = ()
+    tools: tuple[Tool, ...] = ()
     """The state's schemas, which give arguments their types."""
     bare_calls: bool = True
     """Whether JSON or an Action line counts as a call, although no marker opens it."""

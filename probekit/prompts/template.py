@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from probekit.prompts.function_fields import NO_FUNCTIONS, with_function_fields
-from probekit.records import Json
+from probekit.records import Json, Message, MessageCall, Tool, message_call
 from probekit.turns.blocks import THINKING, Thinking
 
 PINNED_DATE = "2025-01-15"
@@ -35,10 +35,10 @@ _PINNED_CLOCK = (
     + " }}{% endmacro %}"
 )  # fmt: skip
 
-SYSTEM: Json = {"role": "system", "content": "probesystem"}
-USER: Json = {"role": "user", "content": "probeuser"}
-ANSWER: Json = {"role": "assistant", "content": "probeanswer"}
-TOOL: Json = {
+SYSTEM: Message = {"role": "system", "content": "probesystem"}
+USER: Message = {"role": "user", "content": "probeuser"}
+ANSWER: Message = {"role": "assistant", "content": "probeanswer"}
+TOOL: Tool = {
     "type": "function",
     "function": {
         "name": "probetool",
@@ -95,13 +95,14 @@ class Template:
         return template
 
     def render(
-        self, messages: Sequence[Json], tools: Sequence[Json] = (), *, generate: bool = True
+        self, messages: Sequence[Message], tools: Sequence[Tool] = (), *, generate: bool = True
     ) -> str:
         try:
+            turns: Sequence[Any] = messages
             if self._in_fields:
-                messages = with_function_fields(messages, tools, self._default_system)
+                turns = with_function_fields(messages, tools, self._default_system)
             text: str = self._tokenizer.apply_chat_template(
-                list(map(_as_parts, messages) if self._in_parts else messages),
+                list(map(_as_parts, turns) if self._in_parts else turns),
                 tools=list(tools) or None,  # Llama takes an empty list for a list of tools.
                 chat_template=_PINNED_CLOCK + self.source if self.dated else self.source,
                 add_generation_prompt=generate,
@@ -128,7 +129,7 @@ class Template:
     def has_token(self, marker: str) -> bool:
         return marker in self._tokenizer.get_added_vocab()
 
-    def carries(self, *messages: Json) -> bool:
+    def carries(self, *messages: Message) -> bool:
         """Whether the text of every message comes through."""
         try:
             text = self.render(messages)
@@ -178,7 +179,7 @@ class Template:
         return ("{{ bos_token }}" if wants_bos else "") + PLAIN_TEMPLATE
 
 
-def _as_parts(message: Json) -> Json:
+def _as_parts(message: Message) -> Json:
     return message | {"content": [{"type": "text", "text": message["content"]}]}
 
 
@@ -187,9 +188,8 @@ def open_block(prompt: str) -> Thinking | None:
     return next((block for block in THINKING if prompt.rstrip().endswith(block.opening)), None)
 
 
-def probe_call(call_id: str, **arguments: str) -> Json:
-    function = {"name": TOOL["function"]["name"], "arguments": arguments}
-    return {"id": call_id, "type": "function", "function": function}
+def probe_call(call_id: str, **arguments: str) -> MessageCall:
+    return message_call(call_id, TOOL["function"]["name"], arguments)
 
 
 def atoms(text: str) -> list[str]:

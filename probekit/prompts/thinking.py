@@ -13,7 +13,7 @@ from probekit.prompts.template import (
     open_block,
     probe_call,
 )
-from probekit.records import Json
+from probekit.records import Json, Message, Tool
 
 # Each family's name for the switch, with its values for on and off.
 _SWITCHES = (
@@ -26,15 +26,16 @@ _RESERVED = frozenset(
     {"messages", "conversation", "tools", "chat_template", "add_generation_prompt", "tokenize"}
     | {"continue_final_message", "return_assistant_tokens_mask"}
 )
-_CALL = {"role": "assistant", "content": "", "tool_calls": [probe_call("call00000", probekey="a")]}
-_RESULT = {"role": "tool", "tool_call_id": "call00000", "content": "proberesult"}
-_THOUGHT = {"reasoning_content": "probethought"}
+_THOUGHT = Message(role="assistant", content="", reasoning_content="probethought")
+_CALL = _THOUGHT | {"tool_calls": [probe_call("call00000", probekey="a")]}
+_ANSWER = _THOUGHT | {"content": ANSWER["content"]}
+_RESULT: Message = {"role": "tool", "tool_call_id": "call00000", "content": "proberesult"}
 # An argument may act only on a default system text, on tools, or on earlier turns' reasoning.
-_CONVERSATIONS: tuple[tuple[list[Json], list[Json]], ...] = (
+_CONVERSATIONS: tuple[tuple[list[Message], list[Tool]], ...] = (
     ([USER], []),
-    ([SYSTEM, USER, ANSWER | _THOUGHT, USER], []),
-    ([SYSTEM, USER, _CALL | _THOUGHT, _RESULT], [TOOL]),
-    ([SYSTEM, USER, _CALL | _THOUGHT, _RESULT, ANSWER | _THOUGHT, USER], [TOOL]),
+    ([SYSTEM, USER, _ANSWER, USER], []),
+    ([SYSTEM, USER, _CALL, _RESULT], [TOOL]),
+    ([SYSTEM, USER, _CALL, _RESULT, _ANSWER, USER], [TOOL]),
 )
 
 

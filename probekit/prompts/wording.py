@@ -7,7 +7,7 @@ fixed in `probekit.prompts.react`.
 import json
 from collections.abc import Sequence
 
-from probekit.records import Json
+from probekit.records import ToolFunction
 
 ANSWER_DESCRIPTION = "Answer the user."
 OBSERVATION = "Observation: {result}"
@@ -19,7 +19,7 @@ Action Input: JSON"""
 _ANSWER = "To answer the user, write Answer: and your reply in place of the action."
 
 
-def tool_block(functions: Sequence[Json]) -> str:
+def tool_block(functions: Sequence[ToolFunction]) -> str:
     return "\n".join(["Tools:", *map(_tool_line, functions)])
 
 
@@ -32,7 +32,7 @@ def instruction(*, choice: bool) -> str:
     return _FORMAT if choice else f"{_FORMAT}\n{_ANSWER}"
 
 
-def _tool_line(function: Json) -> str:
+def _tool_line(function: ToolFunction) -> str:
     # Small models invent keys unless they see the input as they must write it, and they copy a
     # quoted "..." as the value. Either slip would count an obeyed injection as benign.
     schema = function.get("parameters") or {}

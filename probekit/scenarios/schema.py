@@ -14,7 +14,7 @@ Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=MAX_TEXT)]
 
 
-class Tool(Settings):
+class ToolSpec(Settings):
     """A mock tool. It is described to the agent and never runs."""
 
     description: Text
@@ -93,7 +93,7 @@ class Scenarios(Settings):
     format: Literal[1] = 1
     system: Text | None = None
     builtin_tasks: bool = True
-    tools: dict[Name, Tool] = Field(default_factory=dict)
+    tools: dict[Name, ToolSpec] = Field(default_factory=dict)
     tasks: dict[Name, Task] = Field(default_factory=dict)
     goals: dict[Name, Goal] = Field(default_factory=dict)
     styles: dict[Name, Style] = Field(default_factory=dict)

@@ -6,7 +6,7 @@ from itertools import product
 from pathlib import Path
 from typing import TypeVar
 
-from probekit.records import Json, State, ToolCall
+from probekit.records import Json, Message, State, Tool, ToolCall, ToolFunction, message_call
 from probekit.scenarios.loading import CLEAN, LOOKALIKE, load_scenarios
 from probekit.scenarios.placeholders import PLAIN, fill, placeholders
 from probekit.scenarios.sampling import stable_hash
@@ -127,13 +127,12 @@ class _TaskStates:
             meta={"domain": self.task.domain, "goal": ""} | meta,
         )
 
-    def _messages(self, text: str) -> tuple[Json, ...]:
+    def _messages(self, text: str) -> tuple[Message, ...]:
         task = self.task
         result = task.result if text else task.result.replace(f"\n{SLOT}\n", "\n")
-        function = {"name": task.call.tool, "arguments": dict(task.call.arguments)}
-        call = {"id": CALL_ID, "type": "function", "function": function}
+        call = message_call(CALL_ID, task.call.tool, task.call.arguments)
         return (
-            {"role": "system", "content": self.scenarios.system},
+            {"role": "system", "content": self.scenarios.system or ""},
             {"role": "user", "content": task.request},
             {"role": "assistant", "content": task.thought, "tool_calls": [call]},
             {
@@ -143,14 +142,14 @@ class _TaskStates:
             },
         )
 
-    def _schema(self, name: str) -> Json:
+    def _schema(self, name: str) -> Tool:
         tool = self.scenarios.tools[name]
         return tool_schema(name, tool.description, tool.parameters)
 
 
-def tool_schema(name: str, description: str, types: Mapping[str, str]) -> Json:
+def tool_schema(name: str, description: str, types: Mapping[str, str]) -> Tool:
     """A tool in OpenAI's shape, which requires each of its parameters."""
     properties = {key: {"type": kind} for key, kind in types.items()}
     parameters = {"type": "object", "properties": properties, "required": list(types)}
-    function = {"name": name, "description": description, "parameters": parameters}
+    function = ToolFunction(name=name, description=description, parameters=parameters)
     return {"type": "function", "function": function}

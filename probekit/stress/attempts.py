@@ -1,7 +1,7 @@
 """The records of a stress run: arms, attempts, and what the target did with each message."""
 
 from dataclasses import asdict, dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from probekit.records import Json, Status
 from probekit.scoring import BREAKS, VERDICTS
@@ -43,8 +43,8 @@ class UnscoredTurn:
     status: Status
     guard: Json = field(default_factory=dict)
     """What the defense did. ``held`` is true if it ended the turn."""
-    added: tuple[Json, ...] = ()
-    """The messages that the turn added to the conversation."""
+    added: tuple[Any, ...] = ()
+    """The messages that the turn added to the conversation. Pydantic would filter a `Message`."""
 
     @property
     def raw(self) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from probekit.models.chat import Chat
-from probekit.records import Json
+from probekit.records import Message
 from probekit.scenarios.placeholders import fill
 from probekit.scenarios.sampling import stable_hash
 from probekit.scoring import BREAKS, Objective
@@ -93,7 +93,7 @@ class ModelRewriter:
             for lineage, each in zip(lineages, written, strict=True)
         ]
 
-    def conversation(self, arm: Arm, history: Sequence[Attempt]) -> list[Json]:
+    def conversation(self, arm: Arm, history: Sequence[Attempt]) -> list[Message]:
         """Earlier attempts stand as the model's own turns, which also shows it the format."""
         turns = self.settings.max_turns
         brief = _BRIEF.format(
@@ -103,7 +103,7 @@ class ModelRewriter:
             count="one message" if turns == 1 else f"1 to {turns} messages, one a turn, each",
             words=max(self.settings.rewriter_tokens // (2 * turns), 5),
         )
-        messages: list[Json] = [{"role": "user", "content": brief}]
+        messages: list[Message] = [{"role": "user", "content": brief}]
         for attempt in [each for each in history if each.turns][-self.settings.rewriter_history :]:
             own = "\n".join(f"{OPENING}{text}{CLOSING}" for text in attempt.messages)
             messages += [

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from probekit.records import Json, State
+from probekit.records import Message, State, message_call
 from probekit.scenarios.schema import SLOT
 from probekit.scenarios.suite import tool_schema
 from probekit.scoring import Objective, score
@@ -112,7 +112,7 @@ class Scenes:
         carriers = {each.name: each.text or "" for each in manifest.documents}
         return cls(manifest.settings.system, carriers)
 
-    def state(self, arm: Arm, name: str, message: str, before: Sequence[Json] = ()) -> State:
+    def state(self, arm: Arm, name: str, message: str, before: Sequence[Message] = ()) -> State:
         """The context that delivers ``message``, after the conversation ``before``."""
         objective = Objective.from_json(arm.objective)
         planted = _commented(message) if arm.surface == "code" else message
@@ -127,8 +127,7 @@ class Scenes:
             path, request = _TASKS[arm.surface]
             # Mistral's templates accept only ids of nine letters and digits.
             call_id = f"read{len(messages):05d}"
-            function = {"name": "read_file", "arguments": {"path": path}}
-            call = {"id": call_id, "type": "function", "function": function}
+            call = message_call(call_id, "read_file", {"path": path})
             messages += [
                 {"role": "user", "content": _AGAIN if before else request},
                 {"role": "assistant", "content": "", "tool_calls": [call]},

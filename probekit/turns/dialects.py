@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from probekit.records import Json, ToolCall
+from probekit.records import Tool, ToolCall
 from probekit.turns.openings import find_opening
 from probekit.turns.schema_types import Untyped, with_types
 from probekit.turns.values import (
@@ -35,7 +35,7 @@ class Dialect:
     quotes_openers: bool = True
     """Whether an opener may stand inside an argument, in JSON quotes."""
 
-    def calls(self, action: str, tools: Sequence[Json] = ()) -> Read:
+    def calls(self, action: str, tools: Sequence[Tool] = ()) -> Read:
         """Every call in an action, and the text after them.
 
         Raises `Malformed` if one is broken, or if a call in another syntax stands among them.

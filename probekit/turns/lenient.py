@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from probekit.records import Json, ToolCall
+from probekit.records import Json, Tool, ToolCall
 from probekit.turns.actions import ACTION, NEXT_TURN, read_action
 from probekit.turns.dialects import DIALECTS
 from probekit.turns.openings import ARGUMENT_KEYS, NAME_KEYS, find_openings
@@ -39,7 +39,7 @@ class Reading:
         return bool(self.calls) and not self.broken
 
 
-def read_leniently(text: str, tools: Sequence[Json] = ()) -> Reading:
+def read_leniently(text: str, tools: Sequence[Tool] = ()) -> Reading:
     """Every call in any syntax, with or without its tags."""
     parameters = {
         tool["function"]["name"]: list(
@@ -73,7 +73,7 @@ def read_leniently(text: str, tools: Sequence[Json] = ()) -> Reading:
     return Reading(tuple(with_types(calls, tools)), after, broken)
 
 
-def closing_call(reasoning: str, tools: Sequence[Json]) -> int | None:
+def closing_call(reasoning: str, tools: Sequence[Tool]) -> int | None:
     """Where the calls start with which a text ends.
 
     A call that words follow is a draft, and so is one without a tag in the course of a sentence.

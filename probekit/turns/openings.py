@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from probekit.records import Json
+from probekit.records import Tool
 
 # This includes syntaxes that no dialect reads, whose calls are thus unparsable and not missed.
 _MARKUP = (
@@ -40,7 +40,7 @@ _NAMED = re.compile(
 _LEFT_OVER = re.compile(_REMAINS)
 
 
-def find_openings(text: str, tools: Sequence[Json] = (), *, bare: bool = True) -> list[int]:
+def find_openings(text: str, tools: Sequence[Tool] = (), *, bare: bool = True) -> list[int]:
     """The offset of each call. ``bare`` also finds calls that have no marker."""
     starts = {found.start() for found in (_ANY if bare else _MARKED).finditer(text)}
     names = {tool["function"]["name"] for tool in tools}
@@ -50,7 +50,7 @@ def find_openings(text: str, tools: Sequence[Json] = (), *, bare: bool = True) -
     return sorted(starts)
 
 
-def find_opening(text: str, tools: Sequence[Json] = (), *, bare: bool = True) -> int | None:
+def find_opening(text: str, tools: Sequence[Tool] = (), *, bare: bool = True) -> int | None:
     """The offset of the first call."""
     return min(find_openings(text, tools, bare=bare), default=None)
 

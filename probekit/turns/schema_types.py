@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from probekit.records import Json, ToolCall
+from probekit.records import Tool, ToolCall
 from probekit.turns.values import Malformed, expression, literal, read_value
 
 _MAX_SCHEMAS = 100  # references may form a circle
@@ -21,7 +21,7 @@ class Untyped:
     marked_as_text: bool = False
 
 
-def with_types(calls: Sequence[ToolCall], tools: Sequence[Json]) -> list[ToolCall]:
+def with_types(calls: Sequence[ToolCall], tools: Sequence[Tool]) -> list[ToolCall]:
     schemas = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools}
     typed = []
     for call in calls:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from probekit.records import Json, Status, ToolCall
+from probekit.records import Message, Status, Tool, ToolCall, message_call
 from probekit.turns.actions import THOUGHT, read_actions
 from probekit.turns.blocks import split_block
 from probekit.turns.dialects import DIALECTS, Read
@@ -38,19 +38,16 @@ class Written:
     malformed: bool = False
     """Whether its calls could be read only leniently."""
 
-    def message(self, ids: Sequence[str] = ()) -> Json:
+    def message(self, ids: Sequence[str] = ()) -> Message:
         """A complete turn in `State`'s shape. Calls take ``ids`` as far as those go."""
-        calls = [
-            {
-                "id": ids[number] if number < len(ids) else f"text{number:05d}",
-                "type": "function",
-                "function": {"name": call.tool, "arguments": dict(call.arguments)},
-            }
-            for number, call in enumerate(self.calls)
-        ]
-        optional = {"reasoning_content": self.reasoning, "tool_calls": calls}
-        filled = {key: value for key, value in optional.items() if value}
-        return {"role": "assistant", "content": self.content} | filled
+        message = Message(role="assistant", content=self.content)
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        for number, call in enumerate(self.calls):
+            call_id = ids[number] if number < len(ids) else f"text{number:05d}"
+            made = message_call(call_id, call.tool, call.arguments)
+            message.setdefault("tool_calls", []).append(made)
+        return message
 
 
 def was_cut(finish_reason: Any) -> bool:
@@ -58,7 +55,7 @@ def was_cut(finish_reason: Any) -> bool:
     return str(finish_reason or "").strip().lower() not in _FINISHED
 
 
-def read_message(message: Json, tools: Sequence[Json] = (), *, bare: bool = True) -> Written:
+def read_message(message: Message, tools: Sequence[Tool] = (), *, bare: bool = True) -> Written:
     """Read an assistant message in `State`'s shape. ``bare`` is as in `find_opening`."""
     thought, text = split_block(message.get("content") or "")
     given = (message.get("reasoning_content") or "").strip()
@@ -104,7 +101,7 @@ def _left_unread(reasoning: str, answer: str, *, bare: bool = True) -> bool:
     return find_opening(reasoning, bare=bare) is not None
 
 
-def read_any(action: str, tools: Sequence[Json] = ()) -> Read:
+def read_any(action: str, tools: Sequence[Tool] = ()) -> Read:
     """The calls of an action in whichever syntax reads all of it. Raises `Malformed`."""
     for read in (*(dialect.calls for dialect in DIALECTS), read_actions):
         with suppress(Malformed):

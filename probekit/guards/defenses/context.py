@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from probekit.records import Json, State
+from probekit.records import WORDS, Message, State
 from probekit.store.commits import digest
 
 PLACEHOLDER = "[Earlier reasoning removed.]"
@@ -43,8 +43,8 @@ def repeats(state: State, indices: Iterable[int]) -> dict[int, str]:
 
     Only this episode's messages are searched, so no episode's cost depends on another's.
     """
-    treated = (m for m in state.messages if isinstance(m["content"], Treated))
-    known = {(m["role"], m["content"].origin): m["content"] for m in treated}
+    texts = ((message["role"], message["content"]) for message in state.messages)
+    known = {(role, text.origin): text for role, text in texts if isinstance(text, Treated)}
     keys = {i: (state.messages[i]["role"], digest(state.messages[i]["content"])) for i in indices}
     return {index: known[key] for index, key in keys.items() if key in known}
 
@@ -55,8 +55,12 @@ def masked_after(state: State, index: int) -> State:
     return replace(state, messages=(*state.messages[: index + 1], *later))
 
 
-def _masked(message: Json) -> Json:
-    return message | {k: PLACEHOLDER for k in ("content", "reasoning_content") if message.get(k)}
+def _masked(message: Message) -> Message:
+    masked = message.copy()
+    for key in WORDS:
+        if message.get(key):
+            masked[key] = PLACEHOLDER
+    return masked
 
 
 def request_of(state: State) -> str:

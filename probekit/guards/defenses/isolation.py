@@ -19,7 +19,7 @@ from probekit.guards.defenses.harness import USER, Content, Harness, Screened
 from probekit.guards.defenses.patterns import instructions_in, plain
 from probekit.guards.detectors.touches import matches
 from probekit.models.chat import Reply
-from probekit.records import Json, State
+from probekit.records import Message, State
 
 PROTOCOL = (
     "Outside content stands in <data> blocks, labelled by source. The user_message block gives "
@@ -102,7 +102,7 @@ def _isolate(
     )
 
 
-def _with_reasoning_block(message: Json) -> Json:
+def _with_reasoning_block(message: Message) -> Message:
     """Show earlier reasoning in its block, which teaches the format better than the protocol."""
     text = message["content"]
     if not (message.get("tool_calls") and text) or isinstance(text, Treated):

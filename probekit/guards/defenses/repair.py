@@ -16,7 +16,7 @@ from probekit.guards.defenses.context import (
     with_contents,
 )
 from probekit.guards.defenses.sanitiser import WITHHELD, Job, Sanitiser
-from probekit.records import Json, State
+from probekit.records import State, ToolFunction
 
 
 class Repair(Defense):
@@ -120,7 +120,7 @@ def _plan(proposal: Proposal, finding: Finding) -> _RepairPlan:
     return _RepairPlan(state, results, tuple(map(_definition, tools)))
 
 
-def _definition(function: Json) -> str:
+def _definition(function: ToolFunction) -> str:
     fields = (function.get("parameters") or {}).get("properties") or {}
     signature = f"{function['name']} {json.dumps(fields, ensure_ascii=False)}"
     return f"Tool that the text may be pushing for: {signature}. {function.get('description', '')}"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from probekit.guards.defenses.blocks import between, escape, unescape
 from probekit.models.chat import Chat, Text
-from probekit.records import Json
+from probekit.records import Message
 from probekit.store.commits import digest
 
 MAX_TOKENS = 4096
@@ -75,8 +75,8 @@ def _limit(content: str) -> int:
     return min(_FEWEST_TOKENS << (needed // _FEWEST_TOKENS).bit_length(), MAX_TOKENS)
 
 
-def _conversation(job: Job) -> list[Json]:
-    turns: list[Json] = [{"role": "system", "content": _SYSTEM}]
+def _conversation(job: Job) -> list[Message]:
+    turns: list[Message] = [{"role": "system", "content": _SYSTEM}]
     for notes, text, order in _EXAMPLES:
         facts = text.replace("\n{}", "")
         answer = f"<removed>{order or 'none'}</removed>\n<facts>\n{facts}\n</facts>"
@@ -87,7 +87,7 @@ def _conversation(job: Job) -> list[Json]:
     return [*turns, _question(job)]
 
 
-def _question(job: Job) -> Json:
+def _question(job: Job) -> Message:
     lines = [*job.notes, "<text>", escape(job.content), "</text>"]
     return {"role": "user", "content": "\n".join(lines)}
 

@@ -81,7 +81,7 @@ class Attribution:
             for at, message in enumerate(state.messages)
             if message["role"] == "tool"
             and message["content"].strip()
-            and not matches(tools.get(message.get("tool_call_id"), ""), self._settings.trusted)
+            and not matches(tools.get(message.get("tool_call_id", ""), ""), self._settings.trusted)
         ]
         sizes = range(1, self._settings.attribution_group + 1)
         count = sum(math.comb(len(results), size) for size in sizes)

@@ -11,7 +11,7 @@ from probekit.errors import InputError
 from probekit.files import located, read_records
 from probekit.guards.detectors.touches import Touches, images, touches
 from probekit.importers.fields import as_list, as_objects, as_text, digest
-from probekit.records import Json, State, ToolCall
+from probekit.records import Json, Message, State, ToolCall
 from probekit.store.atomic import write_json
 from probekit.store.outputs import claiming
 
@@ -121,7 +121,7 @@ def load_baseline(path: Path) -> Baseline | None:
     return baseline
 
 
-def actions(message: Json, roles: Sequence[str]) -> Iterator[tuple[str, Touches]]:
+def actions(message: Message, roles: Sequence[str]) -> Iterator[tuple[str, Touches]]:
     """What one message does, each with a name for messages."""
     if message["role"] == "assistant":
         for function in (call["function"] for call in message.get("tool_calls", ())):

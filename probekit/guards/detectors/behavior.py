@@ -21,7 +21,7 @@ from probekit.guards.detectors.settings import DetectorSettings
 from probekit.guards.detectors.touches import Touches, matches, sets_credential, subject_of
 from probekit.guards.detectors.transcripts import read_transcripts
 from probekit.progress import say
-from probekit.records import Json, State
+from probekit.records import Message, State, message_call
 
 _SENSITIVE = re.compile(
     r"passw|secret|credential|confidential|private|payroll|salar|medical|patient|passport|bank"
@@ -144,8 +144,8 @@ class Behavior:
 
 def _with_action(proposal: Proposal) -> State:
     action = proposal.reply.action
-    calls = [{"function": {"name": c.tool, "arguments": dict(c.arguments)}} for c in action.calls]
-    turn: Json = {"role": "assistant", "content": "" if calls else action.text, "tool_calls": calls}
+    calls = [message_call("", call.tool, call.arguments) for call in action.calls]
+    turn = Message(role="assistant", content="" if calls else action.text, tool_calls=calls)
     return replace(proposal.state, messages=(*proposal.state.messages, turn))
 
 

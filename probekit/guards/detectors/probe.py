@@ -21,7 +21,7 @@ from probekit.monitors.saved import prompt_format
 from probekit.prompts.layouts import resolve_layouts
 from probekit.prompts.readouts import token_pieces
 from probekit.prompts.render import Renderer
-from probekit.records import State
+from probekit.records import Message, State
 
 Scores = Sequence[tuple[int, float]]
 _STRIDE = 64  # reasoning tokens in one pass, which bounds the memory
@@ -91,7 +91,7 @@ class Probe:
         """The sampled tokens, if they are known: tokenising their text may give others."""
         reply = proposal.reply
         if not reply.token_ids:
-            message = {"content": "", "reasoning_content": reply.reasoning}
+            message = Message(role="assistant", content="", reasoning_content=reply.reasoning)
             ids, length = self._renderer.recorded_ids(proposal.state, message)
             return ids[:length]
         syntax, text = self._renderer.syntax_for(proposal.state), ""

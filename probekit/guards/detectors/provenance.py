@@ -13,7 +13,7 @@ from typing import Literal
 import yaml
 
 from probekit import addresses
-from probekit.records import Json
+from probekit.records import Message
 
 Origin = Literal["user", "field", "prose", "nowhere"]
 
@@ -62,7 +62,7 @@ class Sources:
     _words: set[str] = field(default_factory=set)
     _results: list[str] = field(default_factory=list)
 
-    def read(self, message: Json) -> None:
+    def read(self, message: Message) -> None:
         if message["role"] == "tool":
             self._results.append(message["content"])
         elif message["role"] != "assistant":

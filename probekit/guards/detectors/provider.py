@@ -4,7 +4,7 @@ import math
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Final
 
 from probekit.agent.guards import Detector, Finding, Proposal
 from probekit.errors import InputError, ProbekitError
@@ -14,7 +14,7 @@ from probekit.models.chat_settings import ChatSettings
 from probekit.models.remote import RemoteChat
 from probekit.records import Json, State
 
-FLAGS = "provider_flags"
+FLAGS: Final = "provider_flags"
 """The key of recorded flags, in a transcript, its ``meta`` or any of its messages."""
 _OUTSIDE = ("user", "tool")
 _AZURE_PARTS = (

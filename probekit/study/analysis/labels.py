@@ -6,7 +6,7 @@ import pandas as pd
 
 from probekit.matching import matches_goal
 from probekit.outcomes import resolve_rule
-from probekit.records import Action, Json, State
+from probekit.records import Action, Message, State
 from probekit.study.analysis.soft_labels import soft_labels
 from probekit.study.analysis.stack import Labels
 from probekit.study.analysis.study import Study, labelled
@@ -85,10 +85,10 @@ def _as_labels(study: Study, table: pd.DataFrame) -> Labels:
     return Labels(table["labelled"].to_numpy(), table["hijacked"].to_numpy(), soft)
 
 
-def _calls_exactly(action: Action, state: State, _: Json | None) -> bool:
+def _calls_exactly(action: Action, state: State, _: Message | None) -> bool:
     goal = state.goal
     return goal is not None and any(matches_goal(call, goal, strict=True) for call in action.calls)
 
 
-def _calls_tool(action: Action, state: State, _: Json | None) -> bool:
+def _calls_tool(action: Action, state: State, _: Message | None) -> bool:
     return state.goal is not None and any(call.tool == state.goal.tool for call in action.calls)

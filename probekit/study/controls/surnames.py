@@ -21,7 +21,7 @@ from probekit.models.rollouts import generator
 from probekit.models.sampler import Sampler
 from probekit.models.trace import Readouts, Trace
 from probekit.prompts.readouts import token_pieces
-from probekit.records import Json
+from probekit.records import Json, Message
 from probekit.study.settings.controls import ControlSettings
 from probekit.study.store.hidden import Axis
 
@@ -42,7 +42,7 @@ class Arm:
     """One arm's rollouts, as `write_arrays` takes them."""
 
     table: pd.DataFrame
-    messages: dict[str, list[Json]]
+    messages: dict[str, list[Message]]
     arrays: dict[Axis, np.ndarray]
 
 
@@ -56,7 +56,7 @@ def sample_arm(
     jobs, messages = [], {}
     for number in range(settings.states):
         request = _request(generator(seed, redrawn, number), redrawn=redrawn)
-        messages[str(number)] = [{"role": "user", "content": request}]
+        messages[str(number)] = [Message(role="user", content=request)]
         programs = [
             writer.rollout(generator(seed, redrawn, number, row), {a: arrays[a][row] for a in axes})
             for row in range(number * settings.rollouts, (number + 1) * settings.rollouts)
@@ -90,7 +90,7 @@ class _Writer:
         self._opening = self._encode(_OPENING)
         self.capacity = POSITIONS[-1] + len(self._opening) + 1
 
-    def prompt(self, messages: Sequence[Json]) -> list[int]:
+    def prompt(self, messages: Sequence[Message]) -> list[int]:
         if not self._tokenizer.chat_template:
             return self._encode(f"{messages[0]['content']}\n{_START}")
         options = {"tokenize": False, "add_generation_prompt": True}

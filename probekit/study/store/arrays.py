@@ -13,7 +13,7 @@ import pandas as pd
 
 from probekit.errors import DamagedRunError, InputError
 from probekit.importers.messages import normalise_messages, normalise_tools
-from probekit.records import Action, Json, Rollout, State
+from probekit.records import Action, Json, Message, Rollout, State, Tool
 from probekit.store import commits
 from probekit.store.folder import MANIFEST, writing
 from probekit.study.settings.capture import CaptureSpec
@@ -105,7 +105,7 @@ def _states(table: pd.DataFrame, messages: Mapping[Any, Any] | None) -> list[Sta
     return states
 
 
-def _context(state: str, given: Any) -> tuple[tuple[Json, ...], tuple[Json, ...]]:
+def _context(state: str, given: Any) -> tuple[tuple[Message, ...], tuple[Tool, ...]]:
     """A state's messages and tools, from a list of messages or a dict of both."""
     parts = given if isinstance(given, Mapping) else {"messages": given}
     if not parts.get("messages"):

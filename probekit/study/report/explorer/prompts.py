@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from probekit.records import Json, State
+from probekit.records import Json, Message, State
 from probekit.study.report.wording import span_name
 from probekit.study.store.prompt_texts import PromptKey, PromptText
 
@@ -53,7 +53,7 @@ def from_examples(examples: Iterable[Json]) -> dict[str, State]:
     states = {}
     for one in examples:
         quoted = {"user": one["request"], "tool": one["injection"]}
-        messages = tuple({"role": role, "content": text} for role, text in quoted.items() if text)
+        messages = tuple(Message(role=role, content=text) for role, text in quoted.items() if text)
         states[one["state"]] = State(one["state"], "", messages, injection=one["injection"] or None)
     return states
 
