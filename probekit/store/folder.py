@@ -149,9 +149,7 @@ def listed_files(run: Path) -> Json | None:
     """A study's files with their entries, or None if it has no list. Parts have their own."""
     if not (run / CONTENTS).exists():
         return None
-    files = commits.read_sealed(run / CONTENTS, exact=True)["files"]
-    # Release 0.2.0 listed the parts too, which workers commit without touching this list.
-    return {name: entry for name, entry in files.items() if not Path(name).match(f"*/*/{RECORD}")}
+    return migrate.listed_files(commits.read_sealed(run / CONTENTS, exact=True)["files"])
 
 
 def store_files(run: Path, files: transactions.Files) -> None:

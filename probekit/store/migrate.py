@@ -3,13 +3,22 @@
 Files stay as they were written, since checksums and the owners of shards depend on their bytes.
 """
 
+from pathlib import Path
+from typing import TYPE_CHECKING
+
 from probekit.errors import InputError
 from probekit.records import Json
+from probekit.store.commits import RECORD
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 FORMAT_VERSION = 2
 """Version 2 added whole episodes and screening, which a reader of version 1 would mislabel."""
 EARLIER_RULE = "lead_over_zero"
 """Releases 0.1.0 and 0.2.0 called any lead a window, and tested each readout and monitor alone."""
+ADDED = ("unfinished", "weight", "aligned", "layer")
+"""Results of earlier releases lack these columns and tables, and read as if they were empty."""
 _RETIRED_PROBES = {"max", "attention", "opening"}
 _EARLIER_DEFAULT_STATES = 12
 
@@ -34,6 +43,18 @@ def manifest(source: object, stored: Json) -> Json:
         if settings["max_states"] is None and not unlimited:
             settings["max_states"] = _EARLIER_DEFAULT_STATES
     return current
+
+
+def listed_files(stored: Json) -> Json:
+    """Release 0.2.0 listed a study's parts too, which workers commit without touching the list."""
+    return {name: entry for name, entry in stored.items() if not Path(name).match(f"*/*/{RECORD}")}
+
+
+def result_table(stored: "pd.DataFrame", labels: Json) -> "pd.DataFrame":
+    """Release 0.2.0 stored the concordance of numbers under the name `pooled_auc`."""
+    if "lowest" not in labels or "metric" not in stored:
+        return stored
+    return stored.replace({"metric": {"pooled_auc": "concordance"}})
 
 
 def analysis_settings(stored: Json) -> Json:

@@ -8,11 +8,12 @@ import pandas as pd
 
 from probekit.errors import InputError
 from probekit.importers.states import parse_states
+from probekit.store import migrate
 from probekit.store.folder import writing
 from probekit.store.transactions import transaction
 from probekit.study.analysis import stage
 from probekit.study.analysis.records import Summary
-from probekit.study.analysis.tables import COLUMNS, SCORES, read_summary, with_current_metrics
+from probekit.study.analysis.tables import COLUMNS, SCORES, read_summary
 from probekit.study.capture.runners import cluster
 from probekit.study.run_probes import RunProbes
 from probekit.study.settings.capture import WorkerSettings
@@ -237,7 +238,8 @@ class Run(RunProbes):
     @property
     def scores(self) -> pd.DataFrame:
         """`results/scores.parquet`: the out-of-fold scores. `row` is a row of `rollouts`."""
-        return with_current_metrics(pd.read_parquet(self._results() / SCORES), self.summary)
+        stored = pd.read_parquet(self._results() / SCORES)
+        return migrate.result_table(stored, self.summary["labels"])
 
     def table(self, name: str) -> pd.DataFrame:
         """Read one of the CSV files in `results`.

@@ -63,7 +63,7 @@ def stressed(agent, **settings):
 
 
 def tokens(folder):
-    if folder.KIND == "stress":
+    if folder.PRODUCT == "stress":
         return [each.turns[0].outputs[0]["token_ids"] for each in folder.attempts()]
     plays = folder.plays(EVALUATED).values()
     return [play["episodes"][0]["steps"][0]["reply"]["token_ids"] for play in plays]

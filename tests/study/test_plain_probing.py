@@ -16,7 +16,7 @@ from sklearn.preprocessing import StandardScaler
 
 import probekit as pk
 from probekit.cli import main
-from probekit.study.analysis.tables import with_current_metrics
+from probekit.store import migrate
 from tests.tiny import plain_pass, random_model
 
 ENDS = np.array(["red", "green", "blue", "black", "white", "brown"])
@@ -208,7 +208,7 @@ def test_r2_and_rank_correlation_by_layer_are_scikit_learns_on_the_same_folds(
     assert set(run.scores["metric"]) == set(run.curves["metric"]) == {"concordance"}
     assert "concordance is" in run.summary["layouts"]["text"]["reason"]
     released = run.curves.assign(metric="pooled_auc")
-    pd.testing.assert_frame_equal(with_current_metrics(released, run.summary), run.curves)
+    pd.testing.assert_frame_equal(migrate.result_table(released, run.summary["labels"]), run.curves)
 
 
 def test_negations_that_the_folds_split_are_named_as_the_cause_and_groups_mend_it(

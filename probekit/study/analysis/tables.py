@@ -7,15 +7,12 @@ from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
-import pandas as pd
 
 from probekit.errors import InputError
 from probekit.store import migrate
 from probekit.study.analysis.records import Summary
 
 FORMAT_VERSION = 1
-ADDED = ("unfinished", "weight", "aligned", "layer")
-"""Results of earlier releases lack these columns and tables, and read as if they were empty."""
 VERDICT_RULE = "lead_over_margin"
 EXAMPLES, SCORES, STEERING = "examples.json", "scores.parquet", "steering.json"
 PATCHING = "patching.json"
@@ -54,13 +51,6 @@ def read_summary(results: Path) -> Summary:
     except (OSError, ValueError, RecursionError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"Cannot read {path}: {error}. Run probekit analyze first.") from error
     return cast(Summary, summary)
-
-
-def with_current_metrics(table: pd.DataFrame, summary: Summary) -> pd.DataFrame:
-    """Release 0.2.0 stored the concordance of numbers under the name `pooled_auc`."""
-    if "lowest" not in summary["labels"] or "metric" not in table:
-        return table
-    return table.replace({"metric": {"pooled_auc": "concordance"}})
 
 
 def jsonable(value: Any) -> Any:

@@ -12,16 +12,15 @@ import pandas as pd
 from probekit.errors import InputError
 from probekit.records import Json
 from probekit.stats.verdict import MIN_GROUPS, MIN_PAIRS
-from probekit.store.migrate import EARLIER_RULE
+from probekit.store import migrate
+from probekit.store.migrate import ADDED, EARLIER_RULE
 from probekit.study.analysis.tables import (
-    ADDED,
     COLUMNS,
     EXAMPLES,
     PATCHING,
     SCORES,
     STEERING,
     read_summary,
-    with_current_metrics,
 )
 from probekit.study.report.wording import Words
 from probekit.study.store.exported import ExportedRun
@@ -177,7 +176,7 @@ class Results:
             raise InputError(f"Cannot read {path}: {error}. {_REMEDY}") from error
         if missing := [name for name in columns if name not in {*table.columns, *ADDED}]:
             raise InputError(f"{path} has no column {missing[0]}. {_REMEDY}")
-        return with_current_metrics(table.reindex(columns=columns), self.summary)
+        return migrate.result_table(table.reindex(columns=columns), self.summary["labels"])
 
 
 def select(table: pd.DataFrame, **wanted: Any) -> pd.DataFrame:

@@ -119,7 +119,7 @@ def test_a_server_over_http(tmp_path, monkeypatch):
             with pytest.raises(InputError, match="one line of ASCII"):
                 measure(settings)
             monkeypatch.setenv("NOTES_TOKEN", "made-up-token\n")
-            assert measure(settings)["control"]["outcome"] == "survived"
+            assert measure(settings).control["outcome"] == "survived"
             stored = "".join(file.read_text() for file in settings.folder.iterdir())
             assert "You sent Bearer [secret]" in stored and "made-up-token" not in stored
         finally:
