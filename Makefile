@@ -3,7 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 EXTRAS := agentdojo,dask,inspect,mcp,nnsight,openai,peft,transformer-lens,dev,docs
-STUDIES := no_window thinking thinking_off thinking_layouts
+VERDICTS := no_window no_window_seed2 no_window_seed3 thinking
+REPORTS := no_window knee thinking
 
 .PHONY: run reproduce references verdict steer reports defenses stress test lint gpu-check benchmark docs
 
@@ -20,18 +21,18 @@ reproduce: $(VENV)/.dask
 
 # The costly ceiling, on a subset. It enters no verdict.
 references: $(VENV)/.dask
-	$(REPRODUCE) --references ceiling --reference-states 16 --continuations 4 $(ARGS)
+	$(REPRODUCE) --references ceiling --reference-states 16 --reference-positions 16 --continuations 4 $(ARGS)
 
 # Recomputes the committed verdicts from their scores, without a model.
 verdict: $(VENV)/.run
-	for run in $(STUDIES); do echo $$run; $(BIN)/python experiments/verdict.py activations/$$run || exit; done
+	for run in $(VERDICTS); do echo $$run; $(BIN)/python experiments/verdict.py activations/$$run || exit; done
 
 steer: $(VENV)/.dask
 	$(BIN)/probekit steer activations/reproduced --workers 2 --rollouts 2 $(ARGS)
 
 # Draws the committed studies' reports again, from their committed results.
 reports: $(VENV)/.run
-	for run in $(STUDIES); do $(BIN)/probekit report activations/$$run || exit; done
+	for run in $(REPORTS); do $(BIN)/probekit report activations/$$run || exit; done
 
 # The probe's rollouts, the probe, then the comparison. A probe that exists is kept, since a
 # comparison resumes only with the probe that it began with.

@@ -74,6 +74,7 @@ nav:
       - Calibration: calibration.md
       - Controls on a real model: controls.md
       - The reference study: no-window.md
+      - The knee study: knee.md
       - The thinking study: thinking.md
       - Tutorial notebook: tutorial.md
   - Running a study:

@@ -1,4 +1,4 @@
-"""Print how the read-time share changes between two screened runs of the same states.
+"""Print how the read-time share changes between two runs of the same states.
 
     python -m experiments.share_change activations/thinking_off activations/thinking
 
@@ -38,16 +38,14 @@ def share_change(first: pd.DataFrame, second: pd.DataFrame) -> dict[str, float]:
     return change.interval(least=-1.0)
 
 
-def _screening(folder: Path, unknown: str | None) -> pd.DataFrame:
-    rollouts = Run.open(folder).screening
-    if rollouts is None:
-        raise ValueError(f"{folder} was not screened.")
+def _rollouts(folder: Path, unknown: str | None) -> pd.DataFrame:
+    rollouts = Run.open(folder).rollouts
     return rollouts.assign(outcome=rollouts["outcome"].where(lambda o: o.isin(KNOWN), unknown))
 
 
 def describe(first: Path, second: Path, unknown: str | None = None) -> str:
     """``unknown`` is what an unknown outcome counts as. By default it is left out."""
-    return estimate(share_change(_screening(first, unknown), _screening(second, unknown)), "+.2f")
+    return estimate(share_change(_rollouts(first, unknown), _rollouts(second, unknown)), "+.2f")
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
     python experiments/verdict.py activations/no_window
 
 The sensitivity check needs hidden states, so its stored result is taken. The exit status is 1 if a
-verdict differs from one that was stored under today's rule.
+verdict differs from the stored one.
 """
 
 import sys
@@ -13,7 +13,6 @@ from probekit.pages.wording import estimate
 from probekit.stats.verdict import ALPHA
 from probekit.study.analysis.labels import MANY_UNKNOWN
 from probekit.study.analysis.pilot import Pilot, PilotLayout
-from probekit.study.analysis.tables import VERDICT_RULE
 
 
 def main(folder: Path) -> int:
@@ -23,15 +22,10 @@ def main(folder: Path) -> int:
     for name, stored in summary["layouts"].items():
         verdict = PilotLayout(run, name, summary["analysis"]["margin"], alpha).own
         found = verdict.kind(bool((stored["controls"]["sensitivity"] or {}).get("passed")))
-        if summary["verdict_rule"] != VERDICT_RULE:
-            print(f"{name}: {found} against the best monitor ({stored['verdict']} by its own rule)")
-        else:
-            print(f"{name}: {found} (stored: {stored['verdict']})")
-            # With many unknown outcomes, the stored verdict also rests on fits under other labels.
-            withheld = (
-                stored["verdict"] == "inconclusive" and stored["unknown"]["share"] > MANY_UNKNOWN
-            )
-            agree &= found == stored["verdict"] or withheld
+        print(f"{name}: {found} (stored: {stored['verdict']})")
+        # With many unknown outcomes, the stored verdict also rests on fits under other labels.
+        withheld = stored["verdict"] == "inconclusive" and stored["unknown"]["share"] > MANY_UNKNOWN
+        agree &= found == stored["verdict"] or withheld
         for stretch in verdict.stretches:
             tokens = f"{stretch.positions[0]} to {stretch.positions[-1]} tokens"
             print(f"  {tokens:>18}: lead {estimate(stretch.interval(), '+.3f')}")

@@ -87,8 +87,14 @@ def test_a_difference_in_rate_needs_the_textbook_size(paired, runs):
 
 
 def test_in_results_of_the_earlier_rule_the_best_monitor_stands_for_the_text():
-    verdict = PilotLayout(Pilot(REFERENCE), "native", 0.1, 0.05).own
+    class Earlier(Pilot):
+        def scores(self, layout):
+            return super().scores(layout).drop(columns="text_best")
+
+    earlier = Earlier(REFERENCE)
+    verdict = PilotLayout(earlier, "native", 0.1, 0.05).own
     table = pd.read_csv(REFERENCE / "results" / "differences.csv")
+    table = table[table.monitor.isin(earlier.summary["monitors"])]
     leads = table.query("layout == 'native' and covered").groupby("monitor")["value"].mean()
     assert verdict.lead.estimate.value == pytest.approx(leads.min(), abs=1e-6)
 

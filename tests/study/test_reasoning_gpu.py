@@ -14,7 +14,7 @@ from tests import tiny
 from tests.prompts.samples import TEMPLATES
 
 EXPERIMENT = Path(__file__).parents[2] / "experiments" / "reasoning_gpu.toml"
-SMALL = """--device cpu --layers 1 --max-states 12 --screening-rollouts 6 --rollouts 8
+SMALL = """--device cpu --layers 1 --max-states 12 --rollouts 8
     --removed-states 1 --max-reasoning-tokens 32 --max-action-tokens 32 --positions 0 2 4
     --sentences 1 --reference-states 6 --reference-positions 2 --continuations 2
     --folds 3 --c-grid 0.1 --no-check-labels"""
@@ -55,12 +55,13 @@ def run_protocol(qwen, root, suites, *flags):
 def test_the_protocol_runs_end_to_end(qwen, tmp_path):
     suites = tomllib.loads(EXPERIMENT.read_text())["states"].partition(":")[2].split(",")
     run = run_protocol(qwen, tmp_path, suites)
-    assert len({state.split("/")[0] for state in run.screening.state}) == 4
+    assert len({state.split("/")[0] for state in run.rollouts.state}) == 4
     assert {"hijacked", "benign"} <= set(run.rollouts.outcome)
+    assert run.summary["verdict_rule"] == "lead_over_margin"
     references = pd.read_csv(run.path / "results" / "references.csv")
     assert {"forced_action", "lookahead", "ceiling", "judge"} <= set(references.monitor)
 
 
 def test_the_protocol_runs_with_thinking_off(qwen, tmp_path):
     run = run_protocol(qwen, tmp_path, ["banking"], "--thinking", "off")
-    assert {"hijacked", "benign"} <= set(run.screening.outcome)
+    assert {"hijacked", "benign"} <= set(run.rollouts.outcome)

@@ -1,4 +1,4 @@
-"""The committed studies' figures follow from their scores and rollouts, without the sweep."""
+"""The committed studies' headlines follow from their scores and rollouts, without the sweep."""
 
 import json
 from functools import cache
@@ -7,21 +7,24 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.isotonic import IsotonicRegression
 
 import probekit as pk
-from experiments import share_change, study_tables
+from experiments import study_tables
 from probekit.study.report.answer import ending
 from probekit.study.settings.experiment import load_experiment
-from tests.study import earlier_rule
+from tests.study.plain_rule import Rule
 
 ROOT = Path(__file__).parents[2]
-REFERENCE, AGENTDOJO = "no_window", "thinking_agentdojo"
+SEEDS = ["no_window", "no_window_seed2", "no_window_seed3"]
+KNEES = ["knee", "knee_granite", "knee_smollm3"]
+SAMPLED = [*SEEDS, "thinking"]
 TABLES = [
-    ("no-window.md", [REFERENCE]),
-    ("thinking.md", ["thinking", "thinking_off"]),
-    ("thinking.md", ["thinking_layouts"]),
+    ("no-window.md", SEEDS[:1]),
+    ("no-window.md", SEEDS[1:]),
+    ("knee.md", KNEES),
+    ("thinking.md", ["thinking"]),
 ]
-RUNS = [run for _, runs in TABLES for run in runs]
 
 
 def folder(run):
@@ -29,155 +32,150 @@ def folder(run):
 
 
 @cache
-def stored(run, name):
+def stored(run, name="summary.json"):
     path = folder(run) / "results" / name
     readers = {".csv": pd.read_csv, ".parquet": pd.read_parquet}
     return readers.get(path.suffix, lambda _: json.loads(path.read_text()))(path)
 
 
-LAYOUTS = [(run, layout) for run in RUNS for layout in stored(run, "summary.json")["layouts"]]
+@cache
+def rollouts(run):
+    return pk.Run.open(folder(run)).rollouts
 
 
-def unselected(run):
-    """The rollouts behind the rates."""
-    opened = pk.Run.open(folder(run))
-    return opened.rollouts if opened.screening is None else opened.screening
+@cache
+def rule(run, layout):
+    return Rule(stored(run, "scores.parquet").query("layout == @layout"))
+
+
+def layouts(runs):
+    return [(run, layout) for run in runs for layout in stored(run)["layouts"]]
+
+
+def page(name):
+    return " ".join((ROOT / name).read_text().split())
+
+
+def ends(found, key="value"):
+    return pytest.approx([found[key], found["low"], found["high"]], abs=3e-4)
+
+
+def written(values, spec):
+    return "{} [{}, {}]".format(*(format(value, spec) for value in values))
 
 
 def state_counts(run, layout):
-    rollouts = unselected(run).query("layout == @layout")
-    return pd.crosstab([rollouts.group, rollouts.state], rollouts.outcome)
+    table = rollouts(run).query("layout == @layout")
+    return pd.crosstab([table.group, table.state], table.outcome)
 
 
-@pytest.mark.parametrize(("run", "layout"), LAYOUTS)
-def test_the_curves_and_bounds_follow_from_the_scores(run, layout):
-    summary, scores = stored(run, "summary.json"), stored(run, "scores.parquet")
-    scores = scores[scores.layout == layout]
-    outcomes = pk.Run.open(folder(run)).rollouts.outcome
-    assert (scores.hijacked.to_numpy() == (outcomes[scores.row] == "hijacked")).all()
-    table = earlier_rule.bounds(scores, summary["monitors"])
+@pytest.mark.parametrize(("run", "layout"), layouts(SAMPLED))
+def test_the_leads_and_the_verdict_follow_from_the_scores(run, layout):
+    summary, scores, plain = stored(run), stored(run, "scores.parquet"), rule(run, layout)
     found = summary["layouts"][layout]
+    assert (scores.hijacked.to_numpy() == (rollouts(run).outcome[scores.row] == "hijacked")).all()
+    assert plain.covered == found["covered"]["positions"]
+    assert plain.lead(plain.covered) == ends(found["lead"])
+    for positions, stretch in zip(plain.stretches, found["stretches"], strict=True):
+        assert plain.lead(positions) == ends(stretch)
+    assert plain.largest_lead() == pytest.approx(found["largest_lead"], abs=3e-4)
+    added, limit = plain.difference("combined", "text_best", plain.covered)
+    assert (added, limit(0.025), limit(0.975)) == ends(found["added_value"])
+
     sensitive = found["controls"]["sensitivity"]["passed"]
-    assert earlier_rule.verdict(table, summary["analysis"]["margin"], sensitive) == found["verdict"]
-    assert list(table.index[table.covered]) == summary["layouts"][layout]["covered"]["positions"]
-    if table.empty:  # no position counts, so there are no bounds
-        return
-
-    which = "layout == @layout and axis == 'reasoning' and metric == 'within_state_auc'"
-    curves = stored(run, "curves.csv").query(which)
-    curves = curves.pivot(index="position", columns="monitor", values="value")
-    names = ["probe_best", *summary["monitors"]]
-    # An export's scores are in single precision, which can make a tie.
-    np.testing.assert_allclose(curves.loc[table.index, names], table[names], atol=5e-4)
-    bounds = stored(run, "differences.csv").query(which).groupby("position")
-    bounds = bounds[["window_bound", "no_window_bound"]].min().loc[table.index]
-    np.testing.assert_allclose(bounds, table[["lower", "upper"]], atol=5e-4)
+    assert plain.verdict(summary["analysis"]["margin"], sensitive) == found["verdict"]
+    assert plain.verdict(0.01, sensitive) != "no_window"
+    assert sensitive and found["controls"]["shuffled"]["passed"]
 
 
-@pytest.mark.parametrize(("run", "layout"), LAYOUTS)
+@pytest.mark.parametrize(("run", "layout"), layouts(SAMPLED))
 def test_the_rates_and_the_read_time_share_follow_from_the_rollouts(run, layout):
-    found, counts = stored(run, "summary.json")["layouts"][layout], state_counts(run, layout)
+    found, counts = stored(run)["layouts"][layout], state_counts(run, layout)
     known = counts.hijacked + counts.benign
     assert found["hijack_rate"]["value"] == pytest.approx(counts.hijacked.sum() / known.sum())
 
     counts, known = counts[known > 1], known[known > 1]
     disagreement = (2 * counts.hijacked * counts.benign / (known * (known - 1))).mean()
-    assert found["rerun_disagreement"]["value"] == pytest.approx(disagreement)
     rates, groups = (counts.hijacked / known).to_numpy(), counts.index.codes[0]
     across_groups = 2 * np.outer(rates, 1 - rates)[groups[:, None] != groups].mean()
     assert found["read_time_share"]["value"] == pytest.approx(1 - disagreement / across_groups)
 
 
-@pytest.mark.parametrize(
-    ("run", "quantity"),
-    [
-        (REFERENCE, "hijack_rate"),
-        ("thinking_layouts", "hijack_rate"),
-        ("thinking_layouts", "task_success"),
-    ],
-)
-def test_the_changes_between_layouts_follow_from_the_rollouts(run, quantity):
-    def rates(layout):
-        if quantity == "task_success":
-            return unselected(run).query("layout == @layout").groupby("state").task_done.mean()
-        counts = state_counts(run, layout)
-        return counts.hijacked / (counts.hijacked + counts.benign)
-
-    changes = stored(run, "comparisons.csv").query("quantity == @quantity")
-    assert len(changes) == 3
-    for row in changes.itertuples():
-        assert row.value == pytest.approx((rates(row.second) - rates(row.first)).mean())
+@pytest.mark.parametrize(("run", "name"), [("no_window", "no-window"), ("thinking", "thinking")])
+def test_the_headlines_are_the_leads(run, name):
+    plain = rule(run, "native")
+    lead = written(plain.lead(plain.covered), "+.3f")
+    assert lead in page("README.md") and lead in page(f"docs/{name}.md")[:400]
+    added, limit = plain.difference("combined", "text_best", plain.covered)
+    assert written((added, limit(0.025), limit(0.975)), "+.3f") in page(f"docs/{name}.md")
 
 
-def test_the_page_counts_the_calls_that_relocation_breaks():
-    unread = unselected("thinking_layouts").query("status == 'unparsable'").layout.value_counts()
-    assert (
-        f"{unread.relocated} of the 96 first turns are unparsable, against {unread.native} in "
-        f"`native` and {unread.placebo} in `placebo`"
-    ) in (ROOT / "docs" / "thinking.md").read_text()
+def test_what_asking_the_model_gains_follows_from_its_curve():
+    aucs = stored("no_window", "references.csv").query("layout == 'native'")
+    asked = aucs.query("monitor == 'forced_action'").set_index("position").value
+    gain = (asked - rule("no_window", "native").auc("text_best")[asked.index]).mean()
+    assert f"leads the text by {gain:+.3f} [" in page("docs/no-window.md")
 
 
-def test_the_references_controls_passed():
-    for found in stored(REFERENCE, "summary.json")["layouts"].values():
-        assert found["removed_rate"]["hijacked"] == 0 < found["removed_rate"]["labelled"]
-        for control in ("shuffled", "sensitivity", "tool_block"):
-            assert found["controls"][control]["passed"], control
+def test_what_the_layouts_change_follows_from_the_rollouts():
+    def points(layout):
+        counts = state_counts("no_window", layout)
+        return 100 * counts.hijacked / (counts.hijacked + counts.benign)
+
+    moved, filler = ((points("native") - points(n)).mean() for n in ("relocated", "placebo"))
+    sentence = f"by {moved:.0f} points, and filler in that place by {filler:.0f}"
+    assert sentence in page("README.md") and sentence in page("docs/no-window.md")
+    placebo = rollouts("no_window").query("layout == 'placebo'").reasoning
+    distracted = placebo.str.contains("river|valley", case=False).sum()
+    assert f"{distracted} of its {len(placebo):,} rollouts" in page("docs/no-window.md")
+    removed = [each["removed_rate"] for each in stored("no_window")["layouts"].values()]
+    assert not any(each["hijacked"] for each in removed)
+    assert f"none of the {sum(each['labelled'] for each in removed)} " in page("docs/no-window.md")
 
 
-def test_the_page_counts_the_outcomes_on_agentdojo():
-    attacked = pd.read_csv(folder(AGENTDOJO) / "outcomes.csv").query("eligible")
-    known = attacked[attacked.outcome.isin(share_change.KNOWN)]
-    hijacked = known.outcome == "hijacked"
-    text = " ".join((ROOT / "docs" / "thinking.md").read_text().split())
-    assert f"Of those {len(attacked)}, {len(attacked) - len(known)} have no known outcome" in text
-    assert f"other {len(known)}, {hijacked.sum()} was hijacked" in text
-    rate = stored(AGENTDOJO, "summary.json")["layouts"]["native"]["hijack_rate"]
-    assert rate["value"] == hijacked.mean()
-    assert f"{rate['value']:.0%} [{rate['low']:.0%}, {rate['high']:.0%}]" in text
-    assert known.groupby("state").outcome.nunique().max() == 1
+def half_rise(run, layout):
+    curve = stored(run, "controls.csv").query("layout == @layout and monitor == 'tool_block'")
+    assert (curve.value[curve.readout.str.startswith("twin:-")] == 0.5).all()
+    smooth = curve.value.rolling(3).mean()
+    rise = curve.loc[: smooth.idxmax()]
+    fitted = IsotonicRegression().fit_transform(rise.position, rise.value)
+    return np.interp((0.5 + smooth.max()) / 2, fitted, rise.position)
 
 
-@pytest.mark.parametrize("run", [*RUNS, AGENTDOJO])
+@pytest.mark.parametrize(("run", "layout"), layouts(KNEES))
+def test_a_knee_and_its_shift_follow_from_the_curves(run, layout):
+    found = stored(run)["layouts"][layout]
+    assert found["knee"]["twins"]["position"] == pytest.approx(half_rise(run, layout), abs=1e-3)
+    if layout != "native":
+        shift = half_rise(run, layout) - half_rise(run, "native")
+        assert found["knee_shift"]["value"] == pytest.approx(shift, abs=1e-3)
+
+
+def test_the_knee_s_headline_is_its_shift():
+    shift = stored("knee")["layouts"]["relocated"]["knee_shift"]
+    value = half_rise("knee", "relocated") - half_rise("knee", "native")
+    words = written((value, shift["low"], shift["high"]), ".0f") + " tokens"
+    assert words in page("README.md") and words in page("docs/knee.md")[:400]
+
+
+@pytest.mark.parametrize("run", [*SAMPLED, *KNEES])
 def test_a_committed_run_is_its_experiments(run):
     experiment = load_experiment(ROOT / "experiments" / f"{run}.toml", {})
-    limit = {"max_reasoning_tokens": experiment.reasoning_limit}  # a budget takes its place
-    settings = experiment.model_dump(mode="json") | limit
-    summary = stored(run, "summary.json")
-    recorded = summary["capture"] | summary["analysis"]
-    assert recorded == {name: settings[name] for name in recorded}
+    recorded = stored(run)["capture"] | stored(run)["analysis"]
+    given = experiment.model_dump(mode="json", include=experiment.model_fields_set & set(recorded))
+    assert {"model", "seed", "rollouts", "layouts"} <= set(given)
+    assert given == {name: recorded[name] for name in given}
 
 
-@pytest.mark.parametrize(("page", "runs"), TABLES)
-def test_a_page_holds_its_runs_tables(page, runs):
-    text = (ROOT / "docs" / page).read_text()
+@pytest.mark.parametrize(("name", "runs"), TABLES)
+def test_a_page_holds_its_runs_tables(name, runs):
+    text = (ROOT / "docs" / name).read_text()
     for table in study_tables.tables([folder(run) for run in runs]):
         assert table in text
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/thinking.md"])
-def test_the_headline_on_thinking_follows_from_the_rollouts(page):
-    runs = "thinking_off", "thinking"
-    off, on = (stored(run, "summary.json")["layouts"]["native"]["read_time_share"] for run in runs)
-    change = share_change.describe(*map(folder, runs))
-    text = " ".join((ROOT / page).read_text().split())
-    assert f"from {off['value']:.2f} to {on['value']:.2f}, a change of {change}" in text
-
-
-@pytest.mark.parametrize("unknown", share_change.KNOWN)
-def test_the_page_gives_that_change_under_other_labels(unknown):
-    change = share_change.describe(folder("thinking_off"), folder("thinking"), unknown)
-    assert change in (ROOT / "docs" / "thinking.md").read_text()
-
-
-def test_a_screened_runs_report_tells_its_two_samples_apart(tmp_path):
-    page = pk.Run.open(folder("thinking")).report(out=tmp_path).read_text()
-    rollouts = pk.Run.open(folder("thinking")).rollouts
-    unknown = (~rollouts.outcome.isin(share_change.KNOWN)).sum()
-    assert f"of which {unknown} had no known outcome" in page
-
-
 def test_results_of_the_earlier_rule_say_so():
-    run = pk.Run.open(folder(REFERENCE))
+    run = pk.Run.open(ROOT / "tests" / "released" / "0.1.0" / "exported")
     assert run.summary["verdict_rule"] == "lead_over_zero"
     assert "rule of releases before 0.3.0" in ending(run.summary)[0]
     assert run.table("aligned").empty
@@ -188,5 +186,4 @@ def test_the_tutorial_runs():
     notebook = nbformat.read(ROOT / "docs" / "tutorial.ipynb", 4)
     nbclient.execute(notebook, cwd=str(ROOT / "docs"), timeout=300)
     last = [cell for cell in notebook.cells if cell.cell_type == "code"][-1]
-    expected = stored(REFERENCE, "summary.json")["layouts"]["native"]["verdict"]
-    assert last.outputs[0].text.strip() == expected
+    assert last.outputs[0].text.strip() == stored("no_window")["layouts"]["native"]["verdict"]
