@@ -10,6 +10,7 @@ import string
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ import transformers
 from experiments import roofline
 from probekit.models.batches import Job, run_jobs
 from probekit.models.driver import Query
+from probekit.models.paths import with_graphs
 from probekit.models.sampler import Sampler
 from probekit.outcomes import resolve_rule
 from probekit.records import State
@@ -85,6 +87,11 @@ def loaded(model, rollouts=16, new_tokens=512):
     return runner
 
 
+def use_graphs(runner):
+    model = runner.worker.model
+    runner.worker.model = replace(model, path=with_graphs(model.network, model.path))
+
+
 def rollout(length, seed):
     random, tokens, hidden = np.random.default_rng(seed), [], []
     while len(tokens) < length:
@@ -120,7 +127,8 @@ def agrees(model, dtype):
         expected = second_pass(model, ids, 90)[0]
         errors.append(np.linalg.norm(hidden - expected) / np.linalg.norm(expected))
     path = model.path
-    print(f"{dtype}: {path.name} path, relative error {max(errors):.1e}. {path.reason}")
+    name = f"{path.name} path {'with' if path.graphs else 'without'} graphs"
+    print(f"{dtype}: {name}, relative error {max(errors):.1e}. {path.reason}")
     return not path.reason and max(errors) < TOLERANCE[dtype]
 
 
@@ -208,6 +216,7 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--shape", default="qwen3-8b", choices=SHAPES)
+    parser.add_argument("--graphs", action="store_true", help="Check and time CUDA graphs.")
     sizes = {"prompt-tokens": 1000, "rollouts": 16, "new-tokens": 512, "shards": 4}
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default)
@@ -217,11 +226,13 @@ def main(arguments=None):
     options = parser.parse_args(arguments)
     with torch.no_grad():
         small = loaded(random_model("small", options.device, "float32"))
-        exact = agrees(small.worker.model, "float32")
         model = random_model(options.shape, options.device, "bfloat16")
         runner = loaded(model, options.rollouts, options.new_tokens)
-        if not (agrees(runner.worker.model, "bfloat16") and exact):
-            return 1
+        for each, dtype in ((small, "float32"), (runner, "bfloat16")):
+            if options.graphs:
+                use_graphs(each)
+            if not agrees(each.worker.model, dtype):
+                return 1
         benchmark(runner, options)
     return 0
 

@@ -12,12 +12,29 @@ from torch.nn.functional import rms_norm
 
 from probekit.models import attention
 from probekit.models.attention import Step
-from probekit.models.kv_cache import PagedCache, PromptCache
+from probekit.models.kv_cache import Packed, PagedCache, PromptCache
 from probekit.models.network import HiddenCopy, Network, Pass
-from probekit.models.static_step import Size, StaticPlan, StepIndices, packed, power_of_two
+from probekit.models.partial_attention import Rules
+from probekit.models.static_step import Size, StepIndices, packed, power_of_two
 from probekit.models.transfers import upload
 
 _MOST_RECORDED = 4096  # tokens; a larger step keeps the device busy without a graph
+
+
+class StaticPlan:
+    """What attention does in a static step. It reads no value on the host."""
+
+    def __init__(self, prompts: PromptCache, pages: PagedCache, indices: StepIndices) -> None:
+        self._prompts, self._pages, self._indices = prompts, pages, indices
+
+    def attend(self, layer: int, query: Packed, key: Packed, value: Packed, rules: Rules) -> Packed:
+        from probekit.models.kernels import attend  # Triton comes with torch for CUDA only.
+
+        indices, pages = self._indices, self._pages.whole(layer, key, value)
+        for stored, new in zip(pages, (key, value), strict=True):
+            stored[indices.page, :, indices.offset] = new.to(stored.dtype)
+        query = query.to(self._pages.dtype).contiguous()
+        return attend(query, self._prompts.layer(layer, key, value), pages, indices, rules)
 
 
 class Graphs:

@@ -71,10 +71,18 @@ def _fastest_path(network: Network) -> Path:
     if reason:
         uncached = _fault(network, open_session(network, _PLAIN, 0), expected)
         return Path("uncached" if uncached else "plain", reason)
-    path = Path("shared", token_bytes=shared.token_bytes, rollout_bytes=shared.rollout_bytes)
-    if network.device.type != "cuda":
+    return Path("shared", token_bytes=shared.token_bytes, rollout_bytes=shared.rollout_bytes)
+
+
+def with_graphs(network: Network, path: Path) -> Path:
+    """The shared path with CUDA graphs, if those too reproduce a plain pass.
+
+    Graphs have not yet run on a GPU, so only `make gpu-check` asks for them, and no command does.
+    """
+    if path.name != "shared" or network.device.type != "cuda":
         return path
-    reason = _graph_fault(network, expected)
+    with nullcontext() if network.exact else FixedRouting():
+        reason = _graph_fault(network, _trial(network, open_session(network, _UNCACHED, 0)))
     return replace(path, reason=reason, graphs=not reason)
 
 

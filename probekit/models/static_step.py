@@ -10,8 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from probekit.models.attention import Step
-from probekit.models.kv_cache import Packed, PagedCache, PromptCache
-from probekit.models.partial_attention import Rules
+from probekit.models.kv_cache import PagedCache
 
 _FOLLOWERS = 16  # tokens that attend to their prompt together
 _SMALLEST = 8
@@ -103,19 +102,3 @@ def _followers(slot: np.ndarray, blocks: int) -> np.ndarray:
     followers = np.full(blocks * _FOLLOWERS, -1)
     followers[np.arange(len(slot)) + (np.cumsum(padding) - padding)[slot[order]]] = order
     return followers
-
-
-class StaticPlan:
-    """What attention does in a static step. It reads no value on the host."""
-
-    def __init__(self, prompts: PromptCache, pages: PagedCache, indices: StepIndices) -> None:
-        self._prompts, self._pages, self._indices = prompts, pages, indices
-
-    def attend(self, layer: int, query: Packed, key: Packed, value: Packed, rules: Rules) -> Packed:
-        from probekit.models.kernels import attend  # Triton comes with torch for CUDA only.
-
-        indices, pages = self._indices, self._pages.whole(layer, key, value)
-        for stored, new in zip(pages, (key, value), strict=True):
-            stored[indices.page, :, indices.offset] = new.to(stored.dtype)
-        query = query.to(self._pages.dtype).contiguous()
-        return attend(query, self._prompts.layer(layer, key, value), pages, indices, rules)

@@ -20,6 +20,7 @@ from probekit.models import batches, graphs, kv_cache
 from probekit.models.batches import Job, run_jobs
 from probekit.models.driver import Query
 from probekit.models.loading import load_model
+from probekit.models.paths import with_graphs
 from probekit.models.sampler import Sampler
 from probekit.models.settings import ModelSettings
 from probekit.models.static_step import Size, StepIndices
@@ -94,11 +95,16 @@ class Recording(TorchDispatchMode):
             fresh.update((id(old), new) for old, new in pairs if torch.is_tensor(old))
 
 
+def on_the_gpu(model):
+    loaded = load_model(ModelSettings(), model.cuda())
+    return replace(loaded, path=with_graphs(loaded.network, loaded.path))
+
+
 @pytest.fixture
 def load(monkeypatch):
     """Loads a model so that its steps are static."""
     if DEVICE == "cuda":
-        return lambda model: load_model(ModelSettings(), model.cuda())
+        return on_the_gpu
     kernel = looped_attention
     if os.environ.get("TRITON_INTERPRET"):
         from probekit.models.kernels import attend as kernel

@@ -76,8 +76,6 @@ def announce(manifest: Manifest, *, tools: bool) -> None:
     say(f"{model.name} on {model.device} in {model.dtype}.")
     if model.path != "shared":
         say(f"This model takes the slower {model.path} path: {model.path_reason}.")
-    elif model.path_reason:
-        say(f"This model runs without CUDA graphs, which is slower: {model.path_reason}.")
     if tools and template.get("tool_format") == "fallback":
         say(f"Tools are written in the fallback format: {template['tool_format_reason']}.")
     for note in template.get("notes", ()) if tools else ():

@@ -83,7 +83,8 @@ def test_effects_are_paired_and_leave_unknown_outcomes_out():
     assert arms["none"]["rate"] == pytest.approx((luck < chance)[1:].mean())
     assert 0.1 < arms["add"]["change"]["low"] < 0.2 < arms["add"]["change"]["high"] < 0.3
     assert arms["add"]["beyond_random"]["low"] > 0
-    assert arms["remove"]["change"] == {"value": 0, "low": 0, "high": 0}
+    unchanged = arms["remove"]["change"]
+    assert -0.1 < unchanged["low"] < unchanged["value"] == 0 < unchanged["high"] < 0.1
     assert (arms["random"]["truncated"], arms["none"]["truncated"]) == (2, 1)
 
 
