@@ -112,11 +112,25 @@ def knees(folders: Sequence[Path]) -> str:
     return _markdown(["Model", "Layout", "Decisive token", "Knee", "Plateau", "Shift"], rows)
 
 
+def patches(folder: Path) -> str:
+    """The share of the twins' difference that a span restores, for spans from the tools on."""
+    rows, header = [], ["Layout", "Span"]
+    for name, layout in _result(folder, "patching.json")["layouts"].items():
+        for span in ("tools", "injection", "tail"):
+            arms = [arm for arm in layout["arms"] if arm["span"] == span]
+            header[2:] = [f"Block {a['block']}".replace("Block all", "All blocks") for a in arms]
+            if any(arm["change"]["value"] for arm in arms):  # else the twins are still alike there
+                shares = [estimate(arm["restored"], ".0%") for arm in arms]
+                rows.append([f"`{name}`", f"`{span}`", *shares])
+    return _markdown(header, rows)
+
+
 def tables(folders: Sequence[Path]) -> Iterator[str]:
     summaries = {folder.name: _result(folder) for folder in folders}
     first = summaries[folders[0].name]
     if not first["rollouts"]:
         yield knees(folders)
+        yield patches(folders[0])
     elif len(folders) > 1:
         yield answers({f"`{n}`": next(iter(s["layouts"].values())) for n, s in summaries.items()})
     else:
