@@ -9,6 +9,7 @@ from probekit.errors import InputError
 from probekit.store import locks, seal
 from probekit.store.folder import Folder, writing
 from probekit.store.journal import Journal
+from probekit.store.manifest import Header
 
 fcntl = pytest.importorskip("fcntl")
 
@@ -27,7 +28,7 @@ def test_one_writer_at_a_time_without_flock(code, tmp_path, monkeypatch):
     monkeypatch.setattr(locks, "_HAS_FLOCK", {})
     with ThreadPoolExecutor(1) as other:
         with writing(tmp_path), writing(tmp_path), seal.sealing(tmp_path):
-            Folder.create(tmp_path, {})
+            Folder.write_manifest(tmp_path, Header(kind="stress", sealed=True).to_json())
             Journal(tmp_path / "log.jsonl").append({"n": 1})
             with pytest.raises(InputError, match="If it was killed on another machine, delete"):
                 other.submit(second_writer).result()
