@@ -13,6 +13,7 @@ from probekit.models.graphs import Graphs, has_hooks
 from probekit.models.hardware import is_out_of_memory
 from probekit.models.network import Network
 from probekit.models.plain import PlainSession
+from probekit.models.quantization import is_quantized
 from probekit.models.recurrent import forgets_state
 from probekit.models.routing import FixedRouting
 from probekit.models.session import Request
@@ -135,6 +136,10 @@ def _fault(
 
 def _agree(network: Network, found: list[np.ndarray], expected: list[np.ndarray]) -> bool:
     tolerance = 1e-4 if network.exact else 0.1
+    if is_quantized(network.model):
+        # A last digit can move an input by a whole step. On the trial's tokens SmolLM3-3B's two
+        # plain paths lie 0.06 apart, and its shared path up to 0.10 from them.
+        tolerance = 0.2
     return all(
         np.linalg.norm(ours - theirs) <= tolerance * np.linalg.norm(theirs)
         for ours, theirs in zip(found, expected, strict=True)

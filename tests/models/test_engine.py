@@ -14,7 +14,7 @@ from probekit.models.backends.hf import HooksBackend
 from probekit.models.batches import Job, run_jobs
 from probekit.models.driver import Query, drive, steps
 from probekit.models.loading import load_model
-from probekit.models.network import Network
+from probekit.models.network import HiddenCopy, Network
 from probekit.models.quantization import Int8Linear, _InputQuantizer
 from probekit.models.sampler import Sampler
 from probekit.models.settings import ModelSettings
@@ -145,6 +145,21 @@ def test_int8_is_close_despite_outliers_and_no_token_depends_on_its_batch():
         assert errors.min() > 1e-4 and errors.max() < 0.03
         assert torch.equal(quantized(inputs[1:, 2:]), found[1:, 2:])
         assert not torch.equal(quantized(inputs.add_(1)), found)
+
+
+@pytest.mark.parametrize(("error", "path"), [(0.12, "shared"), (0.3, "plain")])
+def test_int8_s_own_rounding_keeps_the_fast_path_and_a_fault_does_not(
+    error, path, talker_folder, monkeypatch
+):
+    step = SharedSession.step
+
+    def inexact(session, requests):
+        hidden, logits = step(session, requests)
+        return HiddenCopy(torch.from_numpy(hidden.numpy()) * (1 + error)), logits
+
+    monkeypatch.setattr(SharedSession, "step", inexact)
+    settings = ModelSettings(model=str(talker_folder), dtype="int8")
+    assert load_model(settings).path.name == path
 
 
 def test_int8_is_another_model_for_runs_and_for_probes(small, smol_tokenizer, tmp_path):
