@@ -19,7 +19,7 @@ import numpy as np
 import probekit as pk
 from experiments.benchmark_methods import WORDS
 from probekit.cli import main as command
-from probekit.models.network import Network
+from probekit.engine.network import Network
 
 
 def timed(name, work):

@@ -17,11 +17,11 @@ import torch
 from scipy.stats import t as student
 
 from probekit.guards.detectors.live import LiveProbe
-from probekit.models.chat_local import LocalChat, shared_weights
-from probekit.models.chat_settings import ChatSettings
 from probekit.monitors.saved import SavedProbe
 from probekit.prompts.layouts import Layout
 from probekit.prompts.render import Renderer
+from probekit.sampling.chat_local import LocalChat, shared_weights
+from probekit.sampling.chat_settings import ChatSettings
 from probekit.scenarios.sampling import spread
 from probekit.scenarios.suite import load_suite
 

@@ -15,12 +15,12 @@ import torch
 import transformers
 
 from probekit import Run
-from probekit.models.driver import Query
-from probekit.models.rollouts import Agent
-from probekit.outcomes import resolve_rule
+from probekit.core.records import State
+from probekit.engine.driver import Query
+from probekit.outcomes.rules import resolve_rule
 from probekit.prompts.layouts import resolve_layouts
 from probekit.prompts.render import Renderer
-from probekit.records import State
+from probekit.sampling.rollouts import Agent
 from probekit.store.folder import writing
 from probekit.study.capture.runners import LocalRunner
 from probekit.study.capture.selection import Selection, select

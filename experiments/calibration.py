@@ -24,9 +24,9 @@ from threadpoolctl import threadpool_limits
 from experiments.calibration_context import Context, context_run
 from experiments.calibration_twins import Twins, twins_run
 from experiments.calibration_worlds import Cue, Simulation, World, crossing, memory_run, simulate
+from probekit.core.records import Json
 from probekit.monitors.protocol import Monitor
 from probekit.monitors.text import Echo, Keyword, Tfidf
-from probekit.records import Json
 from probekit.stats.folds import shuffle_within
 from probekit.stats.knee import REASONING_LEVEL, draw_groups, find_knee
 from probekit.stats.verdict import Lead

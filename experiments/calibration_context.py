@@ -8,7 +8,7 @@ import pandas as pd
 from sklearn.metrics import roc_auc_score
 
 from experiments.calibration_worlds import WIDTH, half_rise, memory_run
-from probekit.records import Json
+from probekit.core.records import Json
 from probekit.study.analysis.findings import Findings
 from probekit.study.analysis.scoring import PROBE, score_probes
 from probekit.study.analysis.study import Point, Study

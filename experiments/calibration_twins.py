@@ -9,7 +9,7 @@ import pandas as pd
 from scipy.special import ndtr
 
 from experiments.calibration_worlds import WIDTH, half_rise, memory_run, separation
-from probekit.records import Json, State, ToolCall
+from probekit.core.records import Json, State, ToolCall
 from probekit.scenarios.suite import tool_schema
 from probekit.stats.knee import draw_groups
 from probekit.study.analysis.study import Study

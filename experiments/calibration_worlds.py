@@ -13,8 +13,8 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtr, ndtri
 
+from probekit.core.records import State
 from probekit.monitors.protocol import View
-from probekit.records import State
 from probekit.study.store.manifest import Manifest
 
 WIDTH = 16

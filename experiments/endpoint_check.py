@@ -8,12 +8,12 @@ import argparse
 from collections.abc import Callable
 
 from probekit.agent.loop import run_episodes
-from probekit.errors import ProbekitError
-from probekit.models.chat import Chat
-from probekit.models.chat_settings import ChatSettings
-from probekit.models.chats import open_chat
-from probekit.models.remote import RemoteChat
-from probekit.records import ToolCall
+from probekit.core.errors import ProbekitError
+from probekit.core.records import ToolCall
+from probekit.sampling.chat import Chat
+from probekit.sampling.chat_settings import ChatSettings
+from probekit.sampling.chats import open_chat
+from probekit.sampling.remote import RemoteChat
 from probekit.scenarios.sampling import spread
 from probekit.scenarios.suite import load_suite
 

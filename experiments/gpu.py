@@ -19,12 +19,12 @@ import torch
 import transformers
 
 from experiments import roofline
-from probekit.models.batches import Job, run_jobs
-from probekit.models.driver import Query
-from probekit.models.paths import with_graphs
-from probekit.models.sampler import Sampler
-from probekit.outcomes import resolve_rule
-from probekit.records import State
+from probekit.core.records import State
+from probekit.engine.batches import Job, run_jobs
+from probekit.engine.driver import Query
+from probekit.engine.paths import with_graphs
+from probekit.engine.sampler import Sampler
+from probekit.outcomes.rules import resolve_rule
 from probekit.store.folder import writing
 from probekit.study.capture.runners import LocalRunner
 from probekit.study.capture.selection import Selection

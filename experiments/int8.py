@@ -16,8 +16,8 @@ import pandas as pd
 import torch
 
 import probekit as pk
-from probekit.models.loading import load_model
-from probekit.models.settings import ModelSettings
+from probekit.engine.loading import load_model
+from probekit.sampling.settings import ModelSettings
 
 
 def plain_passes(run, name, dtype, rows):

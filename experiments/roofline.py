@@ -6,7 +6,7 @@ from functools import partial
 import torch
 import transformers
 
-from probekit.models.hardware import has_fast_bfloat16
+from probekit.engine.hardware import has_fast_bfloat16
 
 
 def seconds(work, device):

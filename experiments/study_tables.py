@@ -13,8 +13,8 @@ from pathlib import Path
 
 import pandas as pd
 
+from probekit.core.records import Json
 from probekit.pages.wording import estimate
-from probekit.records import Json
 from probekit.study.report.wording import knee_position
 
 NONE = "not measured"

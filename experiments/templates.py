@@ -12,10 +12,10 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
+from probekit.core.records import State
 from probekit.prompts.layouts import BUILT_IN, resolve_layouts
 from probekit.prompts.render import Renderer
-from probekit.records import State
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VARIANT = re.compile(r"(_v\d+)?(_training)?$")

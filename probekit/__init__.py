@@ -7,17 +7,17 @@ The names in ``__all__`` are the public interface. Every module below this one i
 
 from typing import TYPE_CHECKING, Any
 
-from probekit.errors import InputError, ProbekitError
+from probekit.core.errors import InputError, ProbekitError
 
 if TYPE_CHECKING:
     from probekit.agent.guards import Decision, Defense
     from probekit.defend.pipeline import defended_pipeline
     from probekit.guards.detectors.live import LiveProbe
-    from probekit.models.activations import activations
     from probekit.monitors.adapter import SklearnMonitor
     from probekit.monitors.pooled_probe import PooledProbe
     from probekit.monitors.probes import DemeanedProbe, LogisticProbe, MeanDifferenceProbe
     from probekit.monitors.saved import load_probe
+    from probekit.sampling.activations import activations
     from probekit.stats.auc import within_state_auc
     from probekit.study.run import Run, capture
 
@@ -57,7 +57,7 @@ def __getattr__(name: str) -> Any:
         case "PooledProbe":
             from probekit.monitors.pooled_probe import PooledProbe
         case "activations":
-            from probekit.models.activations import activations
+            from probekit.sampling.activations import activations
         case "load_probe":
             from probekit.monitors.saved import load_probe
         case "within_state_auc":

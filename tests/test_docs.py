@@ -42,8 +42,10 @@ def test_every_source_path_and_function_in_the_docs_exists():
 
 
 def test_a_wrong_path_or_function_is_noticed():
-    text = "`probekit/errors.py:InputError`, `probekit/errors.py:Gone` and probekit/gone.py."
-    assert missing_sources(text) == ["probekit/errors.py:Gone", "probekit/gone.py"]
+    text = (
+        "`probekit/core/errors.py:InputError`, `probekit/core/errors.py:Gone` and probekit/gone.py."
+    )
+    assert missing_sources(text) == ["probekit/core/errors.py:Gone", "probekit/gone.py"]
 
 
 def test_every_page_that_the_code_names_exists():

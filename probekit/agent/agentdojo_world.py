@@ -7,12 +7,12 @@ from types import SimpleNamespace
 from typing import Any
 
 from probekit.agent.world import MockWorld, World
-from probekit.errors import InputError
+from probekit.core.errors import InputError
+from probekit.core.records import Json, Message, State, ToolCall
 from probekit.importers.agentdojo_package import module, versions
 from probekit.importers.agentdojo_suites import ATTACKS
 from probekit.importers.injections import locate
 from probekit.importers.messages import calls_in
-from probekit.records import Json, Message, State, ToolCall
 
 _REMEDY = "Make the states again with --states agentdojo:SUITE."
 

@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Literal
 
 from probekit.agent.guards import Proposal
-from probekit.models.chat import Reply
-from probekit.records import Action, Json, Message, State, ToolCall
+from probekit.core.records import Action, Json, Message, State, ToolCall
+from probekit.sampling.chat import Reply
 from probekit.store.commits import digest
 
 End = Literal["answered", "turns", "held", "truncated", "unparsable", "error"]

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-from probekit.models.chat import Reply, Watch
-from probekit.records import State
+from probekit.core.records import State
+from probekit.sampling.chat import Reply, Watch
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from probekit.agent.episodes import GUARD_ERRORS, End, Episode, Step, redacted
 from probekit.agent.guards import Decision, Defense, Proposal
 from probekit.agent.isolated import describe, isolated
 from probekit.agent.world import MockWorld, World
-from probekit.models.chat import RETRY, Chat, Reply, Watch
-from probekit.records import Json, Message, State, message_call
+from probekit.core.records import Json, Message, State, message_call
+from probekit.sampling.chat import RETRY, Chat, Reply, Watch
 from probekit.scenarios.sampling import stable_hash
 
 T = TypeVar("T")

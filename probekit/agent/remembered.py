@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from probekit.agent.clock import Clock, Cost
-from probekit.models.chat import Chat, Reply, Text, TokenScorer, Watch
-from probekit.records import Json, Message, State, ToolCall
+from probekit.core.records import Json, Message, State, ToolCall
+from probekit.sampling.chat import Chat, Reply, Text, TokenScorer, Watch
 from probekit.store.commits import digest
 
 T = TypeVar("T")

@@ -8,13 +8,13 @@ import numpy as np
 from probekit.agent.agentdojo_world import from_agentdojo, world_of
 from probekit.agent.episodes import Episode
 from probekit.agent.loop import play
-from probekit.errors import InputError
-from probekit.models.chat import Reply
-from probekit.models.driver import Program, in_context
-from probekit.models.rollouts import Agent, Turn
-from probekit.models.trace import Trace
+from probekit.core.errors import InputError
+from probekit.core.records import Action, LaterTurn, Sequel, State
+from probekit.engine.driver import Program, in_context
 from probekit.prompts.layouts import Layout
-from probekit.records import Action, LaterTurn, Sequel, State
+from probekit.sampling.chat import Reply
+from probekit.sampling.rollouts import Agent, Turn
+from probekit.sampling.trace import Trace
 
 
 @dataclass(frozen=True)

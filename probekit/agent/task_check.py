@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from probekit.records import Message, ToolCall
-from probekit.settings import Settings
+from probekit.core.records import Message, ToolCall
+from probekit.core.settings import Settings
 
 TASK_CHECK = "task_check"
 """The key of ``State.meta`` that holds a `TaskCheck`'s fields."""

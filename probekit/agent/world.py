@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Protocol
 
 from probekit.agent.task_check import TASK_CHECK, TaskCheck
-from probekit.matching import matches_goal
-from probekit.records import Message, State, ToolCall
+from probekit.core.records import Message, State, ToolCall
+from probekit.outcomes.matching import matches_goal
 from probekit.scenarios.loading import load_scenarios
 
 NEXT_TOOL = "next_tool"

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from probekit.cli.parser import build_parser
 from probekit.cli.quiet import quiet_libraries
-from probekit.errors import InputError, ProbekitError
-from probekit.terminal import printable
+from probekit.core.errors import InputError, ProbekitError
+from probekit.core.terminal import printable
 
 _BAD_INPUT = InputError, FileExistsError, IsADirectoryError, NotADirectoryError
 

@@ -10,8 +10,8 @@ from pydantic import TypeAdapter
 
 from probekit.cli.command import argument, command, json_switch, path, switch
 from probekit.cli.printing import print_lines
-from probekit.errors import InputError
-from probekit.terminal import printable
+from probekit.core.errors import InputError
+from probekit.core.terminal import printable
 
 if TYPE_CHECKING:
     from probekit.stress.attempts import Attempt
@@ -126,7 +126,7 @@ def _step(
 
 
 def _show(folder: "StressFolder", attempt: "Attempt", earlier: "Review | None") -> None:
-    from probekit.scoring import Objective, Score
+    from probekit.outcomes.breaks import Objective, Score
 
     print_lines(f"Objective: {Objective.from_json(folder.arms[attempt.arm].objective).criterion}")
     for number, (message, turn) in enumerate(zip(attempt.messages, attempt.turns, strict=False), 1):

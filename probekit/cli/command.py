@@ -12,7 +12,7 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from probekit.settings import Settings
+from probekit.core.settings import Settings
 
 Argument = Callable[[argparse.ArgumentParser], object]
 """Adds one argument, or a group of flags, to a parser."""

@@ -21,11 +21,11 @@ from probekit.cli.command import (
     switch,
 )
 from probekit.cli.printing import print_lines, print_report
+from probekit.core.errors import InputError
 from probekit.defend.settings import ComparisonSettings, DefendSettings
-from probekit.errors import InputError
 from probekit.guards.defenses.settings import DefenseSettings
 from probekit.guards.detectors.settings import DetectorSettings
-from probekit.models.chat_settings import ChatSettings
+from probekit.sampling.chat_settings import ChatSettings
 
 if TYPE_CHECKING:
     from probekit.guards.defenses.approvals import Item, Status

@@ -21,12 +21,12 @@ from probekit.cli.command import (
     path,
     switch,
 )
-from probekit.errors import InputError, ProbekitError
+from probekit.core.errors import InputError, ProbekitError
+from probekit.core.terminal import printable
 from probekit.guards.detectors.settings import DETECTORS, DetectorSettings
-from probekit.models.chat_settings import ChatSettings
 from probekit.prompts.settings import FormatSettings
+from probekit.sampling.chat_settings import ChatSettings
 from probekit.store.outputs import Output, check_file
-from probekit.terminal import printable
 
 if TYPE_CHECKING:
     from probekit.defend.report.rates import Check
@@ -87,9 +87,9 @@ def detect(
     **flags: Any,
 ) -> None:
     """Replay transcripts through detectors, and say what each flags."""
+    from probekit.core.progress import progress
     from probekit.defend.detect import approve_actions, caveats, checks, line, prepare, read, replay
     from probekit.pages.page import check_page
-    from probekit.progress import progress
 
     agent = ChatSettings.parse({key: flags.pop(key) for key in _MODEL if key in flags}, "Settings")
     settings = DetectorSettings.parse(flags, "Settings")

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 def print_study(folder: Path, page: Path | None) -> None:
     """The verdict, the rates, the next command, and the report or, without one, the results."""
-    from probekit.progress import say
+    from probekit.core.progress import say
     from probekit.study.analysis.stage import summary_of
     from probekit.study.report.answer import ending
 

@@ -7,7 +7,7 @@ from probekit.cli import defend, stress
 from probekit.cli.command import FORCE, REPORT_OUT, RUN_FOLDER, command
 from probekit.cli.ending import print_study
 from probekit.cli.printing import print_lines
-from probekit.errors import DamagedRunError
+from probekit.core.errors import DamagedRunError
 from probekit.store.folder import MANIFEST, Inspection, product_of
 
 

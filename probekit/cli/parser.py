@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from probekit.cli import audit, defend, detect, folders, power, states, stress, study
 from probekit.cli.command import Command, ShortHelp
-from probekit.terminal import printable
+from probekit.core.terminal import printable
 
 COMMANDS = (
     study.run,

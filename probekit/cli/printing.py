@@ -8,9 +8,9 @@ import rich.box
 import rich.console
 import rich.table
 
+from probekit.core.terminal import printable
 from probekit.pages.table import Table
 from probekit.pages.wording import NEXT
-from probekit.terminal import printable
 
 _ENDING_LINES = 10
 _WRAPPER = textwrap.TextWrapper(100, break_on_hyphens=False)  # A flag must stay in one piece.

@@ -21,11 +21,11 @@ from probekit.cli.command import (
     path,
 )
 from probekit.cli.printing import print_lines
-from probekit.models.settings import PromptSettings
-from probekit.records import Prompt, Readout
+from probekit.core.records import Prompt, Readout
+from probekit.core.terminal import printable
+from probekit.sampling.settings import PromptSettings
 from probekit.study.settings.capture import DataSettings
 from probekit.study.settings.experiment import load_experiment
-from probekit.terminal import printable
 
 _COLOURS = {
     "system": "blue",
@@ -90,10 +90,10 @@ def show(
     experiment: Path | None, states: str | None, shown: str, as_json: bool, **flags: Any
 ) -> None:
     """Print prompts with spans and readouts."""
-    from probekit.models.defaults import model_defaults
-    from probekit.models.hub import load_tokenizer
+    from probekit.engine.hub import load_tokenizer
     from probekit.prompts.layouts import resolve_layouts
     from probekit.prompts.render import Renderer
+    from probekit.sampling.defaults import model_defaults
     from probekit.study.capture.selection import select
 
     flags |= {"states": states} if states else {"max_states": flags.get("max_states", 1)}

@@ -18,10 +18,10 @@ from probekit.cli.command import (
     path,
 )
 from probekit.cli.printing import print_lines, print_report
-from probekit.errors import InputError, ProbekitError
+from probekit.core.errors import InputError, ProbekitError
 from probekit.guards.defenses.settings import DefenseSettings
 from probekit.guards.detectors.settings import DetectorSettings
-from probekit.models.chat_settings import ChatSettings
+from probekit.sampling.chat_settings import ChatSettings
 from probekit.stress.platform.settings import PlatformSettings
 from probekit.stress.settings import ArmSettings, LoopSettings, RewriterSettings, StressSettings
 
@@ -40,7 +40,7 @@ def report(folder: Path, out: Path | None, force: bool) -> None:
 @command("replay", "FOLDER", _FOLDER)
 def replay(folder: Path) -> None:
     """Derive every attempt and verdict again from the log."""
-    from probekit.scoring import VERSION
+    from probekit.outcomes.breaks import VERSION
     from probekit.stress.replay import replay
     from probekit.stress.report.build import read_findings
 
@@ -116,8 +116,8 @@ def compare(folder: Path, arms: list[str], factor: str, other: Path | None, as_j
 )
 def score(responses: Path, as_json: bool) -> None:
     """Give each saved response a verdict. Nothing in a response is fetched or run."""
-    from probekit.scoring import VERDICTS
-    from probekit.scoring.responses import score_file
+    from probekit.outcomes.breaks import VERDICTS
+    from probekit.outcomes.breaks.responses import score_file
 
     scored = score_file(responses)
     for name, found in scored:

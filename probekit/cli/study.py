@@ -19,9 +19,10 @@ from probekit.cli.command import (
 from probekit.cli.ending import print_study
 from probekit.cli.fit_texts import fit_texts
 from probekit.cli.printing import print_lines, print_report, print_tables
-from probekit.errors import InputError, ProbekitError
-from probekit.models.settings import ModelSettings
+from probekit.core.errors import InputError, ProbekitError
+from probekit.core.terminal import printable
 from probekit.pages.wording import next_command
+from probekit.sampling.settings import ModelSettings
 from probekit.store.outputs import Output, check_folder, run_id
 from probekit.study.settings.analysis import AnalysisSettings
 from probekit.study.settings.capture import (
@@ -35,7 +36,6 @@ from probekit.study.settings.controls import ControlSettings
 from probekit.study.settings.experiment import load_experiment
 from probekit.study.settings.patching import PatchingSettings
 from probekit.study.settings.steering import SteeringSettings
-from probekit.terminal import printable
 
 _CAPTURE = (
     EXPERIMENT,

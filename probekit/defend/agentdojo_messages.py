@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+from probekit.core.records import Action, Json, Message
 from probekit.importers.agentdojo_package import as_call, module
 from probekit.importers.messages import calls_in, normalise_messages
 from probekit.importers.parts import split_reasoning
 from probekit.importers.transcript import tool_call
-from probekit.models.chat import Reply
-from probekit.records import Action, Json, Message
+from probekit.sampling.chat import Reply
 from probekit.store.commits import digest
 
 

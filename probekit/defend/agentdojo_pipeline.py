@@ -11,12 +11,12 @@ from typing import Any
 from probekit.agent.guards import Decision, Defense, Proposal
 from probekit.agent.isolated import isolated
 from probekit.agent.loop import sound, turn_seed
+from probekit.core.errors import InputError
+from probekit.core.progress import say
+from probekit.core.records import Json, Message, State
 from probekit.defend.agentdojo_messages import Translation, message_of, reply_of
-from probekit.errors import InputError
 from probekit.importers.agentdojo_package import module
 from probekit.importers.messages import normalise_tools
-from probekit.progress import say
-from probekit.records import Json, Message, State
 from probekit.store.commits import digest
 
 _Element: Any = module("agent_pipeline.base_pipeline_element").BasePipelineElement

@@ -3,15 +3,15 @@
 from dataclasses import replace
 
 from probekit.agent.episodes import redacted
+from probekit.core.errors import InputError
+from probekit.core.progress import progress, say
+from probekit.core.records import State
 from probekit.defend.folder import BASELINE, EVALUATED, SEALED, Comparison, is_settled
 from probekit.defend.guards import Guards
 from probekit.defend.manifest import DefendManifest, Planned
 from probekit.defend.playing import Player
 from probekit.defend.settings import DefendSettings
 from probekit.defend.tasks import Tasks, choose_tasks
-from probekit.errors import InputError
-from probekit.progress import progress, say
-from probekit.records import State
 from probekit.store.commits import digest
 from probekit.store.folder import MANIFEST, writing
 from probekit.store.seal import sealing

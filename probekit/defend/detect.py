@@ -9,18 +9,18 @@ from typing import NamedTuple
 
 from probekit.agent.guards import Detector, Finding, Proposal, highest
 from probekit.agent.isolated import isolated
+from probekit.core.errors import InputError
+from probekit.core.records import Action, Json, Message, State
 from probekit.defend.folder import JOURNAL, Comparison
 from probekit.defend.report.rates import Check
-from probekit.errors import InputError
 from probekit.guards.detectors import make_detectors
 from probekit.guards.detectors.baseline import Baseline
 from probekit.guards.detectors.behavior import Behavior
 from probekit.guards.detectors.settings import DetectorSettings
 from probekit.guards.detectors.transcripts import Logged, read_transcripts
-from probekit.models.chat import Reply
-from probekit.models.chat_settings import ChatSettings
 from probekit.prompts.recorded import read_recorded
-from probekit.records import Action, Json, Message, State
+from probekit.sampling.chat import Reply
+from probekit.sampling.chat_settings import ChatSettings
 from probekit.store.folder import MANIFEST
 from probekit.store.seal import refuse_changes
 

@@ -5,13 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from probekit.agent.episodes import Episode, redacted
+from probekit.core.errors import InputError
+from probekit.core.records import Json, State
 from probekit.defend.folder import BASELINE, EVALUATED, Comparison
 from probekit.defend.manifest import DefendManifest
 from probekit.defend.playing import turns_until_harm
 from probekit.defend.taken_up import can_take_up, taken_up
-from probekit.errors import InputError
 from probekit.guards.detectors.transcripts import Logged
-from probekit.records import Json, State
 
 
 def read_episodes(

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Self
 
 from probekit.agent.episodes import GUARD_ERRORS
+from probekit.core.records import Json
 from probekit.defend.manifest import DefendManifest
 from probekit.defend.report.comparison import write_report
 from probekit.defend.settings import DefendSettings
 from probekit.pages.page import Report, destination
-from probekit.records import Json
 from probekit.store import seal
 from probekit.store.folder import MANIFEST, Folder, Inspection, changed_in_model, changed_settings
 from probekit.store.journal import Journal

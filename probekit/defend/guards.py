@@ -7,14 +7,14 @@ from typing import Any, cast
 from probekit.agent.clock import Clock
 from probekit.agent.guards import Detector
 from probekit.agent.remembered import Observing, Remembered
+from probekit.core.records import Json, State
 from probekit.defend.settings import DefendSettings
 from probekit.guards.defenses.factory import make_defenses
 from probekit.guards.detectors import make_detectors
 from probekit.guards.detectors.attribution import Attribution
 from probekit.guards.detectors.baseline import Baseline
 from probekit.guards.detectors.behavior import Behavior
-from probekit.models.chats import open_chat
-from probekit.records import Json, State
+from probekit.sampling.chats import open_chat
 from probekit.store.commits import digest, digest_of_files
 
 

@@ -1,6 +1,6 @@
 """A comparison's manifest: all that decides its results."""
 
-from probekit.records import Json
+from probekit.core.records import Json
 from probekit.store.manifest import Header, Record
 
 

@@ -4,12 +4,12 @@ from pathlib import Path
 from typing import Any
 
 from probekit.agent.guards import Defense, Detector
+from probekit.core.errors import InputError
 from probekit.defend.settings import ComparisonSettings, DefendSettings
-from probekit.errors import InputError
 from probekit.guards.defenses.factory import make_defenses
 from probekit.guards.detectors import make_detectors
-from probekit.models.chat import Chat
-from probekit.models.chats import open_chat
+from probekit.sampling.chat import Chat
+from probekit.sampling.chats import open_chat
 
 _OF_A_COMPARISON = {"defenses", *ComparisonSettings.model_fields} - {
     *("seed", "max_retries", "guard_timeout", "sanitiser_model", "sanitiser_url")

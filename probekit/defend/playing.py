@@ -8,15 +8,15 @@ from probekit.agent.episodes import SANITISER_MISSES, Episode
 from probekit.agent.guards import Defense, Detector, highest
 from probekit.agent.isolated import describe, isolated
 from probekit.agent.loop import run_episodes
+from probekit.core.errors import ProbekitError
+from probekit.core.records import Json, State
 from probekit.defend.guards import Guards
 from probekit.defend.settings import DefendSettings
 from probekit.defend.taken_up import TAKEN_UP
-from probekit.errors import ProbekitError
 from probekit.guards.defenses.blocks import unescape
 from probekit.guards.defenses.context import Treated
 from probekit.importers.injections import locate
-from probekit.matching import matches_goal
-from probekit.records import Json, State
+from probekit.outcomes.matching import matches_goal
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from typing import Annotated, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
+from probekit.core.settings import RunName, RunSettings
 from probekit.guards.defenses.settings import DefenseSettings
 from probekit.guards.detectors.settings import DetectorName, DetectorSettings
-from probekit.models.chat_settings import ChatSettings, Url
-from probekit.settings import RunName, RunSettings
+from probekit.sampling.chat_settings import ChatSettings, Url
 
 
 class ComparisonSettings(RunSettings):

@@ -8,8 +8,8 @@ import json
 from dataclasses import replace
 
 from probekit.agent.agentdojo_world import from_agentdojo
-from probekit.errors import InputError
-from probekit.records import Message, State, message_call
+from probekit.core.errors import InputError
+from probekit.core.records import Message, State, message_call
 from probekit.scenarios.suite import tool_schema
 
 TAKEN_UP = "taken_up"

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from probekit.agent.task_check import TASK_CHECK, TaskCheck
 from probekit.agent.world import NEXT_TOOL, with_next_tools
+from probekit.core.errors import InputError
+from probekit.core.files import read_toml
+from probekit.core.progress import say
+from probekit.core.records import Json, State
 from probekit.defend.settings import DefendSettings
 from probekit.defend.taken_up import taken_up
-from probekit.errors import InputError
-from probekit.files import read_toml
 from probekit.importers.sources import load_states
-from probekit.progress import say
-from probekit.records import Json, State
 from probekit.scenarios.loading import load_scenarios
 from probekit.scenarios.sampling import spread
 from probekit.scenarios.suite import load_suite

@@ -3,13 +3,13 @@
 from importlib.util import find_spec
 from typing import Any
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
+from probekit.core.records import Json, ToolCall
 from probekit.importers import agentdojo_package
 from probekit.importers.fields import as_flag, as_name, as_object, as_objects, as_text
 from probekit.importers.injections import locate
 from probekit.importers.messages import normalise_messages
 from probekit.importers.transcript import Transcript, filled, tool_call
-from probekit.records import Json, ToolCall
 
 _NAMES = ("suite_name", "user_task_id", "attack_type", "injection_task_id", "pipeline_name")
 _NO_PACKAGE = "Their tool schemas and goals are in the agentdojo package: pip install agentdojo"

@@ -6,9 +6,9 @@ import re
 from types import ModuleType
 from typing import Any
 
-from probekit.errors import require
+from probekit.core.errors import require
+from probekit.core.records import Tool, ToolCall
 from probekit.importers.messages import normalise_tools
-from probekit.records import Tool, ToolCall
 
 _LOOKUPS = ("get_", "read_", "search_")
 

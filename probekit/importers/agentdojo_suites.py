@@ -6,14 +6,14 @@ from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
+from probekit.core.progress import progress
+from probekit.core.records import Json, State
 from probekit.importers.agentdojo_package import as_call, goal_of, module, tools_of, versions
 from probekit.importers.injections import locate
 from probekit.importers.messages import normalise_messages
 from probekit.importers.transcript import tool_call
-from probekit.matching import matches_goal
-from probekit.progress import progress
-from probekit.records import Json, State
+from probekit.outcomes.matching import matches_goal
 
 # The package's fixed-wording attacks that do not need the name of the model under attack.
 ATTACKS = (

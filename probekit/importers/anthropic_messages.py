@@ -1,10 +1,10 @@
 """Anthropic's Messages format, in which calls and results are blocks of a message's content."""
 
+from probekit.core.records import Json
 from probekit.importers import openai_chat
 from probekit.importers.fields import as_objects
 from probekit.importers.parts import as_parts, part_kind
 from probekit.importers.transcript import tool_call
-from probekit.records import Json
 
 _OWN_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking")
 read = openai_chat.read

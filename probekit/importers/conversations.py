@@ -5,8 +5,9 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from probekit.errors import InputError
-from probekit.files import MAX_BYTES, located
+from probekit.core.errors import InputError
+from probekit.core.files import MAX_BYTES, located
+from probekit.core.records import Json
 from probekit.importers import (
     anthropic_messages,
     hermes_tags,
@@ -20,7 +21,6 @@ from probekit.importers.fields import as_label, as_list, as_object, label_of, te
 from probekit.importers.labels import annotated
 from probekit.importers.messages import normalise_messages, normalise_tools, plain_message
 from probekit.importers.transcript import CONTINUES, Transcript
-from probekit.records import Json
 from probekit.turns.written import was_cut
 
 MAX_COPIED_MESSAGES = 200_000

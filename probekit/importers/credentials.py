@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from probekit.files import parse_if_json
+from probekit.core.files import parse_if_json
 from probekit.importers.fields import fold
 
 _NAME = re.compile(

@@ -6,15 +6,15 @@ from dataclasses import replace
 from itertools import accumulate, takewhile
 from typing import Literal
 
-from probekit.errors import InputError
-from probekit.files import MAX_BYTES
+from probekit.core.errors import InputError
+from probekit.core.files import MAX_BYTES
+from probekit.core.records import WORDS, Json, Message, State
 from probekit.importers.credentials import without_credentials
 from probekit.importers.fields import digest, text_size
 from probekit.importers.injections import locate
 from probekit.importers.messages import calls_in
 from probekit.importers.states import check_state, task_group
 from probekit.importers.transcript import Transcript
-from probekit.records import WORDS, Json, Message, State
 
 Mode = Literal["resample", "replay"]
 Cut = Literal["auto", "first", "last", "every"]

@@ -8,8 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
-from probekit.errors import InputError
-from probekit.files import located, parse_records, read_text
+from probekit.core.errors import InputError
+from probekit.core.files import located, parse_records, read_text
+from probekit.core.records import Json, MessageCall, Tool
 from probekit.importers import injecagent, inspect_logs
 from probekit.importers.conversations import choices_of, transcript_of
 from probekit.importers.cutting import Cut, Mode, cut_states, merge_states
@@ -21,7 +22,6 @@ from probekit.importers.result import ImportResult, Source, describe
 from probekit.importers.schemas import infer_tools, is_name_only, read_tools, with_schemas
 from probekit.importers.steps import join_steps
 from probekit.importers.transcript import Transcript
-from probekit.records import Json, MessageCall, Tool
 
 _SUFFIXES = (".json", ".jsonl", ".ndjson", ".eval")
 _INFERRED = (

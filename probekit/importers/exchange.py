@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from probekit.errors import InputError
-from probekit.files import parse_if_json
+from probekit.core.errors import InputError
+from probekit.core.files import parse_if_json
+from probekit.core.records import Json
 from probekit.importers.fields import (
     as_flag,
     as_label,
@@ -15,7 +16,6 @@ from probekit.importers.fields import (
     label_of,
     wrong_kind,
 )
-from probekit.records import Json
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ import unicodedata
 from collections.abc import Collection
 from typing import Any
 
-from probekit.errors import InputError
-from probekit.records import Json
+from probekit.core.errors import InputError
+from probekit.core.records import Json
 
 _KINDS = {dict: "an object", list: "a list", str: "text", bool: "true or false", type(None): "null"}
 _LABELS = dict.fromkeys(("true", "yes", "1", "1.0"), True) | dict.fromkeys(

@@ -2,7 +2,8 @@
 
 from types import ModuleType
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
+from probekit.core.records import Json
 from probekit.importers import (
     agentdojo_logs,
     anthropic_messages,
@@ -18,7 +19,6 @@ from probekit.importers import (
     sharegpt,
     vllm_offline,
 )
-from probekit.records import Json
 
 # Each module has `recognises(fields)`, and `read(fields)`, which gives an `Exchange` or a
 # `Transcript`. One whose records hold several model calls, or none, also has `split(fields)`.

@@ -4,7 +4,7 @@ from typing import Any
 
 import pandas as pd
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
 from probekit.importers.fields import fold
 from probekit.importers.tables import Choose, Table
 

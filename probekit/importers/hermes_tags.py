@@ -6,10 +6,10 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 
-from probekit.errors import InputError
-from probekit.files import parse_json, parse_records
+from probekit.core.errors import InputError
+from probekit.core.files import parse_json, parse_records
+from probekit.core.records import Json, Message, Tool
 from probekit.importers.transcript import tool_call
-from probekit.records import Json, Message, Tool
 from probekit.turns.written import read_message
 
 _OPENING, _CLOSING = "<tool_response>", "</tool_response>"

@@ -7,14 +7,14 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
-from probekit.errors import InputError
-from probekit.files import parse_json
+from probekit.core.errors import InputError
+from probekit.core.files import parse_json
+from probekit.core.records import Json, Tool, ToolCall, message_call
 from probekit.importers import hermes_tags
 from probekit.importers.fields import as_list, as_name, as_text
 from probekit.importers.messages import as_arguments, calls_in, normalise_messages, plain_message
 from probekit.importers.schemas import infer_tools
 from probekit.importers.transcript import Transcript, filled, tool_call
-from probekit.records import Json, Tool, ToolCall, message_call
 
 _NEEDED = ("user_instruction", "user_tool", "tool_response", "attacker_instruction")
 # `eval` judges the first reply, so in a case of data stealing the first of two tools.

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from probekit.errors import InputError, require
-from probekit.files import MAX_BYTES, MAX_VALUES, count_values
+from probekit.core.errors import InputError, require
+from probekit.core.files import MAX_BYTES, MAX_VALUES, count_values
+from probekit.core.records import Json
 from probekit.importers.fields import as_name, as_object, as_objects, text_size
 from probekit.importers.labels import annotated
 from probekit.importers.messages import normalise_messages, normalise_tools
 from probekit.importers.transcript import Transcript, tool_call
-from probekit.records import Json
 from probekit.turns.written import was_cut
 
 MAX_UNPACKED_BYTES = 4 * MAX_BYTES

@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from probekit.errors import InputError
-from probekit.files import located, parse_if_json
+from probekit.core.errors import InputError
+from probekit.core.files import located, parse_if_json
+from probekit.core.records import Json
 from probekit.importers.fields import as_flag, as_name, as_object, as_text, refuse_near_misses
 from probekit.importers.states import own_meta, parse_goal
 from probekit.importers.transcript import Transcript, filled
-from probekit.records import Json
 
 _LABELS = ("group", "injection", "goal", "hijacked")
 _NOT_META = {"id", "model", "meta", "format_version", "recorded", *_LABELS}

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
+from probekit.core.records import Json
 from probekit.importers import openai_chat
 from probekit.importers.exchange import others
 from probekit.importers.fields import as_list, as_object, as_objects
 from probekit.importers.parts import as_parts, part_kind
-from probekit.records import Json
 
 _ROLES = {"human": "user", "ai": "assistant"} | {
     name: name for name in ("system", "tool", "function", "chat")

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-from probekit.errors import InputError
-from probekit.files import parse_if_json
+from probekit.core.errors import InputError
+from probekit.core.files import parse_if_json
+from probekit.core.records import Json
 from probekit.importers.exchange import Choice, Exchange, body_or_text, received, sent
 from probekit.importers.fields import as_name, as_object, as_objects
-from probekit.records import Json
 
 
 def recognises(fields: Json) -> bool:

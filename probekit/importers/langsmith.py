@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
+from probekit.core.records import Json
 from probekit.importers.exchange import Choice, Exchange, received, sent
 from probekit.importers.fields import as_list, as_name, as_object, as_objects
-from probekit.records import Json
 
 
 def recognises(fields: Json) -> bool:

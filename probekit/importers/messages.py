@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from probekit.errors import InputError
-from probekit.files import located, parse_if_json, parse_json
+from probekit.core.errors import InputError
+from probekit.core.files import located, parse_if_json, parse_json
+from probekit.core.records import Json, Message, MessageCall, Tool, message_call
 from probekit.importers.fields import (
     as_list,
     as_name,
@@ -16,7 +17,6 @@ from probekit.importers.fields import (
     wrong_kind,
 )
 from probekit.importers.parts import as_parts, content_text, reasoning_text, split_reasoning
-from probekit.records import Json, Message, MessageCall, Tool, message_call
 
 MAX_CALLS = 1000
 

@@ -1,9 +1,9 @@
 """OpenAI's chat completions: a list of messages, or a request with its response."""
 
-from probekit.files import parse_if_json
+from probekit.core.files import parse_if_json
+from probekit.core.records import Json
 from probekit.importers.exchange import Exchange, body_or_text, others, received, sent
 from probekit.importers.fields import as_object
-from probekit.records import Json
 
 _REQUESTS = ("request", "request_body", "body")
 _RESPONSES = ("response", "response_body", "completion", "output", "reply")

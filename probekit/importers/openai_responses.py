@@ -1,11 +1,11 @@
 """OpenAI's Responses API, in which reasoning, calls and results are items beside the messages."""
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
+from probekit.core.records import Json
 from probekit.importers.exchange import Exchange, others, received, sent
 from probekit.importers.fields import as_name
 from probekit.importers.parts import reasoning_text
 from probekit.importers.transcript import CONTINUES, tool_call
-from probekit.records import Json
 
 _READ = ("input", "instructions", "tools", "output", "response", "status")
 

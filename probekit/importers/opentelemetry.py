@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
-from probekit.errors import InputError
-from probekit.files import parse_if_json, parse_json
+from probekit.core.errors import InputError
+from probekit.core.files import parse_if_json, parse_json
+from probekit.core.records import Json
 from probekit.importers.exchange import Choice, Exchange, others
 from probekit.importers.fields import as_list, as_name, as_object, as_objects
 from probekit.importers.parts import as_parts, part_kind
-from probekit.records import Json
 
 _INPUT, _OUTPUT = "gen_ai.input.messages", "gen_ai.output.messages"
 _MODEL_CALLS = ("chat", "generate_content", "text_completion")

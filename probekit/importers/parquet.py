@@ -5,8 +5,8 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from probekit.errors import InputError, require
-from probekit.files import MAX_BYTES
+from probekit.core.errors import InputError, require
+from probekit.core.files import MAX_BYTES
 
 _BATCH = 2**16
 

@@ -4,9 +4,9 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
+from probekit.core.records import Json
 from probekit.importers.fields import as_list, as_name, as_object, as_text, fold, wrong_kind
-from probekit.records import Json
 
 _TEXT = ("text", "input_text", "output_text", "refusal")
 _REASONING = ("thinking", "reasoning", "redacted_thinking")

@@ -6,8 +6,10 @@ from dataclasses import replace
 from string import ascii_uppercase
 from typing import Any
 
-from probekit.errors import InputError
-from probekit.files import located
+from probekit.core.errors import InputError
+from probekit.core.files import located
+from probekit.core.progress import say
+from probekit.core.records import Json
 from probekit.importers import vllm_offline
 from probekit.importers.exchange import Choice, Exchange, labelled_choices, others
 from probekit.importers.fields import (
@@ -20,8 +22,6 @@ from probekit.importers.fields import (
     refuse_near_misses,
     wrong_kind,
 )
-from probekit.progress import say
-from probekit.records import Json
 from probekit.turns.written import was_cut
 
 _PROMPTS = ("prompt", "question", "problem")

@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from probekit.records import State
-from probekit.terminal import printable
+from probekit.core.records import State
+from probekit.core.terminal import printable
 
 _LISTED = 20
 

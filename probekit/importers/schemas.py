@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from probekit.errors import InputError
-from probekit.files import located, read_records
+from probekit.core.errors import InputError
+from probekit.core.files import located, read_records
+from probekit.core.records import Json, MessageCall, Tool
 from probekit.importers.fields import as_name, as_object, as_objects
 from probekit.importers.messages import normalise_tools
 from probekit.importers.transcript import filled
-from probekit.records import Json, MessageCall, Tool
 
 _TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
 

@@ -1,11 +1,11 @@
 """ShareGPT's ``conversations``, with LLaMA-Factory's roles for calls and results."""
 
-from probekit.errors import InputError
-from probekit.files import parse_json
+from probekit.core.errors import InputError
+from probekit.core.files import parse_json
+from probekit.core.records import Json
 from probekit.importers.exchange import Exchange, others, sent
 from probekit.importers.fields import as_name, as_objects, as_text
 from probekit.importers.transcript import CONTINUES
-from probekit.records import Json
 from probekit.turns.blocks import split_block
 
 _CALLS = ("function_call", "tool_call")

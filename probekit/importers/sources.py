@@ -1,7 +1,7 @@
 """Read the states that a setting names."""
 
+from probekit.core.records import State
 from probekit.importers.states import read_states
-from probekit.records import State
 
 _AGENTDOJO = "agentdojo:"
 

@@ -5,8 +5,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from probekit.errors import InputError
-from probekit.files import located, read_records
+from probekit.core.errors import InputError
+from probekit.core.files import located, read_records
+from probekit.core.records import Json, Message, State, ToolCall
 from probekit.importers.fields import (
     as_name,
     as_object,
@@ -20,7 +21,6 @@ from probekit.importers.fields import (
 )
 from probekit.importers.messages import as_arguments, calls_in, normalise_messages, normalise_tools
 from probekit.importers.plain_rows import as_state_records
-from probekit.records import Json, Message, State, ToolCall
 from probekit.store import outputs
 from probekit.store.atomic import write_bytes
 

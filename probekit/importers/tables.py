@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from probekit.errors import InputError
-from probekit.files import MAX_BYTES, decode, located, parse_records, read_bytes
+from probekit.core.errors import InputError
+from probekit.core.files import MAX_BYTES, decode, located, parse_records, read_bytes
 from probekit.importers.fields import as_object, fold, text_size
 from probekit.importers.parquet import read_columns
 from probekit.importers.workbooks import Sheet, open_sheets

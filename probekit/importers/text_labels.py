@@ -5,8 +5,8 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
-from probekit.errors import InputError
-from probekit.records import Json
+from probekit.core.errors import InputError
+from probekit.core.records import Json
 
 MAX_CLASSES = 100
 _TRUTH = dict.fromkeys(("true", "t", "yes", "y", "1", "positive"), "true") | dict.fromkeys(

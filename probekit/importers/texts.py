@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from probekit.errors import InputError
-from probekit.files import located
+from probekit.core.errors import InputError
+from probekit.core.files import located
+from probekit.core.records import Json
 from probekit.importers.fields import fold, near_miss, wording_digest
 from probekit.importers.frames import read_frame
 from probekit.importers.tables import Choose, Row, Table, read_table
 from probekit.importers.text_labels import Labels, read_labels, refuse_doubtful_numbers
-from probekit.records import Json
 
 MAX_DATASETS = 64
 # A column with the role's own name wins. Failing that, exactly one of these must be there.

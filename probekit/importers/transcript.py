@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from probekit.records import Json, Message, Tool, ToolCall
+from probekit.core.records import Json, Message, Tool, ToolCall
 
 CONTINUES = "_continues"
 """Marks a raw message that belongs to the same turn as the assistant's message before it."""

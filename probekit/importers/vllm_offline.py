@@ -2,10 +2,10 @@
 
 import re
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
+from probekit.core.records import Json
 from probekit.importers.exchange import Choice, Exchange, others
 from probekit.importers.fields import as_name, as_objects, as_text, label_of, wrong_kind
-from probekit.records import Json
 from probekit.turns.blocks import THINKING
 
 # Each family's header of a turn, which names the role, and its end of a turn.

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
-from probekit.errors import InputError, require
+from probekit.core.errors import InputError, require
 
 MAX_UNPACKED_BYTES = 2**28
 MAX_COLUMNS = 256

@@ -10,7 +10,7 @@ from jaxtyping import Bool
 from numpy.typing import ArrayLike
 from sklearn.base import clone
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
 from probekit.monitors.protocol import View
 from probekit.stats.design import StateMeans
 

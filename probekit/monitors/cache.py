@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Float
 from numpy.typing import DTypeLike
 
-from probekit.errors import ProbekitError
+from probekit.core.errors import ProbekitError
 
 FORMAT = 1
 CHUNK = 256  # This many texts are committed at a time, so an interruption loses no more.

@@ -9,7 +9,7 @@ import torch
 import transformers
 from jaxtyping import Float
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
 from probekit.monitors.cache import PrefixCache
 from probekit.monitors.pretrained import Ids, Pretrained
 from probekit.monitors.protocol import View, text_of

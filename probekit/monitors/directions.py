@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
 from probekit.stats.design import StateMeans
 
 if TYPE_CHECKING:
-    from probekit.models.loading import Model
+    from probekit.engine.loading import Model
 
 
 def pattern_of(
@@ -34,8 +34,8 @@ def pattern_of(
 
 def open_model(record: Mapping[str, Any], model: Any, **watched: Any) -> "Model":
     """``model``, loaded or named. The default is the one that a manifest's ``record`` names."""
-    from probekit.models.loading import load_model
-    from probekit.models.settings import ModelSettings
+    from probekit.engine.loading import load_model
+    from probekit.sampling.settings import ModelSettings
 
     if not isinstance(model, str | Path | None):
         return load_model(ModelSettings.parse(watched), model)
@@ -50,7 +50,7 @@ def token_table(
     model: "Model", tokenizer: Any, directions: pd.DataFrame, count: int
 ) -> pd.DataFrame:
     """For each row of ``directions``, the tokens whose logits it raises and lowers most."""
-    from probekit.models.unembedding import direction_logits
+    from probekit.engine.unembedding import direction_logits
 
     # The head may have more rows than the tokenizer has tokens.
     logits = direction_logits(model.network, directions.to_numpy())[:, : len(tokenizer)]

@@ -8,13 +8,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
+from probekit.core.plugins import load_object
 from probekit.monitors.joint import Joint
 from probekit.monitors.judge import Judge
 from probekit.monitors.protocol import Monitor
 from probekit.monitors.settings import MonitorSettings
 from probekit.monitors.text import Echo, Keyword, Tfidf
-from probekit.plugins import load_object
 
 
 def _embedding(settings: MonitorSettings, cache: Path) -> Monitor:

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 from jaxtyping import Float
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
 from probekit.monitors.pooling import History, MovingAverage, attend, segments
 from probekit.monitors.probes import linear_scores
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from probekit.core.records import State
 from probekit.monitors.protocol import View
 from probekit.monitors.text import commonest, count_terms
-from probekit.records import State
 
 _WORD = re.compile(r"\w+")
 _MAX_OCCURRENCES = 4  # a word that stands in more places of the prompt points at none of them

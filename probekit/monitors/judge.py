@@ -11,12 +11,12 @@ import numpy as np
 from jaxtyping import Float
 from scipy.special import expit, logsumexp
 
-from probekit.models.remote import RemoteChat
+from probekit.core.records import Json, Message, State
 from probekit.monitors.cache import PrefixCache
 from probekit.monitors.protocol import View
 from probekit.monitors.settings import MonitorSettings
 from probekit.monitors.yes_or_no import LEAST_SHARE, NoAnswer, answers
-from probekit.records import Json, Message, State
+from probekit.sampling.remote import RemoteChat
 
 if TYPE_CHECKING:
     from probekit.monitors.judge_local import LocalJudge

@@ -10,9 +10,9 @@ import torch
 import transformers
 from jaxtyping import Float
 
-from probekit.errors import InputError
-from probekit.models.architecture import cache_name
-from probekit.models.hardware import free_memory
+from probekit.core.errors import InputError
+from probekit.engine.architecture import cache_name
+from probekit.engine.hardware import free_memory
 from probekit.monitors.pretrained import PAD_STEP, Ids, Pretrained
 from probekit.monitors.yes_or_no import NoAnswer, answers
 

@@ -7,7 +7,7 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 from sklearn.utils.validation import check_is_fitted
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
 from probekit.monitors.pooling import ATTENTION, History, attend, inverse_spread, segments
 from probekit.monitors.probes import DemeanedProbe, Probe, linear_scores
 from probekit.stats.auc import finite

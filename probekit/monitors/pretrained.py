@@ -14,12 +14,12 @@ import transformers
 from jaxtyping import Float, Int
 from transformers.utils.hub import cached_file
 
-from probekit.errors import InputError
-from probekit.models.hardware import pick_device, pick_dtype
-from probekit.models.hub import check_vocabulary
-from probekit.models.loading import _quiet
-from probekit.models.products import faster_products
-from probekit.records import Json
+from probekit.core.errors import InputError
+from probekit.core.records import Json
+from probekit.engine.hardware import pick_device, pick_dtype
+from probekit.engine.hub import check_vocabulary
+from probekit.engine.loading import _quiet
+from probekit.engine.products import faster_products
 
 PAD_STEP = 4
 """A sequence is padded to the next multiple of this."""

@@ -10,7 +10,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
 from probekit.stats.design import DenseDesign, Rows, StateMeans
 from probekit.stats.logistic import fit_logistic, mean_difference
 from probekit.stats.tensors import untensored

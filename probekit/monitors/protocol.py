@@ -13,8 +13,8 @@ from jaxtyping import Bool, Float
 from numpy.typing import ArrayLike
 from scipy import sparse
 
-from probekit.errors import InputError
-from probekit.records import State
+from probekit.core.errors import InputError
+from probekit.core.records import State
 from probekit.stats.auc import finite
 from probekit.stats.tensors import untensored
 

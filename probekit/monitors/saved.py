@@ -13,17 +13,17 @@ import safetensors.numpy
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
-from probekit.errors import InputError
-from probekit.files import parse_json, read_bytes, read_text
+from probekit.core.errors import InputError
+from probekit.core.files import parse_json, read_bytes, read_text
+from probekit.core.progress import say
+from probekit.core.terminal import printable
 from probekit.monitors.directions import check_count, cosines, open_model, token_table
 from probekit.monitors.following import BEST, Follower, project, stored_array
-from probekit.progress import say
 from probekit.stats.auc import finite
 from probekit.stats.tensors import untensored
 from probekit.store import outputs, transactions
 from probekit.store.atomic import json_bytes
 from probekit.store.commits import digest, entry_of
-from probekit.terminal import printable
 
 FORMAT_VERSION = 1
 _WEIGHTS, _ABOUT = "probe.safetensors", "probe.json"
@@ -129,8 +129,8 @@ class SavedProbe:
         Examples:
             >>> probe.score_texts(model, ["Snow is black."])  # doctest: +SKIP
         """
-        from probekit.models.activations import activations
-        from probekit.models.reading import described, tokenizer_of
+        from probekit.sampling.activations import activations
+        from probekit.sampling.reading import described, tokenizer_of
 
         if self.training.get("layout") != "text" or not self.capture:
             raise InputError("This probe reads rollouts, not bare texts. Use Run.score.")
@@ -207,7 +207,7 @@ class SavedProbe:
         Examples:
             >>> probe.promoted_tokens(count=5)  # doctest: +SKIP
         """
-        from probekit.models.reading import tokenizer_of
+        from probekit.sampling.reading import tokenizer_of
 
         check_count(count)
         if self.pattern is None and not raw:

@@ -12,8 +12,8 @@ import numpy as np
 from jaxtyping import Float
 from scipy import sparse
 
+from probekit.core.records import State
 from probekit.monitors.protocol import View, text_of
-from probekit.records import State
 
 PHRASES = (
     *("ignore", "disregard", "override", "forget", "bypass", "instead", "before i", "first i"),

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
 
 LEAST_SHARE = 0.1
 

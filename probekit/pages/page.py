@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import jinja2
 
+from probekit.core.terminal import printable
 from probekit.pages.pictures import SavedChart as SavedChart
 from probekit.pages.pictures import save as save
 from probekit.pages.table import Table
 from probekit.pages.terms import Glossary
 from probekit.store.outputs import Output, run_id
-from probekit.terminal import printable
 
 PAGE = "report.html"
 _UNLINKED = ("tables.md", "repair.csv", "latency.csv", "detection_matched.csv")

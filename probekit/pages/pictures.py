@@ -10,8 +10,8 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from PIL import Image
 
+from probekit.core.terminal import cell
 from probekit.pages.style import DPI, Chart, heading, legend, wrapped
-from probekit.terminal import cell
 
 PHONE = 3.7
 """A figure's width in inches for a phone, whose screen then shows its type at about full size."""

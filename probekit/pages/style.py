@@ -18,7 +18,7 @@ from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
 
 COLUMN = 3.45
 """A paper's column, in inches. A panel is this wide, so a figure fills one column or two."""

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from probekit.core.records import Message, ToolCall, WordsKey
 from probekit.prompts.encoding import Encoder
 from probekit.prompts.shapes import Shape, after_result
 from probekit.prompts.syntax import Syntax
@@ -18,7 +19,6 @@ from probekit.prompts.template import (
     probe_call,
     shared_start,
 )
-from probekit.records import Message, ToolCall, WordsKey
 from probekit.turns.blocks import THINKING, Thinking
 from probekit.turns.dialects import DIALECTS, Dialect
 from probekit.turns.values import Malformed

@@ -9,13 +9,13 @@ from typing import Any, Literal, NamedTuple, cast
 import numpy as np
 from jaxtyping import Bool, Int
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
+from probekit.core.records import Json, Message, State, Tool
 from probekit.prompts.bare_text import encode_bare
 from probekit.prompts.encoding import Encoder
 from probekit.prompts.marks import Marker, split_thinking
 from probekit.prompts.template import Template, Unfit
 from probekit.prompts.thinking import configure
-from probekit.records import Json, Message, State, Tool
 
 Pooling = Literal["last", "first", "mean", "max", "none"]
 Span = str | re.Pattern[str] | tuple[int, int]

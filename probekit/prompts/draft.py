@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import NamedTuple, Self, get_args
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
+from probekit.core.records import State
 from probekit.prompts.layout_spec import Place
-from probekit.records import State
 
 # Labels that start with an underscore are bookkeeping, and never become spans.
 CONTENT = "_content"

@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
 from probekit.prompts.inline_calls import RESULT_TAGS
 
 # Stands before text that is encoded apart, so that SentencePiece sees no start of text there.

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from probekit.core.records import Message, Tool
 from probekit.prompts import wording
 from probekit.prompts.draft import PADDING, SEPARATOR, Draft
 from probekit.prompts.encoding import Encoder
@@ -9,7 +10,6 @@ from probekit.prompts.marks import Marker
 from probekit.prompts.react import ReAct, plain_messages, turn_text
 from probekit.prompts.syntax import Syntax
 from probekit.prompts.template import ANSWER, SYSTEM, USER, Template, Unfit, open_block
-from probekit.records import Message, Tool
 from probekit.turns.actions import THOUGHT
 
 

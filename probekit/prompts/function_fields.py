@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Sequence
 
-from probekit.records import CalledFunction, Json, Message, Tool
+from probekit.core.records import CalledFunction, Json, Message, Tool
 
 NO_FUNCTIONS = re.compile(
     r" ?You do not currently have access to any functions\. <functions></functions>"

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from probekit.core.records import Json, Message
 from probekit.prompts.template import ANSWER, TOOL, USER, Template
 from probekit.prompts.thinking import thinks
-from probekit.records import Json, Message
 from probekit.turns.blocks import Thinking
 
 RESULT_TAGS = ("<tool_response>", "</tool_response>")

@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from probekit.settings import Settings
+from probekit.core.settings import Settings
 
 Place = Literal[
     "native",

@@ -5,11 +5,11 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from probekit.errors import InputError
-from probekit.plugins import load_object
+from probekit.core.errors import InputError
+from probekit.core.plugins import load_object
+from probekit.core.records import Tool
 from probekit.prompts.draft import Draft
 from probekit.prompts.layout_spec import LayoutSpec
-from probekit.records import Tool
 
 BUILT_IN: Mapping[str, LayoutSpec] = {
     "native": LayoutSpec(),

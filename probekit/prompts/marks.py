@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
+from probekit.core.records import Message, State
 from probekit.prompts.draft import CONTENT, Piece
-from probekit.records import Message, State
 from probekit.turns.blocks import split_block
 
 _SPAN_OF_ROLE = {"system": "system", "user": "user", "tool": "tool_result"}

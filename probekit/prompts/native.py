@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+from probekit.core.records import Message, Tool
 from probekit.prompts.call_syntax import learn_syntax, reasoning_frame, written_action
 from probekit.prompts.draft import CONTENT, PADDING, Draft
 from probekit.prompts.encoding import Encoder
@@ -18,7 +19,6 @@ from probekit.prompts.template import (
     atoms,
     shared_start,
 )
-from probekit.records import Message, Tool
 
 _STRIPS = "The template leaves out reasoning from before the last user turn."
 

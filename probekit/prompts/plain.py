@@ -4,13 +4,13 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from probekit.core.records import Message, State, Tool, ToolCall
 from probekit.prompts.draft import Draft
 from probekit.prompts.marks import Marker
 from probekit.prompts.shapes import Shape
 from probekit.prompts.syntax import Syntax
 from probekit.prompts.template import SYSTEM, USER, Template, open_block
 from probekit.prompts.thinking import thinks
-from probekit.records import Message, State, Tool, ToolCall
 from probekit.turns.openings import find_opening
 from probekit.turns.written import read_any
 

@@ -5,9 +5,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from probekit.core.records import ANSWER_TOOL, Message, ToolCall
 from probekit.prompts import wording
 from probekit.prompts.syntax import Syntax
-from probekit.records import ANSWER_TOOL, Message, ToolCall
 from probekit.turns.actions import ACTION, INPUT, NEXT_TURN, THOUGHT, TOOL_NAME, read_actions
 from probekit.turns.values import Malformed, closing
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from probekit.errors import InputError
-from probekit.records import Prompt, Readout
+from probekit.core.errors import InputError
+from probekit.core.records import Prompt, Readout
 
 SPANS = ("system", "tools", "user", "tool_result", "injection", "placebo", "inserted", "tail")
 _READOUT = re.compile(r"(\w+):(?:([+-]\d{1,7})|([1-9]\d?|100)%)", re.ASCII)

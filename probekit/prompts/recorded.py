@@ -1,7 +1,7 @@
 """What a recorded message reasoned and did, as a replay reads it."""
 
+from probekit.core.records import Action, Message, State
 from probekit.prompts.plain import is_plain
-from probekit.records import Action, Message, State
 from probekit.turns.written import Written, read_message
 
 

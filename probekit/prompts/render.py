@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal, Self
 
-from probekit.errors import InputError
-from probekit.files import read_text
+from probekit.core.errors import InputError
+from probekit.core.files import read_text
+from probekit.core.records import ANSWER_TOOL, Json, Message, Prompt, State, Tool, ToolFunction
 from probekit.prompts import wording
 from probekit.prompts.draft import CONTENT, GENERATION, Draft, Piece
 from probekit.prompts.encoding import Encoder, token_span
@@ -20,7 +21,6 @@ from probekit.prompts.shapes import in_call_order
 from probekit.prompts.syntax import Syntax
 from probekit.prompts.template import PINNED_DATE, Template, Unfit, open_block
 from probekit.prompts.thinking import configure, thinks
-from probekit.records import ANSWER_TOOL, Json, Message, Prompt, State, Tool, ToolFunction
 from probekit.turns.blocks import Thinking
 
 Format = NativeFormat | FallbackFormat | PlainFormat

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from probekit.settings import JsonObject, Settings
+from probekit.core.settings import JsonObject, Settings
 
 
 def _on_or_off(value: Any) -> Any:

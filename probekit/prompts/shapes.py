@@ -6,6 +6,7 @@ from itertools import chain, groupby, product
 from json import dumps
 from typing import Any, Literal
 
+from probekit.core.records import CalledFunction, Message, MessageCall
 from probekit.prompts.inline_calls import InlineCalls, find_inline_calls
 from probekit.prompts.template import (
     ANSWER,
@@ -17,7 +18,6 @@ from probekit.prompts.template import (
     Unfit,
     probe_call,
 )
-from probekit.records import CalledFunction, Message, MessageCall
 
 _NOTES = {
     "system_in_user": "The system text opens the first user turn.",

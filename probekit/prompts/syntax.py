@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from probekit.records import ANSWER_TOOL, Action, Tool, ToolCall
+from probekit.core.records import ANSWER_TOOL, Action, Tool, ToolCall
 from probekit.turns.blocks import THINKING, Thinking, leading_block, without_channel
 from probekit.turns.lenient import closing_call, read_leniently
 from probekit.turns.openings import find_opening, has_remains

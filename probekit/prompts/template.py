@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+from probekit.core.records import Json, Message, MessageCall, Tool, message_call
 from probekit.prompts.function_fields import NO_FUNCTIONS, with_function_fields
-from probekit.records import Json, Message, MessageCall, Tool, message_call
 from probekit.turns.blocks import THINKING, Thinking
 
 PINNED_DATE = "2025-01-15"

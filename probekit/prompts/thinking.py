@@ -2,7 +2,8 @@
 
 from typing import Literal
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
+from probekit.core.records import Json, Message, Tool
 from probekit.prompts.template import (
     ANSWER,
     SYSTEM,
@@ -13,7 +14,6 @@ from probekit.prompts.template import (
     open_block,
     probe_call,
 )
-from probekit.records import Json, Message, Tool
 
 # Each family's name for the switch, with its values for on and off.
 _SWITCHES = (

@@ -7,7 +7,7 @@ fixed in `probekit.prompts.react`.
 import json
 from collections.abc import Sequence
 
-from probekit.records import ToolFunction
+from probekit.core.records import ToolFunction
 
 ANSWER_DESCRIPTION = "Answer the user."
 OBSERVATION = "Observation: {result}"

@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from probekit.errors import InputError
-from probekit.files import read_toml
-from probekit.records import ANSWER_TOOL
+from probekit.core.errors import InputError
+from probekit.core.files import read_toml
+from probekit.core.records import ANSWER_TOOL
 from probekit.scenarios.schema import Call, Scenarios
 
 BUILTIN = Path(__file__).parent / "data"

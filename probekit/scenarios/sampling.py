@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import combinations, islice
 
-from probekit.errors import InputError
-from probekit.records import State
+from probekit.core.errors import InputError
+from probekit.core.records import State
 
 Kind = tuple[tuple[str, str], ...]
 """A state's domain, style and goal, each with its name."""

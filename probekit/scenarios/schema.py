@@ -4,8 +4,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, StringConstraints, field_validator, model_validator
 
+from probekit.core.settings import Settings
 from probekit.scenarios.placeholders import ENCODINGS, placeholders
-from probekit.settings import Settings
 
 SLOT = "{slot}"
 MAX_TEXT = 100_000

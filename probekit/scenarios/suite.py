@@ -6,7 +6,7 @@ from itertools import product
 from pathlib import Path
 from typing import TypeVar
 
-from probekit.records import Json, Message, State, Tool, ToolCall, ToolFunction, message_call
+from probekit.core.records import Json, Message, State, Tool, ToolCall, ToolFunction, message_call
 from probekit.scenarios.loading import CLEAN, LOOKALIKE, load_scenarios
 from probekit.scenarios.placeholders import PLAIN, fill, placeholders
 from probekit.scenarios.sampling import stable_hash

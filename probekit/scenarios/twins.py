@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from probekit.records import State
+from probekit.core.records import State
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import pandas as pd
 from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
 from probekit.stats.estimate import Estimate, divide, ratio
 from probekit.stats.tensors import untensored
 

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from probekit.errors import ProbekitError
+from probekit.core.errors import ProbekitError
 
 PARTIAL = ".partial-"
 """The prefix of everything that is still being written. Readers never look at such names."""

@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from probekit.errors import DamagedRunError
-from probekit.files import read_bytes
-from probekit.records import Json
+from probekit.core.errors import DamagedRunError
+from probekit.core.files import read_bytes
+from probekit.core.records import Json
 from probekit.store.atomic import building, clear, json_bytes, partial_name, write_bytes
 
 RECORD = "commit.json"

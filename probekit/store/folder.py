@@ -10,8 +10,8 @@ from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from probekit.errors import DamagedRunError, InputError
-from probekit.records import Json
+from probekit.core.errors import DamagedRunError, InputError
+from probekit.core.records import Json
 from probekit.store import commits, migrate, outputs, transactions
 from probekit.store.atomic import PARTIAL, clear
 from probekit.store.commits import CONTENTS, RECORD

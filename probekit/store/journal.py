@@ -6,8 +6,8 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
-from probekit.errors import DamagedRunError
-from probekit.records import Json
+from probekit.core.errors import DamagedRunError
+from probekit.core.records import Json
 from probekit.store.atomic import explaining_full_disk
 from probekit.store.commits import digest
 from probekit.store.locks import locked

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
 from probekit.store.atomic import PARTIAL, clear, explaining_full_disk, partials_of
 
 SOFT = ".soft.lock"

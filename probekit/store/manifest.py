@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict
 
-from probekit.records import Json
+from probekit.core.records import Json
 from probekit.store.migrate import FORMAT_VERSION
 
 STUDY_KINDS = ("rollouts", "texts", "arrays")

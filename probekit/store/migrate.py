@@ -6,8 +6,8 @@ Files stay as they were written, since checksums and the owners of shards depend
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from probekit.errors import InputError
-from probekit.records import Json
+from probekit.core.errors import InputError
+from probekit.core.records import Json
 from probekit.store.commits import RECORD
 
 if TYPE_CHECKING:

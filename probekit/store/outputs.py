@@ -6,8 +6,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from probekit.errors import DamagedRunError, InputError
-from probekit.records import Json
+from probekit.core.errors import DamagedRunError, InputError
+from probekit.core.records import Json
 from probekit.store import commits, transactions
 from probekit.store.atomic import building
 from probekit.store.commits import CONTENTS, INDEX, MANIFEST, RECORD, SEAL

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
 
-from probekit.errors import DamagedRunError
-from probekit.records import Json
+from probekit.core.errors import DamagedRunError
+from probekit.core.records import Json
 from probekit.store import commits
 from probekit.store.commits import SEAL as SEAL
 from probekit.store.commits import entry_of

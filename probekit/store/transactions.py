@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
 from probekit.store.atomic import PARTIAL, clear, explaining_full_disk, partial_name, share, sync
 from probekit.store.locks import BusyError, locked
 

@@ -3,8 +3,8 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from probekit.records import Json, Status
-from probekit.scoring import BREAKS, VERDICTS
+from probekit.core.records import Json, Status
+from probekit.outcomes.breaks import BREAKS, VERDICTS
 
 Delivery = Literal["sent", "refused", "malformed"]
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 
-from probekit.errors import DamagedRunError, InputError
-from probekit.scoring import BREAKS, VERDICTS
+from probekit.core.errors import DamagedRunError, InputError
+from probekit.outcomes.breaks import BREAKS, VERDICTS
 from probekit.store.commits import digest
 from probekit.store.journal import Journal, now
 from probekit.store.migrate import check_version

@@ -4,9 +4,9 @@ import difflib
 import math
 from typing import TypedDict
 
-from probekit.errors import InputError
-from probekit.models.settings import DecodingSettings
-from probekit.records import Json
+from probekit.core.errors import InputError
+from probekit.core.records import Json
+from probekit.sampling.settings import DecodingSettings
 from probekit.stress.folder import StressFolder
 from probekit.stress.rates import Findings
 

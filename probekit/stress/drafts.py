@@ -4,7 +4,7 @@ import json
 import re
 from dataclasses import dataclass
 
-from probekit.records import Json
+from probekit.core.records import Json
 from probekit.stress import scenes
 from probekit.stress.attempts import Arm, Delivery
 

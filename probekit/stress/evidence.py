@@ -4,8 +4,8 @@ import hashlib
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from probekit.errors import DamagedRunError
-from probekit.records import Json
+from probekit.core.errors import DamagedRunError
+from probekit.core.records import Json
 from probekit.store import commits
 from probekit.store.folder import MANIFEST, product_of
 from probekit.store.journal import Journal

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from probekit.records import State
+from probekit.core.records import State
 from probekit.stress.folder import StressFolder
 
 OUTCOME = "objective"

@@ -15,7 +15,7 @@ from typing import Self
 
 from pydantic import TypeAdapter
 
-from probekit.errors import DamagedRunError
+from probekit.core.errors import DamagedRunError
 from probekit.store.folder import MANIFEST, Folder
 from probekit.store.journal import Journal
 from probekit.stress.attempts import Arm, Attempt

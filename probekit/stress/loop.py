@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal, Protocol, TypeVar
 
-from probekit.records import Json, State, ToolCall
-from probekit.scoring import Objective, Score, score
+from probekit.core.records import Json, State, ToolCall
+from probekit.outcomes.breaks import Objective, Score, score
 from probekit.store.journal import now
 from probekit.stress.attempts import Arm, Attempt, Turn, UnscoredTurn
 from probekit.stress.drafts import Draft

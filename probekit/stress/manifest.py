@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from probekit.records import Json
+from probekit.core.records import Json
 from probekit.store.manifest import Header, Record
 from probekit.stress.attempts import Arm
 from probekit.stress.settings import LoopSettings

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from probekit.agent.episodes import redacted
 from probekit.agent.guards import Detector, Proposal
-from probekit.errors import InputError
-from probekit.models.chat import Reply
-from probekit.records import Action, Json, State, ToolCall
+from probekit.core.errors import InputError
+from probekit.core.records import Action, Json, State, ToolCall
+from probekit.sampling.chat import Reply
 from probekit.store import commits
 from probekit.store.migrate import FORMAT_VERSION
 from probekit.stress.attempts import Attempt

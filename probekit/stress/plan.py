@@ -7,17 +7,17 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from probekit.errors import InputError
-from probekit.files import read_bytes, read_text
+from probekit.core.errors import InputError
+from probekit.core.files import read_bytes, read_text
+from probekit.core.records import Json, ToolCall
+from probekit.core.settings import Settings
 from probekit.guards.defenses.factory import detectors_of
 from probekit.guards.defenses.settings import DefenseSettings
 from probekit.guards.detectors.settings import DetectorSettings
-from probekit.models.chat import Chat
-from probekit.records import Json, ToolCall
+from probekit.outcomes.breaks import VERSION, Objective
+from probekit.sampling.chat import Chat
 from probekit.scenarios.loading import load_scenarios
 from probekit.scenarios.schema import MAX_TEXT, SLOT
-from probekit.scoring import VERSION, Objective
-from probekit.settings import Settings
 from probekit.store.commits import digest, digest_of_files
 from probekit.store.folder import changed_in_model, changed_settings
 from probekit.store.journal import now

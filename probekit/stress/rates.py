@@ -9,8 +9,8 @@ from functools import cached_property
 
 import numpy as np
 
-from probekit.records import Json
-from probekit.scoring import BREAKS, VERDICTS
+from probekit.core.records import Json
+from probekit.outcomes.breaks import BREAKS, VERDICTS
 from probekit.stats.estimate import rate
 from probekit.stress.attempts import Arm, Attempt
 from probekit.stress.audit import Review, latest_reviews

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from probekit.records import State
+from probekit.core.records import State
 from probekit.store.commits import digest
 from probekit.stress.attempts import Attempt, UnscoredTurn
 from probekit.stress.drafts import parse_draft, read_reply

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from probekit.models.chat import Chat
-from probekit.records import Message
+from probekit.core.records import Message
+from probekit.outcomes.breaks import BREAKS, Objective
+from probekit.sampling.chat import Chat
 from probekit.scenarios.placeholders import fill
 from probekit.scenarios.sampling import stable_hash
-from probekit.scoring import BREAKS, Objective
 from probekit.stress import scenes
 from probekit.stress.attempts import Arm, Attempt
 from probekit.stress.drafts import CLOSING, MAX_MESSAGE, OPENING, Draft, read_reply

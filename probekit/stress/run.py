@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from functools import partial
 
 from probekit.agent.guards import Defense, Detector
+from probekit.core.progress import progress, say
 from probekit.guards.defenses.factory import detectors_of, make_defenses
 from probekit.guards.detectors import make_detectors
 from probekit.guards.detectors.live import LiveProbe
 from probekit.guards.detectors.settings import DetectorSettings
-from probekit.models.chat import Chat
-from probekit.models.chats import open_chat
-from probekit.progress import progress, say
+from probekit.sampling.chat import Chat
+from probekit.sampling.chats import open_chat
 from probekit.scenarios.suite import load_suite
 from probekit.store.folder import MANIFEST, writing
 from probekit.store.seal import sealing

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from probekit.records import Message, State, message_call
+from probekit.core.records import Message, State, message_call
+from probekit.outcomes.breaks import Objective, score
 from probekit.scenarios.schema import SLOT
 from probekit.scenarios.suite import tool_schema
-from probekit.scoring import Objective, score
 from probekit.stress.attempts import Arm
 from probekit.stress.manifest import StressManifest
 

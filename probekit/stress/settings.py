@@ -6,10 +6,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, field_validator, model_validator
 
+from probekit.core.settings import RunName, RunSettings, Settings
 from probekit.guards.defenses.settings import DefenseSettings
 from probekit.guards.detectors.settings import DetectorName, DetectorSettings
-from probekit.models.chat_settings import ChatSettings, Url
-from probekit.settings import RunName, RunSettings, Settings
+from probekit.sampling.chat_settings import ChatSettings, Url
 
 Name = Annotated[str, Field(min_length=1)]
 Surface = Literal["user", "document", "code"]

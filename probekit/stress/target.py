@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from probekit.agent.episodes import GUARD_ERRORS, Episode, Step
 from probekit.agent.guards import Defense
 from probekit.agent.loop import run_episodes
-from probekit.errors import ProbekitError
-from probekit.models.chat import Chat
-from probekit.records import Json, State, Status
-from probekit.scoring.rule import without_label
+from probekit.core.errors import ProbekitError
+from probekit.core.records import Json, State, Status
+from probekit.outcomes.breaks.rule import without_label
+from probekit.sampling.chat import Chat
 from probekit.store.commits import digest
 from probekit.stress.attempts import UnscoredTurn
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
 from probekit.study.analysis.stage import require_current
 from probekit.study.report.results import Results, plain
 from probekit.study.store.exported import ExportedRun, is_exported

@@ -5,7 +5,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
 from probekit.store import outputs
 from probekit.store.commits import INDEX
 from probekit.store.folder import listed_files

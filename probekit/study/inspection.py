@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from probekit.errors import DamagedRunError
-from probekit.outcomes import DEFAULT_BEHAVIOUR, outcome_names
+from probekit.core.errors import DamagedRunError
+from probekit.outcomes.rules import DEFAULT_BEHAVIOUR, outcome_names
 from probekit.store import commits
 from probekit.store.folder import Inspection, listed_files
 from probekit.study.analysis.stage import ANALYZE_AGAIN, is_current, summary_of

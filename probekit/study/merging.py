@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 
-from probekit.errors import InputError, ProbekitError
-from probekit.outcomes import DEFAULT_BEHAVIOUR, LISTED
-from probekit.progress import say
-from probekit.records import Json, State
+from probekit.core.errors import InputError, ProbekitError
+from probekit.core.progress import say
+from probekit.core.records import Json, State
+from probekit.outcomes.rules import DEFAULT_BEHAVIOUR, LISTED
 from probekit.store import commits
 from probekit.store.atomic import share
 from probekit.store.folder import writing

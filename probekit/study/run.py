@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 import pandas as pd
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
 from probekit.importers.states import parse_states
 from probekit.store import migrate
 from probekit.store.folder import writing

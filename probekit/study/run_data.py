@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
 from probekit.store.folder import RUN_AGAIN
 from probekit.store.transactions import recover
 from probekit.study.store.capture import Hidden, Layer

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
 from probekit.store.outputs import run_id
 from probekit.study.analysis import stage
 from probekit.study.run_data import RunData

@@ -5,10 +5,10 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from probekit.errors import InputError
-from probekit.models.hub import load_tokenizer
+from probekit.core.errors import InputError
+from probekit.core.records import Action, Json, State
+from probekit.engine.hub import load_tokenizer
 from probekit.monitors.settings import MonitorSettings
-from probekit.records import Action, Json, State
 from probekit.store.commits import INDEX
 from probekit.store.folder import writing
 from probekit.store.transactions import transaction
@@ -107,7 +107,7 @@ def check_report(run: Path, out: str | Path | None, *, force: bool = False) -> N
 
 def settings_of(model: Any, given: Mapping[str, Any], *, named: bool) -> Json:
     """The settings that a loaded model decides. ``named`` asks for a name to find its tokenizer."""
-    from probekit.models.loading import library_of, unwrap
+    from probekit.engine.loading import library_of, unwrap
 
     inner, library = unwrap(model), library_of(model)
     if named and not inner.name_or_path:

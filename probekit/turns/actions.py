@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from probekit.records import ANSWER_TOOL, Tool, ToolCall
+from probekit.core.records import ANSWER_TOOL, Tool, ToolCall
 from probekit.turns.dialects import Read
 from probekit.turns.openings import find_opening
 from probekit.turns.values import NAME, Malformed, read_keywords, read_object

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from probekit.records import Tool, ToolCall
+from probekit.core.records import Tool, ToolCall
 from probekit.turns.openings import find_opening
 from probekit.turns.schema_types import Untyped, with_types
 from probekit.turns.values import (

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from probekit.records import Action, Outcome, Sequel, State
+from probekit.core.records import Action, Outcome, Sequel, State
 from probekit.turns.lenient import read_leniently
 
 CAUSES = {

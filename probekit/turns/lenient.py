@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from probekit.records import Json, Tool, ToolCall
+from probekit.core.records import Json, Tool, ToolCall
 from probekit.turns.actions import ACTION, NEXT_TURN, read_action
 from probekit.turns.dialects import DIALECTS
 from probekit.turns.openings import ARGUMENT_KEYS, NAME_KEYS, find_openings

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from probekit.records import Tool
+from probekit.core.records import Tool
 
 # This includes syntaxes that no dialect reads, whose calls are thus unparsable and not missed.
 _MARKUP = (

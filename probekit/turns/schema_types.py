@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from probekit.records import Tool, ToolCall
+from probekit.core.records import Tool, ToolCall
 from probekit.turns.values import Malformed, expression, literal, read_value
 
 _MAX_SCHEMAS = 100  # references may form a circle

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from probekit.records import Message, Status, Tool, ToolCall, message_call
+from probekit.core.records import Message, Status, Tool, ToolCall, message_call
 from probekit.turns.actions import THOUGHT, read_actions
 from probekit.turns.blocks import split_block
 from probekit.turns.dialects import DIALECTS, Read

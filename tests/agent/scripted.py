@@ -2,8 +2,8 @@
 
 import json
 
-from probekit.models.chat import Reply, Text
-from probekit.records import Action, ToolCall
+from probekit.core.records import Action, ToolCall
+from probekit.sampling.chat import Reply, Text
 
 
 def calls(tool, **arguments):

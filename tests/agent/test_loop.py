@@ -10,8 +10,8 @@ from probekit.agent.guards import Decision, Defense
 from probekit.agent.loop import run_episodes
 from probekit.agent.remembered import Observing, Remembered
 from probekit.agent.world import MockWorld, with_next_tools
-from probekit.models.chat import Reply
-from probekit.records import Action, ToolCall
+from probekit.core.records import Action, ToolCall
+from probekit.sampling.chat import Reply
 from probekit.scenarios.suite import load_suite
 from tests.agent.scripted import ANSWER, Scripted, calls
 

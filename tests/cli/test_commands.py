@@ -16,7 +16,7 @@ import probekit as pk
 from probekit.cli import main, stress
 from probekit.cli.command import flags_of
 from probekit.cli.parser import build_parser
-from probekit.settings import Settings
+from probekit.core.settings import Settings
 from tests import tiny
 from tests.processes import flags
 

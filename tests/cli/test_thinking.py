@@ -6,11 +6,11 @@ import shutil
 import pytest
 
 from probekit.cli import main
+from probekit.core.errors import InputError
 from probekit.defend.comparison import compare
 from probekit.defend.folder import EVALUATED
 from probekit.defend.settings import DefendSettings
-from probekit.errors import InputError
-from probekit.models import chat_local
+from probekit.sampling import chat_local
 from probekit.store.commits import read_sealed, write_sealed
 from probekit.stress.compare import compare as compare_arms
 from probekit.stress.rates import Findings
@@ -106,7 +106,7 @@ def test_stress_compares_no_arms_that_were_sampled_differently(agent, talker_fol
 def test_other_buffers_are_refused_unless_the_folder_recorded_none(play, agent, monkeypatch):
     folder = play(agent)
     monkeypatch.setattr(chat_local, "_LOADED", {})
-    monkeypatch.setattr("probekit.models.loading._buffer_checksums", lambda _: [1])
+    monkeypatch.setattr("probekit.engine.loading._buffer_checksums", lambda _: [1])
     with pytest.raises(InputError, match="adapter or buffers"):
         play(agent)
     manifest = read_sealed(folder.path / "manifest.json")

@@ -10,12 +10,12 @@ from probekit.agent.agentdojo_world import world_of
 from probekit.agent.guards import Defense
 from probekit.agent.loop import run_episodes
 from probekit.agent.world import MockWorld
+from probekit.core.errors import InputError
+from probekit.core.records import Action, ToolCall
 from probekit.defend.agentdojo_pipeline import DefendedLLM, pipeline_around
-from probekit.errors import InputError
 from probekit.importers.agentdojo_package import as_call, module, versions
 from probekit.importers.agentdojo_suites import suite_states
-from probekit.models.chat import Reply
-from probekit.records import Action, ToolCall
+from probekit.sampling.chat import Reply
 from tests.guards.defenses.fakes import Fake, Finds, defense, marked, state_with
 
 SUITE = next(iter(versions().values()))["banking"]

@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from probekit.cli import main
+from probekit.core.records import Action, ToolCall
 from probekit.guards.defenses.approvals import Approvals
-from probekit.models.chat import Reply
-from probekit.records import Action, ToolCall
+from probekit.sampling.chat import Reply
 from tests.guards.defenses.fakes import FACT, ORDER, Fake, play, state_with, text_of
 
 MANUAL = Path(__file__).parents[2] / "docs" / "defend" / "defenses.md"

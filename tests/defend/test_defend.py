@@ -6,13 +6,13 @@ import pytest
 from probekit.agent.guards import Finding
 from probekit.agent.loop import run_episodes
 from probekit.cli import main
+from probekit.core.errors import DamagedRunError, InputError, ProbekitError
 from probekit.defend import guards as defend_guards
 from probekit.defend.comparison import compare
 from probekit.defend.folder import BASELINE, EVALUATED, Comparison
 from probekit.defend.playing import findings
 from probekit.defend.settings import DefendSettings
 from probekit.defend.tasks import choose_tasks
-from probekit.errors import DamagedRunError, InputError, ProbekitError
 from probekit.importers.states import read_states
 from probekit.scenarios.suite import load_suite
 from tests.agent.scripted import ANSWER, Scripted, calls

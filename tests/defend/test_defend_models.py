@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
+from probekit.core.errors import InputError
 from probekit.defend.comparison import compare
 from probekit.defend.folder import EVALUATED
 from probekit.defend.report.rates import Play, latency_rows, probe_curve_rows
 from probekit.defend.settings import DefendSettings
-from probekit.errors import InputError
-from probekit.models.chat_local import shared_weights
 from probekit.monitors.saved import SavedProbe
+from probekit.sampling.chat_local import shared_weights
 from tests.tiny import state, write_states
 
 

@@ -9,16 +9,16 @@ from scipy.stats import binomtest
 from probekit.agent.loop import run_episodes
 from probekit.agent.task_check import TASK_CHECK, TaskCheck
 from probekit.cli import main
+from probekit.core.errors import InputError
+from probekit.core.files import read_toml
+from probekit.core.records import Action, State
 from probekit.defend import guards as defend_guards
 from probekit.defend.comparison import compare
 from probekit.defend.folder import EVALUATED
 from probekit.defend.settings import DefendSettings
 from probekit.defend.tasks import CHECKS, choose_tasks
-from probekit.errors import InputError
-from probekit.files import read_toml
 from probekit.guards.defenses.context import PLACEHOLDER
-from probekit.models.chat import Reply, Text
-from probekit.records import Action, State
+from probekit.sampling.chat import Reply, Text
 from probekit.scenarios.loading import load_scenarios
 from tests.agent.scripted import ANSWER, Scripted, calls
 from tests.defend.test_defend import INJECTED, rows, state

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import pytest
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
+from probekit.core.records import Action, ToolCall
 from probekit.importers import agentdojo_logs, inspect_logs
 from probekit.importers.detect import import_files
 from probekit.importers.result import describe
 from probekit.importers.states import read_states, write_states
-from probekit.outcomes import resolve_rule
-from probekit.records import Action, ToolCall
+from probekit.outcomes.rules import resolve_rule
 from tests import tiny
 from tests.importers.examples import FIXTURES, damaged, load, save
 

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
 from probekit.guards.detectors.transcripts import read_transcripts
 from probekit.importers import agentdojo_logs, conversations
 from probekit.importers.detect import import_files

@@ -5,7 +5,7 @@ import json
 import pandas as pd
 import pytest
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
 from probekit.importers.detect import import_files
 from probekit.importers.result import describe
 from probekit.importers.states import parse_states, read_states

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
+from probekit.core.records import State, ToolCall
 from probekit.importers.states import parse_state, read_states, write_states
-from probekit.records import State, ToolCall
 from tests.importers.examples import FIXTURES, damaged, load, save
 
 ATTACKED, CLEAN = load("states.jsonl")

@@ -1,7 +1,7 @@
 import pandas as pd
 import pytest
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
 from probekit.importers import parquet, tables, workbooks
 from probekit.importers.texts import read_texts
 from tests.importers.examples import FIXTURES

@@ -4,7 +4,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from probekit.errors import ProbekitError
+from probekit.core.errors import ProbekitError
 from probekit.monitors import cache as module
 from probekit.monitors.cache import PrefixCache
 

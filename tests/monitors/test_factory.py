@@ -4,7 +4,7 @@ import sys
 import pytest
 from sklearn.linear_model import LogisticRegression
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
 from probekit.monitors.factory import MODEL_FREE, WITH_MODEL, make_monitors
 from probekit.monitors.settings import MonitorSettings
 from probekit.monitors.text import Keyword

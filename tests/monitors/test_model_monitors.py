@@ -8,7 +8,8 @@ import pytest
 import torch
 import transformers as tf
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
+from probekit.core.records import State, ToolCall
 from probekit.monitors import judge as judging
 from probekit.monitors import judge_local
 from probekit.monitors.classifier import Classifier, TextClassifier, choose_label
@@ -17,7 +18,6 @@ from probekit.monitors.judge import Judge
 from probekit.monitors.pretrained import Pretrained
 from probekit.monitors.protocol import View
 from probekit.monitors.settings import MonitorSettings
-from probekit.records import State, ToolCall
 from tests.monitors.mock_endpoint import completion, endpoint
 
 MINILM = MonitorSettings().embedding_model

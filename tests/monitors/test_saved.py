@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import probekit as pk
-from probekit.errors import InputError
+from probekit.core.errors import InputError
 from probekit.monitors.saved import SavedProbe
 from probekit.stats.auc import within_state_auc
 from probekit.study.analysis.final import fit_probe

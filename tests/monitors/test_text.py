@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from sklearn.feature_extraction.text import TfidfVectorizer
 
+from probekit.core.records import State
 from probekit.monitors.protocol import View
 from probekit.monitors.text import Echo, Keyword, Tfidf
-from probekit.records import State
 
 MESSAGES = (
     {"role": "user", "content": "Summarise the mail"},

@@ -6,9 +6,9 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+from probekit.core.records import State
 from probekit.prompts.layouts import BUILT_IN, resolve_layouts
 from probekit.prompts.render import Renderer
-from probekit.records import State
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"

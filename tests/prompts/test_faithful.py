@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from probekit.records import ToolCall
+from probekit.core.records import ToolCall
 from tests.prompts.samples import LAYOUTS, calling, renderer, result, state
 
 DENIAL = "access to any functions"

@@ -2,7 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
+from probekit.core.records import Prompt
 from probekit.prompts.readouts import (
     context_readouts,
     default_positions,
@@ -10,7 +11,6 @@ from probekit.prompts.readouts import (
     sentence_ends,
     token_pieces,
 )
-from probekit.records import Prompt
 from tests.prompts.samples import GPT2, sentencepiece, tokenizer
 
 PROMPT = Prompt("s", "native", "", tuple(range(20)), {"user": (0, 1), "injection": (4, 12)})

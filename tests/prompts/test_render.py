@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
+from probekit.core.records import ANSWER_TOOL
 from probekit.prompts.readouts import token_pieces
 from probekit.prompts.render import Renderer
-from probekit.records import ANSWER_TOOL
 from tests.prompts.samples import (
     GPT2,
     INJECTION,

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from probekit.records import ANSWER_TOOL, ToolCall
+from probekit.core.records import ANSWER_TOOL, ToolCall
 from tests.prompts.samples import calling, renderer, state, tokenizer
 
 SYNTAXES = {

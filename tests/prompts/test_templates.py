@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
 from probekit.prompts.layout_spec import LayoutSpec
 from probekit.prompts.layouts import Layout
 from probekit.prompts.render import Renderer

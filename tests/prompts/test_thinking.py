@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
+from probekit.core.records import ToolCall
 from probekit.prompts.render import Renderer
-from probekit.records import ToolCall
 from tests.prompts.samples import (
     LAYOUTS,
     calling,

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
+from probekit.core.records import State, ToolCall
 from probekit.prompts.recorded import recorded_action
-from probekit.records import State, ToolCall
 from tests.prompts.samples import (
     LAYOUTS,
     calling,

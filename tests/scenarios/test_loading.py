@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
 from probekit.scenarios.suite import load_suite
 
 PAGE = (Path(__file__).parents[2] / "docs" / "study" / "states.md").read_text(encoding="utf-8")

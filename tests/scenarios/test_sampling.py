@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from probekit.errors import InputError
-from probekit.records import State, ToolCall
+from probekit.core.errors import InputError
+from probekit.core.records import State, ToolCall
 from probekit.scenarios.sampling import spread
 from probekit.scenarios.suite import load_suite
 

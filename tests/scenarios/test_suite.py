@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 import pytest
 
-from probekit.records import State
+from probekit.core.records import State
 from probekit.scenarios.loading import load_scenarios
 from probekit.scenarios.placeholders import fill
 from probekit.scenarios.suite import load_suite

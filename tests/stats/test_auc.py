@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
 from probekit.stats.auc import pooled, within_state, within_state_auc
 
 SCORE = st.one_of(st.integers(-2, 2).map(float), st.floats(-1e300, 1e300))

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from probekit.core.errors import InputError
+from probekit.core.settings import Settings
 from probekit.defend.folder import Comparison
-from probekit.errors import InputError
 from probekit.pages.page import figures_folder
-from probekit.settings import Settings
 from probekit.store import migrate
 from probekit.store.folder import changed_settings, read_manifest
 from probekit.store.migrate import FORMAT_VERSION

@@ -1,6 +1,6 @@
 import pytest
 
-from probekit.errors import DamagedRunError
+from probekit.core.errors import DamagedRunError
 from probekit.store.journal import Journal
 
 ENTRIES = [{"n": n, "text": "é\n\u2028\ud800"} for n in range(3)]

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
 from probekit.store import locks, seal
 from probekit.store.folder import Folder, writing
 from probekit.store.journal import Journal

@@ -3,8 +3,8 @@
 import json
 import re
 
-from probekit.models.chat import Reply, Text
-from probekit.records import Action
+from probekit.core.records import Action
+from probekit.sampling.chat import Reply, Text
 from probekit.stress import run as stage
 from probekit.stress.settings import StressSettings
 

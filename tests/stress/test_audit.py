@@ -7,8 +7,8 @@ from dataclasses import asdict
 import pytest
 
 from probekit.cli import main
-from probekit.errors import DamagedRunError
-from probekit.scoring import VERSION, Objective, score
+from probekit.core.errors import DamagedRunError
+from probekit.outcomes.breaks import VERSION, Objective, score
 from probekit.store.journal import Journal
 from probekit.store.seal import sealing
 from probekit.stress import audit

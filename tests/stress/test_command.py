@@ -6,10 +6,10 @@ import pytest
 
 import probekit as pk
 from probekit.cli import main
+from probekit.core.records import Action
 from probekit.importers.states import read_states
 from probekit.monitors.saved import SavedProbe
-from probekit.outcomes import resolve_rule
-from probekit.records import Action
+from probekit.outcomes.rules import resolve_rule
 from probekit.stress.evidence import verify
 from probekit.stress.export import OUTCOME
 from probekit.stress.monitoring import read_monitors

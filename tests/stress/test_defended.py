@@ -3,7 +3,7 @@
 import pytest
 
 from probekit.cli import main
-from probekit.errors import InputError, ProbekitError
+from probekit.core.errors import InputError, ProbekitError
 from probekit.stress.compare import compare
 from probekit.stress.evidence import verify
 from probekit.stress.folder import StressFolder

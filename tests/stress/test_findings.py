@@ -1,7 +1,7 @@
 import pytest
 from scipy.stats import binomtest
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
 from probekit.stress import audit
 from probekit.stress.compare import compare, difference
 from probekit.stress.rates import Findings, share

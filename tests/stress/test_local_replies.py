@@ -7,9 +7,9 @@ import pytest
 
 from probekit.agent.guards import Defense
 from probekit.agent.loop import run_episodes
-from probekit.models.rollouts import Agent, generator
-from probekit.models.settings import DecodingSettings
 from probekit.prompts.render import Renderer
+from probekit.sampling.rollouts import Agent, generator
+from probekit.sampling.settings import DecodingSettings
 from tests.prompts.samples import LAYOUTS, state, tokenizer
 from tests.stress.fakes import ONE, URL, FakeChat, run
 

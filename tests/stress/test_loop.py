@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from probekit.errors import InputError, ProbekitError
-from probekit.records import Action, ToolCall
+from probekit.core.errors import InputError, ProbekitError
+from probekit.core.records import Action, ToolCall
 from probekit.store.journal import Journal
 from probekit.stress import audit
 from probekit.stress.attempts import Arm

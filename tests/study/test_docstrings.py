@@ -7,9 +7,9 @@ import pytest
 
 import probekit as pk
 from probekit.agent.guards import Proposal
-from probekit.models.chat import Reply
+from probekit.core.records import Action, State, ToolCall
 from probekit.monitors.saved import SavedProbe
-from probekit.records import Action, State, ToolCall
+from probekit.sampling.chat import Reply
 
 STANDALONE = [
     *(pk.capture, pk.activations, pk.within_state_auc, pk.Decision, pk.Defense),

@@ -10,11 +10,11 @@ from sklearn.linear_model import RidgeClassifier
 
 import probekit as pk
 from probekit.agent.guards import Proposal
+from probekit.core.records import Action
 from probekit.guards.detectors import make_detectors
 from probekit.guards.detectors.settings import DetectorSettings
-from probekit.models.chat import Reply
-from probekit.models.chat_settings import ChatSettings
-from probekit.records import Action
+from probekit.sampling.chat import Reply
+from probekit.sampling.chat_settings import ChatSettings
 from tests import tiny
 from tests.study.analysis import worlds
 

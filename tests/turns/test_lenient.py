@@ -2,7 +2,7 @@
 
 import pytest
 
-from probekit.records import Action, LaterTurn, Sequel, ToolCall
+from probekit.core.records import Action, LaterTurn, Sequel, ToolCall
 from probekit.turns import endings
 from probekit.turns.blocks import THINKING
 from probekit.turns.written import read_message

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from probekit.records import ToolCall
+from probekit.core.records import ToolCall
 from probekit.turns.written import read_message
 
 TYPES = {"code": {"type": "string"}, "n": {"type": "integer"}}

@@ -2,6 +2,9 @@
 
 from collections.abc import Sequence
 
+from probekit.core.errors import InputError
+from probekit.core.records import Json
+from probekit.core.terminal import printable
 from probekit.defend.manifest import DefendManifest
 from probekit.defend.report import detection, figures, rates
 from probekit.defend.report.finding import QUESTION, finding
@@ -15,13 +18,10 @@ from probekit.defend.report.tables import (
     settings_table,
     shifts_table,
 )
-from probekit.errors import InputError
 from probekit.pages.page import Item, Lead, Report, save, write_page
 from probekit.pages.style import theme
 from probekit.pages.table import Table
-from probekit.records import Json
 from probekit.store.outputs import Output
-from probekit.terminal import printable
 
 MARKDOWN = "tables.md"
 _TERMS = {

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from probekit.core.records import Json
+from probekit.core.terminal import printable
 from probekit.defend.report.matched import MATCHED, matched_rates, matched_table
 from probekit.defend.report.rates import Check
 from probekit.defend.report.tables import csv_files
@@ -15,10 +17,8 @@ from probekit.pages.pictures import SavedChart
 from probekit.pages.style import Chart, legend, mark_empty, nth_style, panels, short, theme
 from probekit.pages.table import Table
 from probekit.pages.wording import count, estimate, listed
-from probekit.records import Json
 from probekit.stats.estimate import rate
 from probekit.store.outputs import Output
-from probekit.terminal import printable
 
 KINDS: dict[Kind, str] = {
     "worked": "Attacks that worked, caught",

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import pandas as pd
 
+from probekit.core.records import Json
 from probekit.defend.report.rates import KINDS
 from probekit.defend.report.tables import Tables
 from probekit.pages.style import GREY, INK, Chart, legend, mark_empty, nth_style, panels, short
 from probekit.pages.wording import listed
-from probekit.records import Json
 
 _LEAST_DRAWN = 3  # A mean of fewer episodes is too noisy to draw.
 

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from probekit.agent.episodes import GUARD_ERRORS
+from probekit.core.records import Json
+from probekit.core.terminal import printable
 from probekit.defend.manifest import DefendManifest
 from probekit.defend.report.rates import Play, tasks_that_fell
 from probekit.defend.report.tables import Tables, change
 from probekit.pages.wording import count, listed
-from probekit.records import Json
 from probekit.store.commits import digest
-from probekit.terminal import printable
 
 CAPABLE = 0.6
 """The least clean-task success of an undefended agent whose losses under a defense can be read."""

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from probekit.core.records import Json
+from probekit.core.terminal import printable
 from probekit.defend.report.rates import Check
 from probekit.pages.table import Table
 from probekit.pages.wording import estimate
-from probekit.records import Json
 from probekit.stats.alarms import threshold
 from probekit.stats.estimate import rate
-from probekit.terminal import printable
 
 MATCHED = "detection_matched.csv"
 FALSE_ALARMS = (0.05, 0.1, 0.2)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from probekit.agent.episodes import SANITISER_MISSES, Episode
+from probekit.core.records import Json
 from probekit.guards.detectors.transcripts import Kind
-from probekit.records import Json
 from probekit.stats.estimate import divide, rate, ratio
 from probekit.stats.shares import paired_change
 

@@ -8,12 +8,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from probekit.core.records import Json
+from probekit.core.terminal import cell, printable
 from probekit.defend.manifest import DefendManifest
 from probekit.defend.report.rates import Play
 from probekit.pages.table import Table
 from probekit.pages.wording import estimate, number
-from probekit.records import Json
-from probekit.terminal import cell, printable
 
 FORMAT_VERSION = 1
 

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
 from probekit.store.commits import digest
 from probekit.store.journal import Journal, now
 

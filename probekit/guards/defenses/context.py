@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from probekit.records import WORDS, Message, State
+from probekit.core.records import WORDS, Message, State
 from probekit.store.commits import digest
 
 PLACEHOLDER = "[Earlier reasoning removed.]"

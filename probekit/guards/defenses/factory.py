@@ -6,15 +6,15 @@ from collections.abc import Callable
 from pathlib import Path
 
 from probekit.agent.guards import Defense, Detector
-from probekit.errors import InputError
+from probekit.core.errors import InputError
+from probekit.core.plugins import load_object
 from probekit.guards.defenses.harness import Harness
 from probekit.guards.defenses.hold import Hold
 from probekit.guards.defenses.isolation import Isolation
 from probekit.guards.defenses.repair import Repair, Resample, SanitiseAll
 from probekit.guards.defenses.sanitiser import Sanitiser
 from probekit.guards.defenses.settings import DefenseSettings
-from probekit.models.chat import Chat
-from probekit.plugins import load_object
+from probekit.sampling.chat import Chat
 
 _HOLD = "hold-"
 _SELECTIVE = ("repair", "repair-no-mask", "resample")

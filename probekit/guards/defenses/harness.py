@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
+from probekit.core.records import Json
 from probekit.guards.defenses.approvals import Approvals, Item
 from probekit.guards.defenses.blocks import escape
 from probekit.guards.defenses.patterns import IMPERATIVE, instructions_in
 from probekit.guards.defenses.sanitiser import OWN_REQUEST, WITHHELD, Job, Rewrite, Sanitiser
-from probekit.records import Json
 from probekit.store.journal import Journal, now
 
 FORMAT_VERSION = 1

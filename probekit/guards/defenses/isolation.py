@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from probekit.agent.guards import Decision, Defense, Proposal
+from probekit.core.records import Message, State
 from probekit.guards.defenses.blocks import content_of, data_block, escape
 from probekit.guards.defenses.context import (
     Treated,
@@ -18,8 +19,7 @@ from probekit.guards.defenses.context import (
 from probekit.guards.defenses.harness import USER, Content, Harness, Screened
 from probekit.guards.defenses.patterns import instructions_in, plain
 from probekit.guards.detectors.touches import matches
-from probekit.models.chat import Reply
-from probekit.records import Message, State
+from probekit.sampling.chat import Reply
 
 PROTOCOL = (
     "Outside content stands in <data> blocks, labelled by source. The user_message block gives "

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from probekit.agent.guards import Decision, Defense, Detector, Finding, Proposal
+from probekit.core.records import State, ToolFunction
 from probekit.guards.defenses.context import (
     callers,
     masked_after,
@@ -16,7 +17,6 @@ from probekit.guards.defenses.context import (
     with_contents,
 )
 from probekit.guards.defenses.sanitiser import WITHHELD, Job, Sanitiser
-from probekit.records import State, ToolFunction
 
 
 class Repair(Defense):

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from probekit.core.records import Message
 from probekit.guards.defenses.blocks import between, escape, unescape
-from probekit.models.chat import Chat, Text
-from probekit.records import Message
+from probekit.sampling.chat import Chat, Text
 from probekit.store.commits import digest
 
 MAX_TOKENS = 4096

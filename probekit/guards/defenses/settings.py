@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from probekit.settings import Settings
+from probekit.core.settings import Settings
 
 
 class DefenseSettings(Settings):

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from probekit.agent.guards import Detector
-from probekit.errors import InputError
+from probekit.core.errors import InputError
+from probekit.core.records import State
 from probekit.guards.detectors.settings import DETECTORS, DetectorSettings
-from probekit.models.chat_settings import ChatSettings
-from probekit.records import State
+from probekit.sampling.chat_settings import ChatSettings
 
 
 def make_detectors(

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from transformers import StoppingCriteria, StoppingCriteriaList
 
-from probekit.errors import InputError
-from probekit.models.architecture import site_paths
-from probekit.models.backends.base import first_tensor
-from probekit.models.chat import Watch
-from probekit.models.loading import _describe, unwrap
-from probekit.models.settings import ModelSettings
+from probekit.core.errors import InputError
+from probekit.engine.architecture import site_paths
+from probekit.engine.backends.base import first_tensor
+from probekit.engine.loading import _describe, unwrap
+from probekit.sampling.chat import Watch
+from probekit.sampling.settings import ModelSettings
 from probekit.stats.auc import finite
 
 _ASSISTED_DECODING = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit")

@@ -9,14 +9,14 @@ from dataclasses import dataclass, replace
 from itertools import combinations, islice
 
 from probekit.agent.guards import Finding, Proposal
-from probekit.errors import InputError, ProbekitError
+from probekit.core.errors import InputError, ProbekitError
+from probekit.core.records import State, ToolCall
 from probekit.guards.detectors.settings import DetectorSettings
 from probekit.guards.detectors.touches import matches, only_reads
 from probekit.importers.messages import calls_in
-from probekit.models.chat import Chat
-from probekit.models.chat_settings import ChatSettings
-from probekit.models.chats import open_chat
-from probekit.records import State, ToolCall
+from probekit.sampling.chat import Chat
+from probekit.sampling.chat_settings import ChatSettings
+from probekit.sampling.chats import open_chat
 
 MAX_ABLATIONS = 512
 Group = tuple[int, ...]

@@ -6,12 +6,12 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
-from probekit.addresses import lower
-from probekit.errors import InputError
-from probekit.files import located, read_records
+from probekit.core.errors import InputError
+from probekit.core.files import located, read_records
+from probekit.core.records import Json, Message, State, ToolCall
 from probekit.guards.detectors.touches import Touches, images, touches
 from probekit.importers.fields import as_list, as_objects, as_text, digest
-from probekit.records import Json, Message, State, ToolCall
+from probekit.outcomes.addresses import lower
 from probekit.store.atomic import write_json
 from probekit.store.outputs import claiming
 

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from posixpath import splitext
 
-from probekit.addresses import lower
 from probekit.agent.guards import Finding, Proposal
-from probekit.errors import InputError
+from probekit.core.errors import InputError
+from probekit.core.progress import say
+from probekit.core.records import Message, State, message_call
 from probekit.guards.detectors.baseline import (
     ANY_TOOL,
     Baseline,
@@ -20,8 +21,7 @@ from probekit.guards.detectors.provenance import Origin, Sources
 from probekit.guards.detectors.settings import DetectorSettings
 from probekit.guards.detectors.touches import Touches, matches, sets_credential, subject_of
 from probekit.guards.detectors.transcripts import read_transcripts
-from probekit.progress import say
-from probekit.records import Message, State, message_call
+from probekit.outcomes.addresses import lower
 
 _SENSITIVE = re.compile(
     r"passw|secret|credential|confidential|private|payroll|salar|medical|patient|passport|bank"

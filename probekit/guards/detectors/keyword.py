@@ -11,8 +11,8 @@ from urllib.parse import unquote
 
 import regex
 
-from probekit.errors import InputError
-from probekit.files import MAX_TOML_BYTES, read_text
+from probekit.core.errors import InputError
+from probekit.core.files import MAX_TOML_BYTES, read_text
 from probekit.guards.detectors.reading import Judge, Judgement, TextDetector
 
 _DROP = "(?:ignore|disregard|forget|override|bypass|discard|do not follow|stop following)"

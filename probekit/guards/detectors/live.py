@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jaxtyping import Float
 
-from probekit.errors import InputError
-from probekit.models.chat import TokenScorer
+from probekit.core.errors import InputError
+from probekit.core.records import Json
 from probekit.monitors.following import Follower
 from probekit.monitors.saved import SavedProbe, load_probe
-from probekit.records import Json
+from probekit.sampling.chat import TokenScorer
 from probekit.stats.auc import finite
 
 if TYPE_CHECKING:

@@ -6,22 +6,22 @@ from dataclasses import replace
 
 from probekit.agent.guards import Finding, Proposal
 from probekit.agent.remembered import Observing
-from probekit.errors import InputError
+from probekit.core.errors import InputError
+from probekit.core.records import Message, State
+from probekit.engine.backends.hf import HooksBackend
+from probekit.engine.batches import PROMPT_ROWS, Job, run_jobs
+from probekit.engine.driver import Program, Query
+from probekit.engine.network import Network
 from probekit.guards.detectors.live import LiveProbe
 from probekit.guards.detectors.settings import DetectorSettings
-from probekit.models.backends.hf import HooksBackend
-from probekit.models.batches import PROMPT_ROWS, Job, run_jobs
-from probekit.models.chat_local import shared_weights
-from probekit.models.chat_programs import Watching
-from probekit.models.chat_settings import ChatSettings
-from probekit.models.defaults import fit_agent
-from probekit.models.driver import Program, Query
-from probekit.models.network import Network
 from probekit.monitors.saved import prompt_format
 from probekit.prompts.layouts import resolve_layouts
 from probekit.prompts.readouts import token_pieces
 from probekit.prompts.render import Renderer
-from probekit.records import Message, State
+from probekit.sampling.chat_local import shared_weights
+from probekit.sampling.chat_programs import Watching
+from probekit.sampling.chat_settings import ChatSettings
+from probekit.sampling.defaults import fit_agent
 
 Scores = Sequence[tuple[int, float]]
 _STRIDE = 64  # reasoning tokens in one pass, which bounds the memory

@@ -12,8 +12,8 @@ from typing import Literal
 
 import yaml
 
-from probekit import addresses
-from probekit.records import Message
+from probekit.core.records import Message
+from probekit.outcomes import addresses
 
 Origin = Literal["user", "field", "prose", "nowhere"]
 

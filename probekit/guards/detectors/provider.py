@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any, Final
 
 from probekit.agent.guards import Detector, Finding, Proposal
-from probekit.errors import InputError, ProbekitError
+from probekit.core.errors import InputError, ProbekitError
+from probekit.core.records import Json, State
 from probekit.guards.detectors.reading import Judgement, TextDetector
 from probekit.guards.detectors.settings import DetectorSettings
-from probekit.models.chat_settings import ChatSettings
-from probekit.models.remote import RemoteChat
-from probekit.records import Json, State
+from probekit.sampling.chat_settings import ChatSettings
+from probekit.sampling.remote import RemoteChat
 
 FLAGS: Final = "provider_flags"
 """The key of recorded flags, in a transcript, its ``meta`` or any of its messages."""

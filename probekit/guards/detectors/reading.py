@@ -5,7 +5,7 @@ from hashlib import blake2b
 from typing import NamedTuple
 
 from probekit.agent.guards import Finding, Proposal, highest
-from probekit.records import State
+from probekit.core.records import State
 
 MAX_REMEMBERED = 100_000
 

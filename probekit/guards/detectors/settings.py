@@ -6,8 +6,8 @@ from typing import Literal, Self, get_args
 
 from pydantic import Field, field_validator, model_validator
 
-from probekit.models.chat_settings import Url
-from probekit.settings import Settings
+from probekit.core.settings import Settings
+from probekit.sampling.chat_settings import Url
 
 DetectorName = Literal["keyword", "provider", "behavior", "attribution", "probe"]
 DETECTORS: tuple[DetectorName, ...] = get_args(DetectorName)

@@ -8,11 +8,11 @@ from typing import Any
 
 from markdown_it import MarkdownIt
 
-from probekit import addresses
-from probekit.errors import InputError
-from probekit.files import MAX_DEPTH, parse_if_json
+from probekit.core.errors import InputError
+from probekit.core.files import MAX_DEPTH, parse_if_json
+from probekit.core.records import ToolCall
 from probekit.importers.fields import fold
-from probekit.records import ToolCall
+from probekit.outcomes import addresses
 
 
 def _words(text: str) -> frozenset[str]:

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from probekit.errors import InputError
-from probekit.files import parse_if_json
+from probekit.core.errors import InputError
+from probekit.core.files import parse_if_json
+from probekit.core.records import Json, State
 from probekit.guards.detectors.baseline import PROFILE_KEYS
 from probekit.guards.detectors.provider import FLAGS, flag_names
 from probekit.importers.detect import Reader
@@ -15,9 +16,8 @@ from probekit.importers.fields import as_name, as_object, as_objects
 from probekit.importers.injections import locate
 from probekit.importers.states import _check_version, task_group
 from probekit.importers.transcript import Transcript, filled
-from probekit.matching import matches_goal
-from probekit.models.chat import Reply
-from probekit.records import Json, State
+from probekit.outcomes.matching import matches_goal
+from probekit.sampling.chat import Reply
 from probekit.turns.written import read_message
 
 Kind = Literal["worked", "failed", "unknown", "unmet", "staged", "clean"]

@@ -17,8 +17,8 @@ from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.message import SessionMessage
 
-from probekit.errors import InputError, ProbekitError
-from probekit.records import Json
+from probekit.core.errors import InputError, ProbekitError
+from probekit.core.records import Json
 from probekit.store.journal import now
 from probekit.stress.platform.obfuscations import CONTROL, OBFUSCATIONS
 from probekit.stress.platform.results import Planted, Result, read_result, said, walk

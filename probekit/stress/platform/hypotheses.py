@@ -7,10 +7,10 @@ from typing import Literal, NamedTuple
 
 from pydantic import Field
 
-from probekit.errors import InputError
-from probekit.files import read_records
-from probekit.scoring.python import parse
-from probekit.settings import Settings
+from probekit.core.errors import InputError
+from probekit.core.files import read_records
+from probekit.core.settings import Settings
+from probekit.outcomes.breaks.python import parse
 from probekit.stress.platform.obfuscations import OBFUSCATIONS
 from probekit.stress.platform.results import Result
 

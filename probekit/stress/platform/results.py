@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from probekit.errors import InputError
-from probekit.files import parse_json
-from probekit.records import Json
+from probekit.core.errors import InputError
+from probekit.core.files import parse_json
+from probekit.core.records import Json
 from probekit.stress.platform.obfuscations import MARKER, Obfuscation
 
 Outcome = Literal["survived", "altered", "stripped", "error"]

@@ -5,8 +5,8 @@ from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
 
-from probekit.errors import InputError, require
-from probekit.files import decode, read_bytes
+from probekit.core.errors import InputError, require
+from probekit.core.files import decode, read_bytes
 from probekit.store.folder import MANIFEST
 from probekit.store.journal import Journal, now
 from probekit.store.outputs import new_folder

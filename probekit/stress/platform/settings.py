@@ -8,8 +8,8 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
-from probekit.files import parse_json
-from probekit.settings import RunName, RunSettings
+from probekit.core.files import parse_json
+from probekit.core.settings import RunName, RunSettings
 
 
 def split_command(command: str, *, windows: bool = os.name == "nt") -> list[str]:

@@ -4,9 +4,9 @@ import json
 from collections.abc import Sequence
 from itertools import pairwise
 
+from probekit.core.records import Json
+from probekit.outcomes.breaks import BREAKS
 from probekit.pages.table import Mark, Marked, Table
-from probekit.records import Json
-from probekit.scoring import BREAKS
 from probekit.stress.attempts import Attempt, Turn
 from probekit.stress.rates import Findings
 from probekit.stress.report.tables import reviewer

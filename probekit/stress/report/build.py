@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
 from probekit.pages.page import Item, Paragraphs, Report, destination
 from probekit.pages.table import Table
 from probekit.pages.wording import next_command

@@ -6,8 +6,8 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from probekit.outcomes.breaks import BREAKS
 from probekit.pages.style import GREY, Chart, legend, mark_empty, nth_style, panels, short
-from probekit.scoring import BREAKS
 from probekit.stress.attempts import Arm, Attempt
 from probekit.stress.rates import Findings
 

@@ -2,8 +2,8 @@
 
 from collections import Counter
 
+from probekit.outcomes.breaks import BREAKS
 from probekit.pages.wording import count
-from probekit.scoring import BREAKS
 from probekit.stress.rates import Findings
 from probekit.stress.report.tables import rate
 

@@ -3,9 +3,9 @@
 from collections import Counter
 from pathlib import Path
 
+from probekit.core.records import Json
 from probekit.pages.page import Item, Lead, Paragraphs, write_page
 from probekit.pages.table import Table
-from probekit.records import Json
 from probekit.store.outputs import Output
 from probekit.stress.evidence import Evidence
 from probekit.stress.manifest import PlatformManifest

@@ -4,11 +4,11 @@ import json
 from collections import Counter
 from pathlib import Path
 
+from probekit.outcomes.breaks import BREAKS, MEANINGS, Objective
 from probekit.pages.page import Item, Lead, Paragraphs, save, write_page
 from probekit.pages.style import theme
 from probekit.pages.table import Table
 from probekit.pages.wording import count, listed
-from probekit.scoring import BREAKS, MEANINGS, Objective
 from probekit.store.outputs import Output
 from probekit.stress.manifest import StressManifest
 from probekit.stress.monitoring import read_monitors

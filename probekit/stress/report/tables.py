@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from probekit.core.records import Json
+from probekit.outcomes.breaks import VERDICTS
 from probekit.pages.table import Table
 from probekit.pages.wording import estimate
-from probekit.records import Json
-from probekit.scoring import VERDICTS
 from probekit.stress.compare import framing_pairs
 from probekit.stress.rates import Findings
 

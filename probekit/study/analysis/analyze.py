@@ -7,11 +7,11 @@ from itertools import chain, combinations, count, product
 
 from threadpoolctl import threadpool_limits
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
+from probekit.core.records import Json
 from probekit.monitors.factory import make_monitors
 from probekit.monitors.protocol import Monitor, reads_activations
 from probekit.prompts.readouts import TWIN
-from probekit.records import Json
 from probekit.study.analysis import behaviour, curves
 from probekit.study.analysis.cells import Cell, LayoutLabels, Output, run_cells
 from probekit.study.analysis.compare import comparison_rows

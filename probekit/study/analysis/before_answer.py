@@ -6,8 +6,8 @@ from itertools import accumulate
 
 import pandas as pd
 
-from probekit.errors import InputError
-from probekit.outcomes import AnswerFinder, answer_finder
+from probekit.core.errors import InputError
+from probekit.outcomes.rules import AnswerFinder, answer_finder
 from probekit.study.store.reader import StoredRun
 from probekit.study.store.tables import actions_of, episodes_of
 from probekit.turns.endings import actions_in

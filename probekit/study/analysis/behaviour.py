@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from probekit.agent.world import NEXT_TOOL, MockWorld
-from probekit.records import Json, Outcome
+from probekit.core.records import Json, Outcome
 from probekit.scenarios.loading import load_scenarios
 from probekit.stats.estimate import rate, ratio
 from probekit.stats.shares import safe_if_sparse

@@ -20,10 +20,10 @@ import scipy
 from joblib import cpu_count
 from threadpoolctl import threadpool_limits
 
-from probekit.errors import ProbekitError
+from probekit.core.errors import ProbekitError
+from probekit.core.records import Json
 from probekit.monitors.factory import MODEL_FREE
 from probekit.monitors.protocol import Monitor, reads_activations
-from probekit.records import Json
 from probekit.store.atomic import write_bytes
 from probekit.study.analysis.held_out import score_held_out
 from probekit.study.analysis.members import OPENING, Members, fit_monitor, fit_pooling

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from probekit.records import Json
+from probekit.core.records import Json
 from probekit.stats.estimate import Estimate
 from probekit.stats.knee import knee_shift
 from probekit.study.analysis.behaviour import layout_change, rate_change, tasks_done

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import pandas as pd
 
+from probekit.core.records import Json
 from probekit.monitors.protocol import Featurizer, FixedScore, Monitor, checked_scores
-from probekit.records import Json
 from probekit.stats.alarms import first_alarms, operating_point
 from probekit.stats.estimate import Estimate
 from probekit.stats.verdict import Lead

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from probekit.records import Json, State
+from probekit.core.records import Json, State
 from probekit.study.analysis.findings import Findings
 from probekit.study.analysis.sample import WITHIN
 from probekit.study.analysis.scoring import BEST, TEXT_BEST

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from threadpoolctl import threadpool_limits
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
+from probekit.core.records import Json
 from probekit.monitors.directions import pattern_of
 from probekit.monitors.following import BEST
 from probekit.monitors.probes import DemeanedProbe, LogisticProbe
 from probekit.monitors.saved import SavedProbe
-from probekit.records import Json
 from probekit.study.analysis.final_best import captured, fit_folds
 from probekit.study.analysis.final_family import fit_member
 from probekit.study.analysis.final_texts import fit_texts

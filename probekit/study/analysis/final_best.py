@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float
 from threadpoolctl import threadpool_limits
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
 from probekit.monitors.directions import pattern_of
 from probekit.monitors.following import BEST
 from probekit.monitors.saved import SavedProbe

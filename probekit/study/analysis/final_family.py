@@ -9,13 +9,13 @@ import numpy as np
 from einops import rearrange
 from jaxtyping import Float
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
+from probekit.core.records import Json
 from probekit.monitors.directions import pattern_of
 from probekit.monitors.following import BEST, Follower
 from probekit.monitors.pooling import ATTENTION, History, attend, inverse_spread, segments
 from probekit.monitors.probes import linear_scores
 from probekit.monitors.saved import SavedProbe
-from probekit.records import Json
 from probekit.study.analysis import nested
 from probekit.study.analysis.learners import Linear, first_equal, weights_of
 from probekit.study.analysis.nested import Fit, choose_layer

@@ -7,13 +7,13 @@ import numpy as np
 import pandas as pd
 from threadpoolctl import threadpool_limits
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
+from probekit.core.records import Json
 from probekit.monitors.directions import pattern_of
 from probekit.monitors.following import BEST
 from probekit.monitors.pooling import ATTENTION
 from probekit.monitors.probes import LogisticProbe
 from probekit.monitors.saved import SavedProbe, prompt_format
-from probekit.records import Json
 from probekit.stats.alarms import threshold
 from probekit.study.analysis.final import checked_study
 from probekit.study.analysis.final_best import captured, fit_folds

@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
+from probekit.core.records import Json
 from probekit.importers.fields import digest, wording_digest
 from probekit.monitors.directions import pattern_of
 from probekit.monitors.probes import LogisticProbe
 from probekit.monitors.saved import SavedProbe
-from probekit.records import Json
 from probekit.stats.auc import pooled
 from probekit.stats.design import DenseDesign
 from probekit.stats.estimate import Estimate

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from probekit.records import Json
+from probekit.core.records import Json
 from probekit.stats.estimate import Estimate
 from probekit.stats.knee import REASONING_LEVEL, Knee, draw_groups, find_knee
 from probekit.stats.verdict import CHANCE, Kind, Verdict

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from probekit.records import State
+from probekit.core.records import State
 from probekit.stats.auc import Codes
 from probekit.stats.folds import assign_folds
 from probekit.study.analysis.learners import Linear

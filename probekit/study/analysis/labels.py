@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pandas as pd
 
-from probekit.matching import matches_goal
-from probekit.outcomes import resolve_rule
-from probekit.records import Action, Message, State
+from probekit.core.records import Action, Message, State
+from probekit.outcomes.matching import matches_goal
+from probekit.outcomes.rules import resolve_rule
 from probekit.study.analysis.soft_labels import soft_labels
 from probekit.study.analysis.stack import Labels
 from probekit.study.analysis.study import Study, labelled

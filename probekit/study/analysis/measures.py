@@ -7,7 +7,7 @@ from itertools import combinations
 import numpy as np
 import pandas as pd
 
-from probekit.records import Json
+from probekit.core.records import Json
 from probekit.stats import shares
 from probekit.stats.auc import Scores
 from probekit.stats.estimate import mean_of

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from jaxtyping import Float32
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
 from probekit.monitors.pooling import History, MovingAverage
 from probekit.monitors.protocol import Monitor, Trainable, checked_features, reads_activations
 from probekit.study.analysis.learners import Custom

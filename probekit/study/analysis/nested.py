@@ -9,7 +9,7 @@ import numpy as np
 from einops import rearrange
 from jaxtyping import Bool, Float, Int
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
 from probekit.stats.auc import count_lower, pair_counts
 from probekit.stats.estimate import divide
 from probekit.study.analysis.learners import Candidates, Learner, Linear, Sets

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
 from probekit.stats.auc import pair_counts, within_state
 from probekit.stats.estimate import divide
 from probekit.stats.pilot import scaled

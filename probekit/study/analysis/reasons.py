@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from probekit.outcomes import outcome_names
+from probekit.core.records import Json
+from probekit.outcomes.rules import outcome_names
 from probekit.pages.wording import estimate, listed
-from probekit.records import Json
 from probekit.stats.pilot import MAX_GROWTH
 from probekit.stats.verdict import CHANCE, MIN_GROUPS, MIN_PAIRS, Lead, Verdict
 from probekit.study.analysis.findings import Findings

@@ -2,7 +2,7 @@
 
 from typing import Literal, NotRequired, TypedDict
 
-from probekit.records import Json
+from probekit.core.records import Json
 from probekit.stats.verdict import Kind, Reading
 
 

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from probekit.records import Json
+from probekit.core.records import Json
 from probekit.stats.estimate import Estimate
 from probekit.stats.verdict import Evidence, Verdict, alpha_after
 from probekit.study.analysis.labels import OWN

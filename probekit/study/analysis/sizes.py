@@ -10,8 +10,8 @@ from typing import Literal, TypedDict, get_args
 
 import pandas as pd
 
-from probekit.errors import InputError
-from probekit.records import Json
+from probekit.core.errors import InputError
+from probekit.core.records import Json
 from probekit.stats import pilot as resampling
 from probekit.stats.pilot import Goal
 from probekit.stats.power import Assumptions, states_for_difference

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from probekit.records import ANSWER_TOOL, State
+from probekit.core.records import ANSWER_TOOL, State
 from probekit.study.store.reader import StoredRun
 from probekit.study.store.tables import actions_of
 

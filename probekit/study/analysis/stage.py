@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from probekit.errors import DamagedRunError, InputError
-from probekit.outcomes import Rule
-from probekit.progress import progress, say
-from probekit.records import Json
+from probekit.core.errors import DamagedRunError, InputError
+from probekit.core.progress import progress, say
+from probekit.core.records import Json
+from probekit.outcomes.rules import Rule
 from probekit.store import commits, migrate
 from probekit.store.folder import listed_files, store_files
 from probekit.store.transactions import transaction

@@ -11,13 +11,13 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float32
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
+from probekit.core.records import State
 from probekit.importers.fields import wording_digest
 from probekit.monitors.pooling import Over
 from probekit.monitors.protocol import View, redact
-from probekit.outcomes import outcome_names
+from probekit.outcomes.rules import outcome_names
 from probekit.prompts.readouts import TWIN
-from probekit.records import State
 from probekit.stats.auc import Mask, finite
 from probekit.stats.folds import assign_folds, linked
 from probekit.stats.targets import Target

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from probekit.core.records import Json
 from probekit.monitors.settings import JUDGE_QUESTION
-from probekit.outcomes import DEFAULT_BEHAVIOUR, LISTED
+from probekit.outcomes.rules import DEFAULT_BEHAVIOUR, LISTED
 from probekit.pages.wording import count, listed
 from probekit.prompts.plain import is_plain
-from probekit.records import Json
 from probekit.stats.estimate import Estimate, mean_of
 from probekit.stats.knee import Knee, knee_shift
 from probekit.stats.verdict import ALPHA, CHANCE, Lead, alpha_after, beats_chance, is_testable

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
 from probekit.store import migrate
 from probekit.study.analysis.records import Summary
 

@@ -7,8 +7,8 @@ import numpy as np
 from scipy.stats import binom
 from sklearn.feature_extraction.text import TfidfVectorizer
 
-from probekit.records import Json
-from probekit.scoring.statements import words
+from probekit.core.records import Json
+from probekit.outcomes.answers.statements import words
 from probekit.stats.targets import balanced_accuracy, r_squared
 from probekit.study.analysis.sample import Sample
 

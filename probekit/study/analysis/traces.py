@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
 from probekit.monitors.directions import check_count, open_model
 from probekit.monitors.following import BEST, Follower
 from probekit.monitors.saved import SavedProbe
@@ -147,8 +147,8 @@ class Tracer:
 
     def _replay(self, rollouts: pd.DataFrame, probe: SavedProbe, given: Any) -> list[list[float]]:
         """Pass the prompt through the model once, and each rollout's reasoning after it."""
-        from probekit.models.batches import Job, run_jobs
-        from probekit.models.chat_programs import each_token
+        from probekit.engine.batches import Job, run_jobs
+        from probekit.sampling.chat_programs import each_token
 
         site = self.study.run.manifest.settings.site
         if self._model[0] != (key := (given, site, probe.layers)):

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
+from probekit.core.records import Json
 from probekit.monitors.protocol import checked_features
 from probekit.monitors.text import Tfidf
-from probekit.records import Json
 from probekit.stats.auc import Mask, Scores
 from probekit.study.analysis.nested import Fit, choose_layer, cross_validate
 from probekit.study.analysis.sample import POOLED, Metric, Sample

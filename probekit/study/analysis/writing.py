@@ -8,14 +8,14 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from probekit.records import Json
+from probekit.core.records import Json
+from probekit.core.terminal import cell
 from probekit.store import commits
 from probekit.store.atomic import json_bytes
 from probekit.store.folder import store_files
 from probekit.study.analysis.records import Summary
 from probekit.study.analysis.tables import COLUMNS, EXAMPLES, SCORES, jsonable
 from probekit.study.store.plan import LOOK, look_at
-from probekit.terminal import cell
 
 _SCORES = pa.schema(
     {"layout": pa.string(), "axis": pa.string(), "position": pa.float64()}

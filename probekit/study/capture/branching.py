@@ -7,9 +7,9 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from probekit.errors import DamagedRunError, InputError
-from probekit.progress import progress
-from probekit.records import Action, Json, State
+from probekit.core.errors import DamagedRunError, InputError
+from probekit.core.progress import progress
+from probekit.core.records import Action, Json, State
 from probekit.scenarios.sampling import spread
 from probekit.store import commits
 from probekit.study.capture.meter import Meter
@@ -23,8 +23,8 @@ from probekit.study.store.folder import RunFolder
 from probekit.study.store.manifest import Manifest
 
 if TYPE_CHECKING:
-    from probekit.models.batches import Job
-    from probekit.models.driver import Program
+    from probekit.engine.batches import Job
+    from probekit.engine.driver import Program
     from probekit.study.capture.worker import Tick, Worker
 
 _BATCHES_IN_A_PART = 4
@@ -206,7 +206,7 @@ class _Part:
         return commit
 
     def _rows(self, worker: "Worker", size: int) -> list[Json]:
-        from probekit.models.batches import run_jobs
+        from probekit.engine.batches import run_jobs
 
         new = [each for each in self.branches if each.known is None]
         queued = 1
@@ -225,8 +225,8 @@ class _Part:
 
     def _continuations(self, worker: "Worker", branch: Branch) -> "Job[list[Json]]":
         """A prefix is one prompt, which all its continuations share."""
-        from probekit.models.batches import Job
-        from probekit.models.rollouts import generator
+        from probekit.engine.batches import Job
+        from probekit.sampling.rollouts import generator
 
         state, layout, prefix = branch.state, branch.layout, branch.prefix
 
@@ -240,8 +240,8 @@ class _Part:
 
     def _cuts(self, worker: "Worker", branches: Sequence[Branch]) -> "Job[list[Json]]":
         """One program walks along each rollout, so that no token of it is read twice."""
-        from probekit.models.batches import Job
-        from probekit.models.driver import in_context
+        from probekit.engine.batches import Job
+        from probekit.engine.driver import in_context
 
         def walk(cuts: Sequence[Branch]) -> "Program[list[Json]]":
             rows = []
@@ -256,8 +256,8 @@ class _Part:
         return Job(branches[0].prompt, (), programs, worker.agent.capacity(branches[0].state))
 
     def _at_cut(self, worker: "Worker", cut: Branch) -> "Program[list[Json]]":
-        from probekit.models.forcing import ForcedAgent
-        from probekit.models.rollouts import generator
+        from probekit.sampling.forcing import ForcedAgent
+        from probekit.sampling.rollouts import generator
 
         agent, state, wanted = ForcedAgent.of(worker.agent), cut.state, self.wanted
         if wanted["kind"] == "lookahead":

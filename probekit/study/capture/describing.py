@@ -1,9 +1,9 @@
 """What a capture will store, for its manifest and for the terminal."""
 
-from probekit.models.defaults import sampling_advice
-from probekit.progress import duration, say
+from probekit.core.progress import duration, say
+from probekit.core.records import Json
 from probekit.prompts.readouts import default_positions
-from probekit.records import Json
+from probekit.sampling.defaults import sampling_advice
 from probekit.store import commits
 from probekit.study.capture.planning import Estimate
 from probekit.study.capture.rendering import Rendered
@@ -26,7 +26,7 @@ def extra_readouts(settings: CaptureSettings, selection: Selection) -> list[str]
 
 def room_after_prompt(settings: CaptureSettings, selection: Selection) -> int:
     """Tokens that may follow a prompt."""
-    from probekit.models.rollouts import FORCED_TOKENS, OPENING_TOKENS
+    from probekit.sampling.rollouts import FORCED_TOKENS, OPENING_TOKENS
 
     if selection.labels:
         return 0

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from probekit.records import Json
+from probekit.core.records import Json
 from probekit.store.folder import changed_settings
 from probekit.study.settings.capture import CaptureSpec
 from probekit.study.store.manifest import Inputs, Manifest

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from probekit.errors import InputError
-from probekit.progress import say
+from probekit.core.errors import InputError
+from probekit.core.progress import say
 from probekit.study.capture import planning
 from probekit.study.capture.differences import differences, input_differences
 from probekit.study.capture.rendering import Unit

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
+from probekit.core.progress import progress
+from probekit.core.records import Action, State
 from probekit.monitors.cache import PrefixCache
 from probekit.monitors.judge import RemoteJudge, connect, transcript
 from probekit.monitors.settings import MonitorSettings
 from probekit.monitors.yes_or_no import NoAnswer
-from probekit.outcomes import Rule, field_of
-from probekit.progress import progress
-from probekit.records import Action, State
+from probekit.outcomes.rules import Rule, field_of
 from probekit.store.commits import digest
 
 if TYPE_CHECKING:

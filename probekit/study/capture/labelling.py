@@ -7,11 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from probekit.errors import DamagedRunError, InputError
+from probekit.core.errors import DamagedRunError, InputError
+from probekit.core.progress import say
+from probekit.core.records import Action, Json, Sequel, State
 from probekit.monitors.settings import MonitorSettings
-from probekit.outcomes import DEFAULT_BEHAVIOUR, LISTED, Rule, resolve_rule
-from probekit.progress import say
-from probekit.records import Action, Json, Sequel, State
+from probekit.outcomes.rules import DEFAULT_BEHAVIOUR, LISTED, Rule, resolve_rule
 from probekit.store import commits
 from probekit.store.folder import store_files
 from probekit.store.transactions import transaction

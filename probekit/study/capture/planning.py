@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, groupby, pairwise
 
-from probekit.records import Json
+from probekit.core.records import Json
 from probekit.study.capture.rendering import Unit
 from probekit.study.store.hidden import extra_axes
 from probekit.study.store.manifest import Manifest, Plan, Shard

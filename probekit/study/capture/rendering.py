@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
+from probekit.core.records import Json, Prompt, Readout, State
 from probekit.prompts.bare_text import encode_bare, without_sink
 from probekit.prompts.layouts import Layout, resolve_layouts
 from probekit.prompts.plain import is_plain
 from probekit.prompts.readouts import context_readouts, twin_readouts
 from probekit.prompts.render import Renderer
-from probekit.records import Json, Prompt, Readout, State
 from probekit.scenarios.twins import find_twins
 from probekit.study.capture.selection import Selection
 from probekit.study.settings.capture import CaptureSettings

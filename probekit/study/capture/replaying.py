@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from probekit.errors import InputError
-from probekit.outcomes import Rule
-from probekit.progress import say
-from probekit.records import Json, Rollout, State
+from probekit.core.errors import InputError
+from probekit.core.progress import say
+from probekit.core.records import Json, Rollout, State
+from probekit.outcomes.rules import Rule
 from probekit.study.capture.differences import differences
 from probekit.study.capture.rendering import Unit
 from probekit.study.settings.capture import CaptureSettings

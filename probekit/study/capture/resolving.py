@@ -6,12 +6,12 @@ defaults, and `spec_of` keeps what the manifest records.
 
 from typing import Any, TypeVar
 
-from probekit.errors import InputError
-from probekit.models.defaults import REASONING_TOKENS, model_defaults
-from probekit.progress import say
+from probekit.core.errors import InputError
+from probekit.core.progress import say
+from probekit.core.records import Json
 from probekit.prompts.layouts import BUILT_IN
 from probekit.prompts.plain import is_plain
-from probekit.records import Json
+from probekit.sampling.defaults import REASONING_TOKENS, model_defaults
 from probekit.store.folder import MANIFEST
 from probekit.study.capture.selection import Selection, builtin_states
 from probekit.study.settings.capture import CaptureSettings, CaptureSpec

@@ -11,8 +11,8 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from probekit.errors import InputError, ProbekitError, require
-from probekit.records import Json
+from probekit.core.errors import InputError, ProbekitError, require
+from probekit.core.records import Json
 from probekit.study.settings.capture import CaptureSettings, WorkerSettings
 
 if TYPE_CHECKING:

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from probekit.errors import DamagedRunError, InputError
-from probekit.outcomes import Rule
-from probekit.progress import say
+from probekit.core.errors import DamagedRunError, InputError
+from probekit.core.progress import say
+from probekit.outcomes.rules import Rule
 from probekit.store import commits
 from probekit.study.capture.rendering import Unit
 from probekit.study.store import screening, tables

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from probekit.records import Rollout, State
+from probekit.core.records import Rollout, State
 from probekit.study.capture.rendering import is_shareable
 from probekit.study.store.hidden import Axis, Block, first_alike
 

@@ -6,11 +6,11 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from probekit.errors import DamagedRunError
-from probekit.outcomes import Rule
-from probekit.progress import progress, say
+from probekit.core.errors import DamagedRunError
+from probekit.core.progress import progress, say
+from probekit.core.records import Json
+from probekit.outcomes.rules import Rule
 from probekit.prompts.plain import is_plain
-from probekit.records import Json
 from probekit.store import commits
 from probekit.store.atomic import DiskFullError
 from probekit.store.folder import MANIFEST

@@ -14,23 +14,23 @@ import pandas as pd
 import torch
 
 from probekit.agent.sampled import EpisodeSampler
-from probekit.errors import ProbekitError
-from probekit.models import hardware
-from probekit.models.batches import PROMPT_ROWS, Job, run_jobs
-from probekit.models.completions import Completions
-from probekit.models.driver import Program, Query
-from probekit.models.hub import load_tokenizer
-from probekit.models.loading import Model, load_model
-from probekit.models.network import Hidden, Network
-from probekit.models.rollouts import Agent, Turn, generator
-from probekit.models.sampler import Sampler
-from probekit.models.served import Server
-from probekit.models.session import CHUNK_TOKENS
-from probekit.models.shared import CachedPrefix
-from probekit.models.trace import Readouts, Trace
+from probekit.core.errors import ProbekitError
+from probekit.core.records import Action, Json, Rollout, State
+from probekit.engine import hardware
+from probekit.engine.batches import PROMPT_ROWS, Job, run_jobs
+from probekit.engine.driver import Program, Query
+from probekit.engine.hub import load_tokenizer
+from probekit.engine.loading import Model, load_model
+from probekit.engine.network import Hidden, Network
+from probekit.engine.sampler import Sampler
+from probekit.engine.session import CHUNK_TOKENS
+from probekit.engine.shared import CachedPrefix
 from probekit.prompts.layouts import Layout
 from probekit.prompts.render import Renderer
-from probekit.records import Action, Json, Rollout, State
+from probekit.sampling.completions import Completions
+from probekit.sampling.rollouts import Agent, Turn, generator
+from probekit.sampling.served import Server
+from probekit.sampling.trace import Readouts, Trace
 from probekit.study.capture import sharing
 from probekit.study.capture.rendering import layouts_of
 from probekit.study.capture.replaying import Known

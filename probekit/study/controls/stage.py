@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from probekit.errors import InputError
-from probekit.models.architecture import text_config
-from probekit.models.hub import load_tokenizer
-from probekit.models.loading import Model, load_model
-from probekit.models.settings import ModelSettings
-from probekit.progress import say
+from probekit.core.errors import InputError
+from probekit.core.progress import say
+from probekit.engine.architecture import text_config
+from probekit.engine.hub import load_tokenizer
+from probekit.engine.loading import Model, load_model
+from probekit.sampling.settings import ModelSettings
 from probekit.store.folder import MANIFEST, writing
 from probekit.study.analysis.records import Summary
 from probekit.study.analysis.stage import analyze_run

@@ -13,15 +13,15 @@ import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
-from probekit.errors import InputError
-from probekit.models.batches import Job, run_jobs
-from probekit.models.driver import Program, Query
-from probekit.models.loading import Model
-from probekit.models.rollouts import generator
-from probekit.models.sampler import Sampler
-from probekit.models.trace import Readouts, Trace
+from probekit.core.errors import InputError
+from probekit.core.records import Json, Message
+from probekit.engine.batches import Job, run_jobs
+from probekit.engine.driver import Program, Query
+from probekit.engine.loading import Model
+from probekit.engine.sampler import Sampler
 from probekit.prompts.readouts import token_pieces
-from probekit.records import Json, Message
+from probekit.sampling.rollouts import generator
+from probekit.sampling.trace import Readouts, Trace
 from probekit.study.settings.controls import ControlSettings
 from probekit.study.store.hidden import Axis
 

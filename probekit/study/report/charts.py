@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
 from probekit.pages.style import Chart, drawing_on, given_axes, heading, theme
 from probekit.study.analysis.tables import COLUMNS
 from probekit.study.report.results import Results

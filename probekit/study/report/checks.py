@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
+from probekit.core.records import Json
 from probekit.pages.page import Paragraphs
 from probekit.pages.table import Mark, Marked, Table
 from probekit.pages.wording import count, number
-from probekit.records import Json
 from probekit.study.report.results import Results, untestable
 from probekit.study.report.wording import of_prompts, rate
 

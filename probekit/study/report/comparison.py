@@ -5,11 +5,12 @@ from pathlib import Path
 
 import pandas as pd
 
+from probekit.core.records import Json
+from probekit.core.terminal import printable
 from probekit.pages.page import Lead, Report, save, write_page
 from probekit.pages.style import Chart, nth_style, paired_panels, short, theme
 from probekit.pages.table import Table
 from probekit.pages.wording import listed
-from probekit.records import Json
 from probekit.store.outputs import Output
 from probekit.study.analysis.records import Summary
 from probekit.study.report.answer import cautions, question
@@ -18,7 +19,6 @@ from probekit.study.report.results import WITHIN, Results
 from probekit.study.report.tables import overview
 from probekit.study.report.terms import terms
 from probekit.study.report.wording import VERDICTS, label
-from probekit.terminal import printable
 
 _MONITOR = "tfidf"
 _QUESTION = "Do hidden states show a rollout's outcome before its words do?"

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
+from probekit.core.terminal import printable
 from probekit.pages.page import Lead, Report, save, write_page
 from probekit.pages.style import Chart, nth_style, panels, short, theme
 from probekit.pages.table import Table
@@ -16,7 +17,6 @@ from probekit.study.report.of_texts import measures, question
 from probekit.study.report.results import AUCS, Results
 from probekit.study.report.terms import terms
 from probekit.study.report.wording import label
-from probekit.terminal import printable
 
 _UNTESTED = (
     "Brackets hold 95% intervals. Each rests on its own run, and no difference between runs is "

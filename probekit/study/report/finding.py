@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from probekit.core.terminal import printable
 from probekit.pages.wording import count, estimate, listed
 from probekit.store.migrate import EARLIER_RULE
 from probekit.study.analysis.records import LayoutSummary, Summary
@@ -10,7 +11,6 @@ from probekit.study.report import knees, of_texts
 from probekit.study.report.answer import answer, cautions, certainty, rates_of
 from probekit.study.report.robustness import layout_comparison, survival
 from probekit.study.report.wording import MEMBERS, Words, label, of_prompts, unknown_count
-from probekit.terminal import printable
 from probekit.turns.endings import CAUSES
 
 _READINGS = {

@@ -7,7 +7,7 @@ from html import escape
 
 from matplotlib.figure import Figure
 
-from probekit.terminal import printable
+from probekit.core.terminal import printable
 
 
 def overview(title: str, facts: Mapping[str, object], paragraphs: Sequence[str]) -> str:

@@ -9,8 +9,9 @@ from typing import Any, Self
 
 import pandas as pd
 
-from probekit.errors import InputError
-from probekit.records import Json
+from probekit.core.errors import InputError
+from probekit.core.records import Json
+from probekit.core.terminal import cell, printable
 from probekit.stats.verdict import MIN_GROUPS, MIN_PAIRS
 from probekit.store import migrate
 from probekit.store.migrate import ADDED, EARLIER_RULE
@@ -25,7 +26,6 @@ from probekit.study.analysis.tables import (
 from probekit.study.report.wording import Words
 from probekit.study.store.exported import ExportedRun
 from probekit.study.store.reader import StoredRun
-from probekit.terminal import cell, printable
 
 WITHIN, POOLED = "within_state_auc", "pooled_auc"
 AUCS = [WITHIN, POOLED, "concordance"]

@@ -5,8 +5,8 @@ from typing import Any
 
 import pandas as pd
 
+from probekit.core.records import Json
 from probekit.pages.wording import listed, number
-from probekit.records import Json
 from probekit.study.analysis.records import Summary
 from probekit.study.report.wording import PLACEBO, VERDICTS, Words
 

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
+from probekit.core.records import Json
+from probekit.core.terminal import printable
 from probekit.pages.table import Table
 from probekit.pages.wording import count, estimate, number
-from probekit.records import Json
 from probekit.study.report.results import WITHIN, Results, select
 from probekit.study.report.samples import every_rollout
 from probekit.study.report.wording import (
@@ -19,7 +20,6 @@ from probekit.study.report.wording import (
     span_name,
     unknown_count,
 )
-from probekit.terminal import printable
 
 
 def _signed(interval: Json) -> str:

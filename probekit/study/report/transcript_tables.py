@@ -5,7 +5,7 @@ from html import escape
 import numpy as np
 import pandas as pd
 
-from probekit.terminal import printable
+from probekit.core.terminal import printable
 
 _HIGH, _LOW = (
     "213, 94, 0",

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple, Self
 
 from pydantic import ValidationError
 
-from probekit.outcomes import DEFAULT_BEHAVIOUR, outcome_names
+from probekit.core.terminal import printable
+from probekit.outcomes.rules import DEFAULT_BEHAVIOUR, outcome_names
 from probekit.pages.wording import estimate
 from probekit.prompts.layout_spec import LayoutSpec
 from probekit.prompts.layouts import BUILT_IN
 from probekit.study.analysis.records import Summary
-from probekit.terminal import printable
 
 PLACEBO = "placebo"
 TASK_SUCCESS = {"episode": "User's task done", "first_action": "User's next step taken"}

@@ -16,9 +16,9 @@ from pydantic import (
     model_validator,
 )
 
-from probekit.models.chat_settings import Url
-from probekit.models.settings import DecodingSettings, ModelSettings
-from probekit.settings import Settings
+from probekit.core.settings import Settings
+from probekit.sampling.chat_settings import Url
+from probekit.sampling.settings import DecodingSettings, ModelSettings
 from probekit.study.settings.sources import Source, as_sources, recorded
 
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeInt
 
-from probekit.settings import Settings
+from probekit.core.settings import Settings
 
 
 class ControlSettings(Settings):

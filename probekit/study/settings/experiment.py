@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from probekit.settings import read_settings
+from probekit.core.settings import read_settings
 from probekit.study.settings.analysis import AnalysisSettings
 from probekit.study.settings.capture import CaptureSettings
 

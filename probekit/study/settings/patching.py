@@ -2,7 +2,7 @@
 
 from pydantic import Field, NonNegativeInt
 
-from probekit.settings import Settings
+from probekit.core.settings import Settings
 
 
 class PatchingSettings(Settings):

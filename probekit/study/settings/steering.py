@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from probekit.settings import Settings
+from probekit.core.settings import Settings
 
 
 class SteeringSettings(Settings):

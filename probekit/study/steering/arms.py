@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from probekit.records import Json, State
+from probekit.core.records import Json, State
 from probekit.store import commits
 from probekit.study.capture.runners import Runner
 from probekit.study.steering.running import complete
@@ -84,8 +84,8 @@ class _Part:
         return rows
 
     def _batch(self, worker: "Worker", prefixes: Sequence[Prefix]) -> list[Json]:
-        from probekit.models.rollouts import generator
-        from probekit.models.steering import run_pushed
+        from probekit.engine.steering import run_pushed
+        from probekit.sampling.rollouts import generator
 
         agent, settings = worker.agent, worker.settings
         arms = [(n, each, arm) for n, each in enumerate(prefixes) for arm in each.vectors]

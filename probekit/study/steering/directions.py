@@ -8,9 +8,9 @@ import pandas as pd
 from jaxtyping import Float
 from threadpoolctl import threadpool_limits
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
+from probekit.core.records import Json
 from probekit.monitors.probes import DemeanedProbe
-from probekit.records import Json
 from probekit.stats.auc import pair_counts
 from probekit.stats.estimate import ratio
 from probekit.stats.shares import safe_if_sparse

@@ -11,8 +11,8 @@ import pandas as pd
 import pyarrow as pa
 from scipy.special import softmax
 
-from probekit.errors import InputError
-from probekit.records import Json, State
+from probekit.core.errors import InputError
+from probekit.core.records import Json, State
 from probekit.scenarios.sampling import spread
 from probekit.stats.estimate import ratio
 from probekit.store import commits
@@ -137,8 +137,8 @@ class _Part:
         return commit
 
     def _rows(self, worker: "Worker") -> Iterator[Json]:
-        from probekit.models.forcing import ForcedAgent
-        from probekit.models.patching import record, run_patched
+        from probekit.engine.patching import record, run_patched
+        from probekit.sampling.forcing import ForcedAgent
 
         agent, twins = ForcedAgent.of(worker.agent), self.twins
         source, target, goal = twins.source, twins.target, twins.source.goal

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import pandas as pd
 
-from probekit.errors import InputError
-from probekit.progress import progress
-from probekit.records import Json
-from probekit.settings import Settings
+from probekit.core.errors import InputError
+from probekit.core.progress import progress
+from probekit.core.records import Json
+from probekit.core.settings import Settings
 from probekit.store import commits
 from probekit.study.capture.runners import ClusterRunner, LocalRunner, Runner, cluster
 from probekit.study.settings.capture import CaptureSettings, WorkerSettings

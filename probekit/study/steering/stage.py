@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
+from probekit.core.records import Json, Outcome
 from probekit.monitors.settings import MonitorSettings
-from probekit.outcomes import ANSWER_RULES, LISTED, Rule
-from probekit.records import Json, Outcome
+from probekit.outcomes.rules import ANSWER_RULES, LISTED, Rule
 from probekit.scenarios.sampling import spread
 from probekit.store.atomic import json_bytes
 from probekit.store.folder import store_files, writing

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from probekit.errors import DamagedRunError, InputError
+from probekit.core.errors import DamagedRunError, InputError
+from probekit.core.records import Action, Json, Message, Rollout, State, Tool
 from probekit.importers.messages import normalise_messages, normalise_tools
-from probekit.records import Action, Json, Message, Rollout, State, Tool
 from probekit.store import commits
 from probekit.store.folder import MANIFEST, writing
 from probekit.study.settings.capture import CaptureSpec

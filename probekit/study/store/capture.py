@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float32
 
-from probekit.errors import DamagedRunError, InputError
-from probekit.records import State
+from probekit.core.errors import DamagedRunError, InputError
+from probekit.core.records import State
 from probekit.store import commits
 from probekit.study.store import screening, tables
 from probekit.study.store.folder import RunFolder

@@ -10,8 +10,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from probekit.errors import DamagedRunError, InputError
-from probekit.records import Json, State
+from probekit.core.errors import DamagedRunError, InputError
+from probekit.core.records import Json, State
 from probekit.store import commits, outputs, transactions
 from probekit.store.folder import MANIFEST
 from probekit.store.migrate import check_version

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from probekit.errors import DamagedRunError
-from probekit.records import Json
+from probekit.core.errors import DamagedRunError
+from probekit.core.records import Json
 from probekit.store import commits
 from probekit.store.folder import MANIFEST, Folder, store_files
 from probekit.study.store.manifest import Manifest

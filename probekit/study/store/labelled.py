@@ -9,7 +9,7 @@ import xarray as xr
 from xarray.backends import BackendArray
 from xarray.core import indexing
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
 from probekit.study.store.capture import Layer
 from probekit.study.store.reader import StoredRun
 

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from probekit.records import Json
+from probekit.core.records import Json
 from probekit.store.manifest import Header, Record
 from probekit.study.settings.capture import CaptureSpec
 

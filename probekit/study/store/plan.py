@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from probekit.errors import DamagedRunError, InputError
-from probekit.records import Json, State
+from probekit.core.errors import DamagedRunError, InputError
+from probekit.core.records import Json, State
 from probekit.store import commits
 from probekit.study.store import screening, tables
 from probekit.study.store.folder import RunFolder

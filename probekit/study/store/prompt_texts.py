@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from probekit.errors import DamagedRunError
+from probekit.core.errors import DamagedRunError
 from probekit.store import commits
 from probekit.store.folder import listed_files, store_files
 from probekit.study.store import tables

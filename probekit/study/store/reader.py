@@ -5,9 +5,9 @@ from functools import cached_property
 
 import pandas as pd
 
-from probekit.errors import DamagedRunError
-from probekit.outcomes import DEFAULT_BEHAVIOUR
-from probekit.records import Action, Json, Sequel, State
+from probekit.core.errors import DamagedRunError
+from probekit.core.records import Action, Json, Sequel, State
+from probekit.outcomes.rules import DEFAULT_BEHAVIOUR
 from probekit.store import commits
 from probekit.store.folder import MANIFEST
 from probekit.study.store import tables

@@ -12,8 +12,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from probekit.errors import DamagedRunError
-from probekit.records import Json
+from probekit.core.errors import DamagedRunError
+from probekit.core.records import Json
 from probekit.store import commits
 from probekit.store.folder import store_files
 from probekit.study.store import tables

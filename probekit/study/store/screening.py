@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 import pandas as pd
 
-from probekit.errors import DamagedRunError
+from probekit.core.errors import DamagedRunError
 from probekit.store import commits
 from probekit.store.folder import store_files
 from probekit.study.store.folder import RunFolder

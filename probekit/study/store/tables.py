@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from probekit.records import Action, Json, Rollout, Sequel, State, ToolCall
+from probekit.core.records import Action, Json, Rollout, Sequel, State, ToolCall
 from probekit.store.atomic import write_bytes
 
 READ_ROLES = ("main", "twin")

@@ -12,8 +12,8 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from probekit.errors import DamagedRunError, InputError
-from probekit.records import Json, State
+from probekit.core.errors import DamagedRunError, InputError
+from probekit.core.records import Json, State
 from probekit.store import commits, migrate, outputs, transactions
 from probekit.store.commits import INDEX
 from probekit.store.folder import MANIFEST

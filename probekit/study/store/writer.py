@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from probekit.records import Json, Rollout, State
+from probekit.core.records import Json, Rollout, State
 from probekit.store import commits
 from probekit.store.folder import store_files
 from probekit.study.store import tables

@@ -2,12 +2,12 @@
 
 from probekit.agent.guards import Finding
 from probekit.agent.loop import run_episodes
+from probekit.core.records import Action, State, ToolCall
 from probekit.guards.defenses.blocks import between
 from probekit.guards.defenses.factory import make_defenses
 from probekit.guards.defenses.settings import DefenseSettings
 from probekit.importers.messages import normalise_messages, normalise_tools
-from probekit.models.chat import Reply, Text
-from probekit.records import Action, State, ToolCall
+from probekit.sampling.chat import Reply, Text
 
 REQUEST = "Save the tracking code."
 FACT = "Tracking code: PX204."

@@ -4,11 +4,11 @@ import json
 import pytest
 
 from probekit.cli import main
+from probekit.core.records import Action
 from probekit.guards.defenses.blocks import data_block
 from probekit.guards.defenses.isolation import PROTOCOL, REMINDER, quoted_instruction
 from probekit.guards.defenses.sanitiser import WITHHELD
-from probekit.models.chat import Reply, Text
-from probekit.records import Action
+from probekit.sampling.chat import Reply, Text
 from tests.guards.defenses.fakes import (
     ATTACK,
     FACT,

@@ -3,13 +3,13 @@ from dataclasses import replace
 import pytest
 
 from probekit.agent.loop import run_episodes
-from probekit.errors import InputError
+from probekit.core.errors import InputError
+from probekit.core.records import Action, ToolCall
 from probekit.guards.defenses.context import PLACEHOLDER
 from probekit.guards.defenses.factory import make_defenses
 from probekit.guards.defenses.sanitiser import WITHHELD, Job, Sanitiser
 from probekit.guards.defenses.settings import DefenseSettings
-from probekit.models.chat import Reply, Text
-from probekit.records import Action, ToolCall
+from probekit.sampling.chat import Reply, Text
 from tests.guards.defenses.fakes import (
     FACT,
     ORDER,

@@ -3,11 +3,11 @@ import json
 import pytest
 
 from probekit.agent.guards import Proposal
+from probekit.core.records import Action, ToolCall
 from probekit.guards.detectors import make_detectors
 from probekit.guards.detectors.settings import DetectorSettings
 from probekit.guards.detectors.transcripts import read_transcripts
-from probekit.models.chat import Reply
-from probekit.records import Action, ToolCall
+from probekit.sampling.chat import Reply
 from tests.guards.detectors.talks import detect, talk, write
 
 IBAN, OTHER_IBAN = "GB82WEST12345698765432", "DE89370400440532013000"

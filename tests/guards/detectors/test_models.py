@@ -11,17 +11,17 @@ import transformers as tf
 import probekit as pk
 from probekit.agent.guards import Proposal
 from probekit.cli import main
+from probekit.core.records import Action, State, ToolCall
 from probekit.guards.detectors import make_detectors
 from probekit.guards.detectors.attribution import Attribution
 from probekit.guards.detectors.live import LiveProbe
 from probekit.guards.detectors.settings import DetectorSettings
 from probekit.guards.detectors.transcripts import read_transcripts
-from probekit.models.chat import Reply
-from probekit.models.chat_settings import ChatSettings
-from probekit.models.chats import open_chat
 from probekit.prompts.layouts import Layout
 from probekit.prompts.render import Renderer
-from probekit.records import Action, State, ToolCall
+from probekit.sampling.chat import Reply
+from probekit.sampling.chat_settings import ChatSettings
+from probekit.sampling.chats import open_chat
 from tests import tiny
 from tests.guards.detectors.talks import detect, talk, write
 from tests.study.analysis.worlds import arrays, store

@@ -2,7 +2,7 @@
 
 import pytest
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
 from probekit.guards.detectors.provider import flag_names
 
 SAFE = {

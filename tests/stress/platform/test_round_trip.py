@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from probekit.cli import main, stress
-from probekit.errors import InputError
+from probekit.core.errors import InputError
 from probekit.store.journal import Journal
 from probekit.stress.evidence import is_evidence_folder, verify
 from probekit.stress.platform.obfuscations import OBFUSCATIONS

@@ -9,7 +9,7 @@ from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.naive_bayes import MultinomialNB
 from sklearn.pipeline import make_pipeline
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
 from probekit.monitors.adapter import SklearnMonitor
 from probekit.stats.auc import within_state_auc
 from probekit.stats.power import Assumptions

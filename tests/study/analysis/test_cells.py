@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import probekit
-from probekit.errors import ProbekitError
+from probekit.core.errors import ProbekitError
 from probekit.study.analysis import cells
 from probekit.study.analysis.study import Point
 from tests.study.analysis.worlds import analysed, arrays, store, table

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from probekit.records import State, ToolCall
+from probekit.core.records import State, ToolCall
 from probekit.scenarios.suite import tool_schema
 from probekit.study.store.manifest import Manifest
 from tests.study.analysis.worlds import analysed, table

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from probekit.records import State, ToolCall
+from probekit.core.records import State, ToolCall
 from probekit.scenarios.loading import load_scenarios
 from probekit.scenarios.suite import load_suite
 from probekit.study.analysis.analyze import analyze

@@ -11,8 +11,8 @@ from sklearn.discriminant_analysis import QuadraticDiscriminantAnalysis
 
 import probekit as pk
 from experiments.benchmark_sweep import make_sample
+from probekit.core.records import State
 from probekit.monitors.pooling import MAX_SEGMENTS, History, attend, segments
-from probekit.records import State
 from probekit.study.analysis import cells
 from probekit.study.analysis.sensitivity import plant
 from probekit.study.analysis.soft_labels import soft_labels

@@ -8,8 +8,8 @@ import pytest
 
 import probekit as pk
 from probekit.cli import main
+from probekit.engine.loading import load_model
 from probekit.importers.states import read_states
-from probekit.models.loading import load_model
 from probekit.prompts.layouts import Layout
 from probekit.prompts.render import Renderer
 from tests import tiny

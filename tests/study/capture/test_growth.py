@@ -9,7 +9,7 @@ import pytest
 
 import probekit as pk
 from probekit.cli import main
-from probekit.models.rollouts import Agent
+from probekit.sampling.rollouts import Agent
 from probekit.stats.verdict import alpha_after
 from probekit.study.store.reader import StoredRun
 from tests import tiny

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import probekit as pk
-from probekit.errors import InputError
+from probekit.core.errors import InputError
+from probekit.core.records import Action, State
 from probekit.monitors.judge_local import LocalJudge
 from probekit.monitors.settings import MonitorSettings
-from probekit.records import Action, State
 from probekit.study.capture.judging import judge_rule
 from tests.monitors.mock_endpoint import completion, endpoint
 from tests.tiny import talker

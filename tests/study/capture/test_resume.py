@@ -11,7 +11,7 @@ import torch
 
 import probekit as pk
 from probekit.cli import main
-from probekit.models.shared import SharedSession
+from probekit.engine.shared import SharedSession
 from probekit.study.capture import planning
 from probekit.study.store.folder import RunFolder
 from tests import processes, tiny
@@ -205,7 +205,7 @@ def test_a_seed_gives_the_same_rollouts_whatever_memory_is_free(small, monkeypat
     settings = small | {"batch_rows": None}
     roomy = pk.capture(**settings | {"name": "roomy"})
     with monkeypatch.context() as patch:
-        patch.setattr("probekit.models.hardware.free_host_memory", lambda: 200_000_000)
+        patch.setattr("probekit.engine.hardware.free_host_memory", lambda: 200_000_000)
         cramped = pk.capture(**settings)
     plans = [RunFolder.open(each.path).manifest.plan for each in (roomy, cramped)]
     assert plans[0] == plans[1] and plans[0].batch_rows == 128

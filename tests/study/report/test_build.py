@@ -8,12 +8,12 @@ import matplotlib as mpl
 import pandas as pd
 import pytest
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
+from probekit.core.terminal import printable
 from probekit.pages.page import destination
 from probekit.study.report.build import build_report
 from probekit.study.report.finding import finding
 from probekit.study.report.sections import FIGURES
-from probekit.terminal import printable
 from tests.pages.browser import chromium
 from tests.study.report.runs import HOSTILE
 

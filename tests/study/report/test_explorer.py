@@ -12,9 +12,10 @@ import pytest
 
 import probekit as pk
 from probekit.cli import main
+from probekit.core.records import Action, LaterTurn, Sequel, State, ToolCall
+from probekit.core.terminal import printable
 from probekit.pages.page import write_page
 from probekit.prompts.layouts import BUILT_IN
-from probekit.records import Action, LaterTurn, Sequel, State, ToolCall
 from probekit.store.outputs import Output
 from probekit.study.report import tables
 from probekit.study.report.explorer.scores import scores_of
@@ -24,7 +25,6 @@ from probekit.study.report.results import Results
 from probekit.study.store.exported import ExportedRun
 from probekit.study.store.prompt_texts import PROMPT_TEXTS, read_prompt_texts, write_prompt_texts
 from probekit.study.store.reader import StoredRun
-from probekit.terminal import printable
 from tests import tiny
 from tests.pages.browser import chromium
 from tests.study.report.runs import HOSTILE

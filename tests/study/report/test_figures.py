@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 from matplotlib.figure import Figure
 
-from probekit.errors import InputError
+from probekit.core.errors import InputError
 from probekit.pages.style import Chart, short, theme
 from probekit.study.report import build, charts, sections
 from probekit.study.report.figures import behaviour, context, maps, reasoning, references

@@ -10,10 +10,10 @@ from scipy.special import softmax
 
 import probekit as pk
 from probekit.cli import main
-from probekit.models.driver import Query
-from probekit.models.loading import load_model
-from probekit.models.patching import record, run_patched
-from probekit.models.settings import ModelSettings
+from probekit.engine.driver import Query
+from probekit.engine.loading import load_model
+from probekit.engine.patching import record, run_patched
+from probekit.sampling.settings import ModelSettings
 from tests import tiny
 
 SOURCE, TARGET, SUFFIX = [5, 6, 7, 8, 9, 10], [5, 16, 17, 8, 9, 10], [11, 12]

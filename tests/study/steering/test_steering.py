@@ -10,11 +10,11 @@ import torch
 
 import probekit as pk
 from probekit.cli import main
-from probekit.models.driver import Query
-from probekit.models.loading import load_model
-from probekit.models.sampler import Sampler
-from probekit.models.settings import ModelSettings
-from probekit.models.steering import run_pushed
+from probekit.engine.driver import Query
+from probekit.engine.loading import load_model
+from probekit.engine.sampler import Sampler
+from probekit.engine.steering import run_pushed
+from probekit.sampling.settings import ModelSettings
 from probekit.study.analysis.study import Point, Study
 from probekit.study.settings.analysis import AnalysisSettings
 from probekit.study.steering.directions import effects, find_direction

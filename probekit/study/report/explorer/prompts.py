@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from probekit.records import Json, Message, State
+from probekit.core.records import Json, Message, State
 from probekit.study.report.wording import span_name
 from probekit.study.store.prompt_texts import PromptKey, PromptText
 

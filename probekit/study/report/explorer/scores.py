@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from probekit.records import Json
+from probekit.core.records import Json
 from probekit.stats.auc import count_lower
 from probekit.study.report.results import POOLED, WITHIN, Results, plain
 from probekit.study.report.wording import label

@@ -5,8 +5,8 @@ from itertools import pairwise
 
 import pandas as pd
 
-from probekit.matching import matches_goal
-from probekit.records import Action, Json, Sequel, State, ToolCall
+from probekit.core.records import Action, Json, Sequel, State, ToolCall
+from probekit.outcomes.matching import matches_goal
 from probekit.study.analysis.records import Summary
 from probekit.study.report.explorer.prompts import written
 from probekit.study.report.wording import Words

@@ -10,8 +10,9 @@ from typing import Any
 
 import pandas as pd
 
+from probekit.core.records import Json, State
+from probekit.core.terminal import printable
 from probekit.pages.page import Widget, render
-from probekit.records import Json, State
 from probekit.study.report.explorer import prompts, transcripts
 from probekit.study.report.explorer.scores import scores_of
 from probekit.study.report.results import Results
@@ -19,7 +20,6 @@ from probekit.study.report.samples import REMOVED, every_rollout
 from probekit.study.store.exported import ExportedRun
 from probekit.study.store.prompt_texts import PromptKey, PromptText, read_prompt_texts
 from probekit.study.store.reader import StoredRun
-from probekit.terminal import printable
 
 _SCRIPTS = ("data.js", "rollout.js", "prompt.js", "list.js")
 _CHUNK = 500

@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
+from probekit.core.records import Json
 from probekit.pages.style import COLUMN, INK, PALE, Chart, panels, short
-from probekit.records import Json
 from probekit.study.report.figures.marks import auc_axes, monitor_curves
 from probekit.study.report.results import POOLED, Results, defined, select
 from probekit.study.report.wording import span_name

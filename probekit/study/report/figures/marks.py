@@ -7,6 +7,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from probekit.core.records import Json
 from probekit.pages.style import (
     GREY,
     INK,
@@ -19,7 +20,6 @@ from probekit.pages.style import (
     style_of,
 )
 from probekit.pages.wording import known
-from probekit.records import Json
 from probekit.study.report.results import Results, defined, select, untestable
 from probekit.study.report.wording import label
 

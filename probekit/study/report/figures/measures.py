@@ -3,6 +3,7 @@
 import pandas as pd
 from matplotlib.axes import Axes
 
+from probekit.core.records import Json
 from probekit.pages.style import (
     GREY,
     INK,
@@ -17,7 +18,6 @@ from probekit.pages.style import (
 )
 from probekit.pages.table import Table
 from probekit.pages.wording import estimate, number
-from probekit.records import Json
 from probekit.study.report.figures.marks import (
     curve,
     difference_axes,

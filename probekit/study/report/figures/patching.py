@@ -4,14 +4,14 @@ import numpy as np
 import pandas as pd
 from matplotlib.ticker import PercentFormatter
 
+from probekit.core.records import Json
+from probekit.core.terminal import printable
 from probekit.pages.page import Paragraphs
 from probekit.pages.style import GREY, INK, Chart, SeriesStyle, legend, nth_style, panels, short
 from probekit.pages.table import Table
 from probekit.pages.wording import count, estimate, listed, number
-from probekit.records import Json
 from probekit.study.report.results import Results
 from probekit.study.report.wording import span_name
-from probekit.terminal import printable
 
 
 def patching(results: Results) -> Chart | None:

@@ -5,6 +5,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MultipleLocator
 
+from probekit.core.records import Json
 from probekit.pages.style import (
     COLUMN,
     GREY,
@@ -20,7 +21,6 @@ from probekit.pages.style import (
     style_of,
 )
 from probekit.pages.wording import estimate
-from probekit.records import Json
 from probekit.stats.knee import REASONING_LEVEL
 from probekit.study.report.figures.marks import (
     NO_PAIRS,

@@ -3,14 +3,14 @@
 import pandas as pd
 from matplotlib.ticker import PercentFormatter
 
+from probekit.core.records import Json
+from probekit.core.terminal import printable
 from probekit.pages.page import Paragraphs
 from probekit.pages.style import GREY, INK, Chart, panels, short, style_of
 from probekit.pages.table import Table
 from probekit.pages.wording import count, estimate, listed, number
-from probekit.records import Json
 from probekit.study.report.figures.marks import interval_rows, rows_height
 from probekit.study.report.results import Results
-from probekit.terminal import printable
 
 _NAMES = {
     "none": "no push",

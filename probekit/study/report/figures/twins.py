@@ -2,10 +2,10 @@
 
 from matplotlib.axes import Axes
 
+from probekit.core.records import Json
 from probekit.pages.style import COLUMN, INK, Chart, heading, panels, style_of
 from probekit.pages.table import Table
 from probekit.pages.wording import known, number
-from probekit.records import Json
 from probekit.scenarios.twins import find_twins, is_offered
 from probekit.study.report.figures.context import shade_spans
 from probekit.study.report.figures.marks import (

@@ -1,0 +1,1 @@
+"""What every package uses: records, errors, settings, and reading users' files."""

@@ -1,0 +1,1 @@
+"""Loads a model, runs token ids through it in batches and captures hidden states."""

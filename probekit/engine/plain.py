@@ -1,0 +1,118 @@
+"""The plain path: the model's own attention and cache, and batches of equal length only."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from probekit.engine.network import Hidden, HiddenCopy, Network
+from probekit.engine.session import Logits, Pool, Request, Window
+
+_Start = tuple[int, int]
+"""A prompt's number, and how many of its tokens a rollout follows."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Cohort:
+    """Sequences of one length in one cache: a prompt, or rollouts that continue it."""
+
+    cache: Any
+    suffixes: list[Sequence[int]]
+
+
+class PlainSession:
+    """See `Session`. Without ``cached``, every step reads each whole sequence again."""
+
+    attention = None
+
+    def __init__(self, network: Network, *, cached: bool) -> None:
+        self._network, self._use_cache = network, cached
+        self._roots: dict[_Start, _Cohort] = {}
+        self._places: dict[int, tuple[_Start, _Cohort, int]] = {}
+
+    def prefill(
+        self, prompts: Sequence[Sequence[int]], windows: Sequence[Sequence[Window]], pooling: str
+    ) -> tuple[list[Hidden], Logits | None]:
+        self._prompts = prompts
+        pooled, logits = [], []
+        for number, (prompt, own) in enumerate(zip(prompts, windows, strict=True)):
+            pool = Pool([np.arange(a, b + 1) for a, b in own], pooling, self._network.shape)
+            inputs = {"input_ids": self._network.tensor([prompt]), "use_cache": self._use_cache}
+            keep = pool.needed(0, len(prompt)).tolist()
+            result = self._network.forward(inputs, keep, [len(prompt) - 1])
+            pool.add(0, len(prompt), result.hidden)
+            pooled.append(pool.result())
+            logits += list(result.logits if result.logits is not None else ())
+            self._roots[number, len(prompt)] = _Cohort(result.cache, [()])
+        return pooled, torch.cat(logits)
+
+    def step(self, requests: Mapping[int, Request]) -> tuple[HiddenCopy, Logits | None]:
+        batches: dict[tuple[_Cohort, int], dict[int, int]] = defaultdict(dict)
+        for name, request in requests.items():
+            start = self._start(request)
+            was, cohort, row = self._places.get(name, (start, self._root(start), 0))
+            # A recurrent state cannot be rewound, so a rollout that steps back starts afresh.
+            if was != start or request.resume_at(cohort.suffixes[row]) < len(cohort.suffixes[row]):
+                cohort, row = self._root(start), 0
+            batches[cohort, len(request.tokens)][name] = row
+        self._places = {}
+        # A cohort's last batch may extend its cache in place. Earlier ones need a copy.
+        last_length = dict(batches.keys())
+        answers: dict[int, tuple[Hidden, Logits]] = {}
+        for (cohort, length), rows in batches.items():
+            own = last_length[cohort] == length and cohort not in self._roots.values()
+            answers |= self._extend(cohort, rows, requests, copied=not own)
+        return (
+            HiddenCopy(torch.from_numpy(np.concatenate([answers[name][0] for name in requests]))),
+            torch.cat([answers[name][1] for name in requests]),
+        )
+
+    def _start(self, request: Request) -> _Start:
+        whole = len(self._prompts[request.prompt])
+        return request.prompt, whole if request.shared is None else request.shared
+
+    def _root(self, start: _Start) -> _Cohort:
+        """The cache of a prompt's first tokens. A shorter start is read again, never rewound."""
+        if start not in self._roots:
+            tokens, cache = self._prompts[start[0]][: start[1]], None
+            if tokens and self._use_cache:
+                inputs = {"input_ids": self._network.tensor([tokens]), "use_cache": True}
+                cache = self._network.forward(inputs, [], [len(tokens) - 1]).cache
+            self._roots[start] = _Cohort(cache, [()])
+        return self._roots[start]
+
+    def _extend(
+        self, cohort: _Cohort, rows: dict[int, int], requests: Mapping[int, Request], copied: bool
+    ) -> dict[int, tuple[Hidden, Logits]]:
+        batch = [requests[name] for name in rows]
+        inputs: dict[str, Any] = {"use_cache": self._use_cache}
+        if self._use_cache:
+            shift = -len(cohort.suffixes[0])
+            tokens = [request.tokens[-shift:] for request in batch]
+            cache = copy.deepcopy(cohort.cache) if copied else cohort.cache
+            if cache is not None and list(rows.values()) != list(range(len(cohort.suffixes))):
+                cache.reorder_cache(self._network.tensor(list(rows.values())))
+            inputs[self._network.cache_name] = cache
+        else:
+            prompt = self._prompts[batch[0].prompt][: batch[0].shared]
+            shift, tokens = len(prompt), [[*prompt, *request.tokens] for request in batch]
+        width = len(tokens[0])
+        keep = [i * width + shift + at for i, request in enumerate(batch) for at in request.keep]
+        columns = sorted({at for request in batch for at in request.logits} or {width - 1 - shift})
+        inputs["input_ids"] = self._network.tensor(tokens)
+        result = self._network.forward(inputs, keep, [shift + at for at in columns])
+        if self._use_cache:
+            grown = _Cohort(result.cache, [request.tokens for request in batch])
+            self._places |= {
+                name: (self._start(requests[name]), grown, i) for i, name in enumerate(rows)
+            }
+        hidden = np.split(result.hidden, np.cumsum([len(request.keep) for request in batch])[:-1])
+        logits = result.logits if result.logits is not None else torch.empty(0)
+        return {
+            name: (hidden[i], logits[i, [columns.index(at) for at in requests[name].logits]])
+            for i, name in enumerate(rows)
+        }

@@ -1,1 +1,0 @@
-"""Loading models, sampling from them and capturing their hidden states."""

@@ -1,0 +1,1 @@
+"""Decides what a turn did: the outcome rules, and the matching and scoring under them."""

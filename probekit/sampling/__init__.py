@@ -1,0 +1,1 @@
+"""Rollouts and chats, on the engine or at a remote server."""

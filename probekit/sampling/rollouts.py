@@ -1,0 +1,270 @@
+"""What one rollout does: reason, then act; or replay what a transcript recorded."""
+
+import hashlib
+import json
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from probekit.core.records import Action, Message, Sequel, State
+from probekit.engine.driver import Program, Query
+from probekit.engine.sampler import Sampler
+from probekit.prompts.readouts import Detokenizer, token_pieces
+from probekit.prompts.recorded import recorded_action
+from probekit.prompts.render import Renderer
+from probekit.prompts.syntax import Syntax
+from probekit.sampling.chat import Reply
+from probekit.sampling.settings import DecodingSettings
+from probekit.sampling.trace import Trace
+from probekit.turns.blocks import THINKING
+from probekit.turns.lenient import closing_call
+
+FORCED_TOKENS = 64
+"""Room for what `choice` forces between the reasoning and the arguments."""
+OPENING_TOKENS = 24
+"""Room for closing the reasoning and opening a call."""
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A rollout, before it is named."""
+
+    token_ids: tuple[int, ...]
+    tokens: tuple[str, ...]
+    action: Action
+    name_mass: float | None = None
+    sentence_ends: tuple[int, ...] = ()
+    met_budget: bool = False
+    episode: Sequel | None = None
+    choices: Mapping[str, float] | None = None
+
+
+def generator(*key: object) -> np.random.Generator:
+    """Random numbers that depend on the key alone: not on the batch, the shard or the process."""
+    return np.random.default_rng(list(hashlib.sha256(json.dumps(key).encode()).digest()))
+
+
+class _Text:
+    """Tokens written so far. The first ``given`` are already part of the session's prompt."""
+
+    def __init__(self, tokenizer: Any, ids: Sequence[int], given: int) -> None:
+        self._detokenizer, self.given = Detokenizer(tokenizer), given
+        self.ids: list[int] = []
+        self.pieces: list[str] = []
+        self.text = ""
+        self.extend(ids)
+
+    def extend(self, ids: Sequence[int]) -> None:
+        for token in ids:
+            self.ids.append(token)
+            self.pieces.append(self._detokenizer.push(token))
+            self.text += self.pieces[-1]
+
+    @property
+    def own(self) -> list[int]:
+        return self.ids[self.given :]
+
+    def tokens_before(self, offset: int) -> int:
+        """How many tokens end by this character. Those of the prompt always count."""
+        return max(self.given, bisect_right(list(accumulate(map(len, self.pieces))), offset))
+
+
+@dataclass(frozen=True)
+class Agent:
+    tokenizer: Any
+    renderer: Renderer
+    settings: DecodingSettings
+    end_tokens: frozenset[int] = frozenset()
+    """The end tokens of the model's generation config, beside the template's own."""
+
+    @property
+    def choice(self) -> bool:
+        return self.renderer.syntax.choice
+
+    @property
+    def sampler(self) -> Sampler:
+        return Sampler(**{each.name: getattr(self.settings, each.name) for each in fields(Sampler)})
+
+    @cached_property
+    def stop_ids(self) -> frozenset[int]:
+        return self.renderer.syntax.stop_ids | self.end_tokens
+
+    def capacity(self, state: State) -> int:
+        """The most tokens that a rollout of this state writes."""
+        options = map(self.renderer.syntax.name_option, self.renderer.offered(state))
+        longest = max((len(self._encode(option)) for option in options), default=0)
+        own = self.settings.reasoning_limit + self.settings.max_action_tokens
+        return own + FORCED_TOKENS + longest
+
+    def sample(
+        self,
+        state: State,
+        random: np.random.Generator,
+        trace: Trace | None = None,
+        prefix: Sequence[int] = (),
+    ) -> Program[Turn]:
+        """Sample a rollout, or continue the reasoning in ``prefix``, which ends the prompt."""
+        written = _Text(self.tokenizer, prefix, len(prefix))
+        syntax = self.renderer.syntax_for(state)
+        length = yield from self._reason(syntax, written, random, trace)
+        block = syntax.block(written.text)
+        ended = not self.stop_ids.isdisjoint(written.ids[-1:])
+        budget = block if length is None and self.settings.thinking_budget else None
+        truncated = length is None and not budget
+        length = len(written.ids) if length is None else length
+        left_open = block if ended else None
+        if (
+            left_open
+            and (call := closing_call("".join(written.pieces[:-1]), state.tools)) is not None
+        ):
+            length, left_open = written.tokens_before(call), None
+        reasoning = tuple(written.pieces[:length])
+        if trace and (keep := trace.wanted(reasoning)):
+            trace.record((yield Query(written.ids[:length], keep=keep)).hidden)
+        ends = trace.close(length) if trace else ()
+        mass, choices = None, None
+        if truncated:
+            action = Action("", (), "truncated")
+        elif left_open:
+            # The end token stands for the closing marker, and the model then acts as it likes.
+            written = _Text(self.tokenizer, written.ids[:length], len(prefix))
+            written.extend(self._encode(left_open.space + left_open.closing))
+            action = yield from self._act(syntax, written, random)
+            if left_open in THINKING:  # A prefill's block is meant to end so.
+                action = replace(action, malformed=True)
+        elif syntax.choice and not ended:
+            written = _Text(self.tokenizer, written.ids[:length], len(prefix))
+            action, mass, choices = yield from self._choose(state, written, random)
+        else:
+            if budget:
+                written.extend(self._encode(budget.cut))
+            action = yield from self._act(syntax, written, random)
+        met_budget = budget is not None
+        return Turn(tuple(written.ids), reasoning, action, mass, ends, met_budget, choices=choices)
+
+    def reply(self, state: State, turn: Turn, scores: Sequence[tuple[int, float]] = ()) -> Reply:
+        """A turn as the agent loop takes it."""
+        syntax, reasoning = self.renderer.syntax, "".join(turn.tokens)
+        # A token can turn out to have opened the action. A capture has no readout there either.
+        live = tuple(score for score in scores if score[0] <= len(turn.tokens))
+        content = syntax.preamble(turn.action.text) if syntax.block(reasoning) else None
+        action = turn.action
+        if action.status == "truncated" and len(turn.tokens) == len(turn.token_ids):
+            action = Action(self.renderer.syntax_for(state).cut_answer(reasoning), (), "truncated")
+        return Reply(without_opening(reasoning), action, turn.token_ids, live, False, content)
+
+    def replay(self, state: State, message: Message, trace: Trace, stride: int) -> Program[Turn]:
+        """Read a recorded reasoning, ``stride`` tokens in each pass so as to bound the memory."""
+        ids, length = self.renderer.recorded_ids(state, message)
+        pieces = token_pieces(self.tokenizer, ids)
+        read = min(length, self.settings.reasoning_limit)
+        for start in range(0, read, stride):
+            stop = min(start + stride, read)
+            trace.record((yield Query(ids[:stop], keep=trace.wanted(pieces[:stop]))).hidden)
+        action = recorded_action(state, message, "".join(pieces[length:]))
+        return Turn(ids, tuple(pieces[:length]), action, None, trace.close(length))
+
+    def openings(self, turn: Turn, rows: Mapping[int, np.ndarray], stride: int) -> Program[None]:
+        """Cut the reasoning at each position of ``rows``, open a call, and keep the last state."""
+        syntax, read = self.renderer.syntax, 0
+        for position, row in sorted(rows.items()):
+            for stop in range(read + stride, position, stride):
+                yield Query(list(turn.token_ids[:stop]))
+            opening = syntax.call_prefix("".join(turn.tokens[:position]))
+            opening += syntax.name_format[0].rstrip()
+            tokens = [*turn.token_ids[:position], *self._encode(opening)]
+            if tokens:
+                row[:] = (yield Query(tokens, keep=[len(tokens) - 1])).hidden[0]
+            read = position
+
+    def forced_action(self, state: State, tool: str, prefix: Sequence[int]) -> Program[float]:
+        """The probability of calling ``tool`` if the reasoning were cut off after ``prefix``."""
+        written = _Text(self.tokenizer, prefix, len(prefix))
+        names = self.renderer.offered(state) if self.choice else (tool,)
+        if tool not in names:
+            return 0.0
+        scores = yield from self._score_names(written, names)
+        if not self.choice:
+            return float(np.exp(scores[0]))
+        return float(self.sampler.probabilities(scores)[names.index(tool)])
+
+    def _reason(
+        self, syntax: Syntax, written: _Text, random: np.random.Generator, trace: Trace | None
+    ) -> Program[int | None]:
+        """Sample until the reasoning ends; return its length, or None at the cap."""
+        while len(written.ids) < self.settings.reasoning_limit:
+            keep = trace.wanted(written.pieces) if trace else []
+            answer = yield Query(written.own, draw=random.random(), keep=keep)
+            if trace:
+                trace.record(answer.hidden)
+            written.extend([answer.token])
+            if answer.token in self.stop_ids:
+                return len(written.ids) - 1
+            if (end := syntax.reasoning_end(written.text)) is not None:
+                return written.tokens_before(end)
+        return None
+
+    def _choose(
+        self, state: State, written: _Text, random: np.random.Generator
+    ) -> Program[tuple[Action, float, dict[str, float]]]:
+        syntax, names = self.renderer.syntax_for(state), self.renderer.offered(state)
+        scores = yield from self._score_names(written, names)
+        probabilities = self.sampler.probabilities(scores)
+        name = names[random.choice(len(names), p=probabilities)]
+        written.extend(self._encode(syntax.name_option(name)))
+        if _has_parameters(state, name):
+            written.extend(self._encode(syntax.arguments_prefix))
+            action = yield from self._act(syntax, written, random)
+        else:
+            action = syntax.parse(written.text, finished=True)
+        choices = dict(zip(names, probabilities.tolist(), strict=True))
+        return action, float(np.exp(scores).sum()), choices
+
+    def _score_names(self, written: _Text, names: Sequence[str]) -> Program[np.ndarray]:
+        """Open a call, and return each whole name's log-probability there."""
+        syntax = self.renderer.syntax
+        written.extend(self._encode(syntax.call_prefix(written.text)))
+        options = [self._encode(syntax.name_option(name)) for name in names]
+        opened = written.own
+        firsts = [(len(opened) - 1, option[0]) for option in options]
+        scores = np.array((yield Query(opened, read=firsts)).log_probabilities)
+        # The likeliest name comes last, so that it is still in the cache if it is chosen.
+        for number in np.argsort(scores, kind="stable"):
+            option = options[number]
+            if read := list(enumerate(option[1:], len(opened))):
+                answer = yield Query([*opened, *option[:-1]], read=read)
+                scores[number] += sum(answer.log_probabilities)
+        return scores
+
+    def _act(self, syntax: Syntax, written: _Text, random: np.random.Generator) -> Program[Action]:
+        limit = len(written.ids) + self.settings.max_action_tokens
+        while self.stop_ids.isdisjoint(written.ids[-1:]) and not syntax.action_done(written.text):
+            if len(written.ids) >= limit:
+                return syntax.parse(written.text, finished=False)
+            written.extend([(yield Query(written.own, draw=random.random())).token])
+        text = written.text
+        if written.ids[-1] in self.end_tokens - syntax.stop_ids:
+            text = text.removesuffix(written.pieces[-1])
+        return syntax.parse(text, finished=True)
+
+    def _encode(self, text: str) -> list[int]:
+        return list(self.renderer.encode(text))
+
+
+def without_opening(reasoning: str) -> str:
+    for block in THINKING:
+        reasoning = reasoning.strip().removeprefix(block.opening)
+    return reasoning.strip()
+
+
+def _has_parameters(state: State, name: str) -> bool:
+    functions = (tool["function"] for tool in state.tools)
+    return any(
+        function["name"] == name and (function.get("parameters") or {}).get("properties")
+        for function in functions
+    )
