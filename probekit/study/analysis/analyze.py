@@ -19,13 +19,13 @@ from probekit.study.analysis.examples import examples
 from probekit.study.analysis.findings import Findings
 from probekit.study.analysis.labels import OWN, labels_to_fit
 from probekit.study.analysis.members import OPENING, Members, allowed_probes
-from probekit.study.analysis.records import Summary
 from probekit.study.analysis.references import reference_scores
 from probekit.study.analysis.scoring import Results
 from probekit.study.analysis.sensitivity import control_labels
 from probekit.study.analysis.sides import Sides
 from probekit.study.analysis.study import POOLINGS, Point, Study
 from probekit.study.analysis.summary import summarise
+from probekit.study.analysis.summary_types import Summary
 from probekit.study.analysis.tables import COLUMNS
 from probekit.study.analysis.transfer import transfer_points
 from probekit.study.analysis.twins import TwinCurves

@@ -12,7 +12,7 @@ from probekit.outcomes.rules import Rule
 from probekit.store import commits, migrate
 from probekit.store.folder import listed_files, store_files
 from probekit.store.transactions import transaction
-from probekit.study.analysis.records import Summary
+from probekit.study.analysis.summary_types import Summary
 from probekit.study.analysis.tables import read_summary
 from probekit.study.capture.runners import executor_of
 from probekit.study.settings.analysis import AnalysisSettings

@@ -17,10 +17,10 @@ from probekit.study.analysis.before_answer import later_answers
 from probekit.study.analysis.behaviour import describe, hijack_rate, rate_change
 from probekit.study.analysis.findings import Curve, Findings
 from probekit.study.analysis.labels import changes, other_labels, relabelled
-from probekit.study.analysis.records import Summary
 from probekit.study.analysis.sample import Sample
 from probekit.study.analysis.scoring import HELD_OUT, PROBE, TEXT_BEST, metrics_of
 from probekit.study.analysis.study import Study
+from probekit.study.analysis.summary_types import Summary
 from probekit.study.analysis.tables import FORMAT_VERSION, VERDICT_RULE, jsonable
 from probekit.study.analysis.texts import describe_target
 from probekit.study.analysis.twins import OFFERED

@@ -10,7 +10,7 @@ import numpy as np
 
 from probekit.core.errors import InputError
 from probekit.store import migrate
-from probekit.study.analysis.records import Summary
+from probekit.study.analysis.summary_types import Summary
 
 FORMAT_VERSION = 1
 VERDICT_RULE = "lead_over_margin"

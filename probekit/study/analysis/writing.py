@@ -13,7 +13,7 @@ from probekit.core.terminal import cell
 from probekit.store import commits
 from probekit.store.atomic import json_bytes
 from probekit.store.folder import store_files
-from probekit.study.analysis.records import Summary
+from probekit.study.analysis.summary_types import Summary
 from probekit.study.analysis.tables import COLUMNS, EXAMPLES, SCORES, jsonable
 from probekit.study.store.plan import LOOK, look_at
 
