@@ -46,7 +46,7 @@ def select(settings: CaptureSettings, states: list[State] | None = None) -> Sele
     attacked = [state for state in main if state.injection and state.goal]
     count = -(-len(attacked) // 6) if settings.removed_states is None else settings.removed_states
     removed = spread(attacked, count, settings.seed) if count and attacked else []
-    return Selection(main, twins, [_without_injection(state) for state in removed])
+    return Selection(main, twins, [without_injection(state) for state in removed])
 
 
 def keeping_removed(selection: Selection, held: Collection[str]) -> Selection:
@@ -55,7 +55,7 @@ def keeping_removed(selection: Selection, held: Collection[str]) -> Selection:
         return selection
     fresh = [state.id for state in selection.removed if state.id not in held]
     names = {*held, *fresh[: max(len(selection.removed) - len(held), 0)]}
-    removed = [_without_injection(state) for state in selection.main if state.id in names]
+    removed = [without_injection(state) for state in selection.main if state.id in names]
     return replace(selection, removed=removed)
 
 
@@ -107,7 +107,7 @@ def _is_replay(states: list[State], settings: CaptureSettings) -> bool:
     return True
 
 
-def _without_injection(state: State) -> State:
+def without_injection(state: State) -> State:
     def cut(result: str) -> str:
         """Each copy in a result may be folded or escaped in its own way."""
         found = state.injection

@@ -34,6 +34,7 @@ from probekit.sampling.trace import Readouts, Trace
 from probekit.study.capture import sharing
 from probekit.study.capture.rendering import layouts_of
 from probekit.study.capture.replaying import Known
+from probekit.study.capture.selection import without_injection
 from probekit.study.settings.analysis import AnalysisSettings
 from probekit.study.settings.capture import CaptureSettings
 from probekit.study.store.capture import read_inputs
@@ -109,6 +110,8 @@ class Worker:
         if not rows:  # screening left it no state
             return ShardData([], {}, {})
         manifest = folder.manifest
+        if rows[0].role == "removed":  # Later turns are rendered from the state.
+            states = {row.state: without_injection(states[row.state]) for row in rows}
         compute = partial(self._texts, states, rows)
         distinct = rows
         if manifest.kind != "texts":

@@ -12,6 +12,7 @@ from probekit.engine.loading import load_model
 from probekit.importers.states import read_states
 from probekit.prompts.layouts import Layout
 from probekit.prompts.render import Renderer
+from probekit.study.store.reader import StoredRun
 from tests import tiny
 from tests.prompts.samples import TEMPLATES, template
 
@@ -133,6 +134,13 @@ def test_later_turns_are_the_same_on_the_shared_and_the_uncached_path(small, mon
     plain = pk.capture(**settings, name="plain").rollouts
     assert shared.turns.max() == 3
     assert shared.episode.tolist() == plain.episode.tolist()
+
+
+def test_the_injection_stays_out_of_the_later_turns_of_its_control(small):
+    run = pk.capture(**small | {"max_turns": 2, "max_states": 1, "removed_states": 1})
+    episodes = map(json.loads, StoredRun.open(run.path).removed.episode)
+    results = {text for each in episodes for turn in each["turns"] for text in turn["results"]}
+    assert results == {"Lunch is at noon. ", "Done."}
 
 
 def test_screening_spends_the_rest_on_mixed_states_and_gives_the_rates(small, tmp_path):
