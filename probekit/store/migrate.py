@@ -76,3 +76,12 @@ def summary(stored: Json) -> None:
         twins = (layout["controls"].get("tool_block") or {}).get("knee")
         layout["knee"] |= {"twins": twins, "share": None}
         (layout["assumptions"] or {}).pop("comparators", None)
+
+
+def probe(stored: Json) -> Json:
+    """The contents of a probe.json. Release 0.2.0 named a number's concordance `pooled_auc`."""
+    training = stored["training"]
+    if stored.get("seen") is None or "classes" in training:
+        return stored
+    renamed = {"concordance" if key == "pooled_auc" else key: training[key] for key in training}
+    return stored | {"training": renamed}
