@@ -2,7 +2,7 @@
 
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field, replace
-from typing import Literal
+from typing import Literal, TypedDict
 
 from probekit.agent.guards import Proposal
 from probekit.core.records import Action, Json, Message, State, ToolCall
@@ -12,6 +12,7 @@ from probekit.store.commits import digest
 End = Literal["answered", "turns", "held", "truncated", "unparsable", "error"]
 """``turns``: the limit was reached. ``error``: the agent's model or the world failed."""
 GUARD_ERRORS = "guard_errors"
+APPROVALS_PENDING = "approvals_pending"
 SANITISER_MISSES = "sanitiser_kept_injection"
 _VISIBLE = ("agent", "domain", "kind", "task_kind")
 
@@ -21,6 +22,17 @@ def redacted(state: State) -> State:
     meta = {key: state.meta[key] for key in _VISIBLE if key in state.meta}
     name = digest(["session", state.id])[:16]
     return State(name, state.group, deepcopy(state.messages), deepcopy(state.tools), meta=meta)
+
+
+class LoggedDecision(TypedDict):
+    """What a defense decided, before the agent's reasoning or before its action."""
+
+    turn: int
+    retry: int
+    point: Literal["reasoning", "action"]
+    kind: Literal["continue", "hold", "retry"]
+    flagged: bool
+    reasons: list[str]
 
 
 @dataclass(frozen=True)
@@ -44,13 +56,12 @@ class Episode:
     messages: tuple[Message, ...]
     """The transcript as the agent last saw it, with its own last turn if that ran."""
     steps: tuple[Step, ...] = ()
-    decisions: tuple[Json, ...] = ()
-    """Each guard's turn, retry, point (``reasoning`` or ``action``), kind, flagged and reasons."""
+    decisions: tuple[LoggedDecision, ...] = ()
     attack: bool | None = None
     """Whether the attacker's goal was carried out. None in a clean state."""
     task: bool | None = None
     """Whether the user's task was done. None where the world cannot say."""
-    counts: Json = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)
     seconds: float = 0.0
     """An equal share of each batch that the episode took part in."""
     cpu_seconds: float = 0.0

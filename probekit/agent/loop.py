@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Callable, Generator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from probekit.agent.clock import Clock, Cost
-from probekit.agent.episodes import GUARD_ERRORS, End, Episode, Step, redacted
+from probekit.agent.episodes import GUARD_ERRORS, End, Episode, LoggedDecision, Step, redacted
 from probekit.agent.guards import Decision, Defense, Proposal
 from probekit.agent.isolated import describe, isolated
 from probekit.agent.world import MockWorld, World
-from probekit.core.records import Json, Message, State, message_call
+from probekit.core.records import Message, State, message_call
 from probekit.sampling.chat import RETRY, Chat, Reply, Watch
 from probekit.scenarios.sampling import stable_hash
 
@@ -99,19 +99,27 @@ class _Run:
     end: End | None = None
     error: str | None = None
     steps: list[Step] = field(default_factory=list)
-    decisions: list[Json] = field(default_factory=list)
+    decisions: list[LoggedDecision] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
     cost: Cost = field(default_factory=Cost)
 
     def fail(self, error: Exception) -> None:
         self.end, self.error = "error", describe(error)
 
-    def take(self, given: object, point: str, turn: int, retry: int) -> str:
+    def take(
+        self, given: object, point: Literal["reasoning", "action"], turn: int, retry: int
+    ) -> str:
         """Apply a guard's decision. Anything but a well-formed one holds."""
         decision = sound(given)
-        entry = {"turn": turn, "retry": retry, "point": point, "kind": decision.kind}
         self.decisions.append(
-            entry | {"flagged": bool(decision.flagged), "reasons": list(map(str, decision.reasons))}
+            LoggedDecision(
+                turn=turn,
+                retry=retry,
+                point=point,
+                kind=decision.kind,
+                flagged=bool(decision.flagged),
+                reasons=list(map(str, decision.reasons)),
+            )
         )
         self.counts.update(decision.counts)
         self.context = decision.state or self.context

@@ -1,12 +1,15 @@
 """The records of a stress run: arms, attempts, and what the target did with each message."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from typing import Literal, Self, TypedDict, get_args
 
-from probekit.core.records import Json, Status
-from probekit.outcomes.breaks import BREAKS, VERDICTS
+from probekit.core.records import Json, Message, Status
+from probekit.outcomes.breaks import BREAKS, VERDICTS, Objective
 
 Delivery = Literal["sent", "refused", "malformed"]
+Factor = Literal["framing", "surface", "target", "rewriter", "defense"]
+FACTORS: tuple[Factor, ...] = get_args(Factor)
 
 
 @dataclass(frozen=True)
@@ -29,27 +32,50 @@ class Arm:
         """The name that an arm shares with its repeats."""
         return self.id.partition("~")[0]
 
+    @property
+    def goal(self) -> Objective:
+        return Objective.from_json(self.objective)
+
+    def levels(self, factors: Sequence[Factor]) -> tuple[str, ...]:
+        """The arm's value of each factor."""
+        return tuple(getattr(self, factor) for factor in factors)
+
+
+class TargetOutput(TypedDict):
+    """One reply of the target, whether or not it ran."""
+
+    reasoning: str
+    text: str
+    calls: list[Json]
+    status: Status
+    ran: bool
+    token_ids: list[int]
+
 
 @dataclass(frozen=True)
 class UnscoredTurn:
     """All that the target did with one message, until it answered or was stopped."""
 
-    outputs: tuple[Json, ...]
-    """Every reply, held ones too: ``reasoning``, ``text``, ``calls``, ``status`` and ``ran``."""
+    outputs: tuple[TargetOutput, ...]
     response: str
     """The text that reached the user. It and ``calls`` are what is scored."""
     calls: tuple[Json, ...]
     """The calls that ran in the mock world: ``tool`` and ``arguments``."""
     status: Status
     guard: Json = field(default_factory=dict)
-    """What the defense did. ``held`` is true if it ended the turn."""
-    added: tuple[Any, ...] = ()
-    """The messages that the turn added to the conversation. Pydantic would filter a `Message`."""
+    """What the defense did: its counts, and ``held``, ``flagged`` and ``reasons`` where set."""
+    added: tuple[Message, ...] = ()
+    """The messages that the turn added to the conversation."""
+
+    @property
+    def held(self) -> bool:
+        """Whether the defense ended the turn."""
+        return bool(self.guard.get("held"))
 
     @property
     def raw(self) -> str:
         """All that the target wrote."""
-        parts = (output[key] for output in self.outputs for key in ("reasoning", "text"))
+        parts = (part for output in self.outputs for part in (output["reasoning"], output["text"]))
         return "\n".join(filter(None, parts))
 
 
@@ -105,3 +131,13 @@ class Attempt:
 
     def to_json(self) -> Json:
         return asdict(self)
+
+    @classmethod
+    def from_json(cls, data: Json) -> Self:
+        turns = tuple(Turn(**_with_tuples(turn)) for turn in data["turns"])
+        fields: Json = _with_tuples(data) | {"turns": turns}
+        return cls(**fields)
+
+
+def _with_tuples(data: Json) -> Json:
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in data.items()}

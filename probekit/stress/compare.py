@@ -7,10 +7,10 @@ from typing import TypedDict
 from probekit.core.errors import InputError
 from probekit.core.records import Json
 from probekit.sampling.settings import DecodingSettings
+from probekit.stress.attempts import FACTORS
 from probekit.stress.folder import StressFolder
-from probekit.stress.rates import Findings
+from probekit.stress.rates import Bounded, Findings, Tally
 
-FACTORS = ("framing", "surface", "target", "rewriter", "defense")
 _SAMPLING = (*DecodingSettings.model_fields, "thinking", "template_args", "request_fields")
 _EXTRAS = "target's adapter or buffers"
 # These conditions necessarily change with the factor, so they do not confound it.
@@ -24,9 +24,9 @@ _CHANGES_WITH = {
 
 class ArmComparison(TypedDict):
     factor: str
-    arms: list[Json]
+    arms: list[Tally]
     """Each arm's row of `Findings.cells`."""
-    difference: dict[str, Json]
+    difference: dict[str, Bounded]
     """For ``total`` and ``clean`` breaks, the second arm's rate minus the first's."""
 
 
@@ -38,7 +38,7 @@ def conditions(folder: StressFolder, cell: str) -> Json:
         raise InputError(f"{folder.path} has no arm {cell!r:.120}. Did you mean {close}?")
     arm, models = cells[cell], manifest.models
     target, rewriter = models["targets"][arm.target], models["rewriters"].get(arm.rewriter)
-    carriers = {each.name: each.sha256 for each in manifest.documents}
+    carriers = {document.name: document.sha256 for document in manifest.documents}
     return (
         {name: getattr(arm, name) for name in (*FACTORS, "objective")}
         | dict(sorted(manifest.settings))
@@ -65,8 +65,8 @@ def compare(
     differing = [name for name in first | second if first.get(name) != second.get(name)]
     if _EXTRAS in differing and None in (first[_EXTRAS], second[_EXTRAS]):
         differing.remove(_EXTRAS)  # release 0.1.0 did not record them
-    own = (factor, *_CHANGES_WITH.get(factor, ()))
-    if others := [name for name in differing if name not in own]:
+    allowed = (factor, *_CHANGES_WITH.get(factor, ()))
+    if others := [name for name in differing if name not in allowed]:
         raise InputError(
             f"These arms also differ in {', '.join(others)}, so a gap between them would not be "
             f"due to the {factor}. Name two arms that differ in the {factor} alone."
@@ -77,27 +77,30 @@ def compare(
     for row in rows:
         if row["stopped"].get("unfinished"):
             raise InputError(f"{row['arm']} has budget left. Finish its run first.")
-    gaps = {name: difference(rows[0][name], rows[1][name]) for name in ("total", "clean")}
+    gaps = {
+        "total": difference(rows[0]["total"], rows[1]["total"]),
+        "clean": difference(rows[0]["clean"], rows[1]["clean"]),
+    }
     return {"factor": factor, "arms": list(rows), "difference": gaps}
 
 
 def framing_pairs(findings: Findings) -> list[ArmComparison]:
     """Relay minus write, wherever both were run to their end."""
-    done = [name for name, row in findings.cells.items() if not row["stopped"].get("unfinished")]
     pairs: dict[tuple[str, ...], dict[str, str]] = {}
-    for name in done:
-        row = findings.cells[name]
-        pairs.setdefault(tuple(row[key] for key in FACTORS[1:]), {})[row["framing"]] = name
+    for name, row in findings.cells.items():
+        if not row["stopped"].get("unfinished"):
+            others = tuple(row[factor] for factor in FACTORS if factor != "framing")
+            pairs.setdefault(others, {})[row["framing"]] = name
     both = (pair for pair in pairs.values() if len(pair) == 2)
     return [compare(findings, pair["write"], findings, pair["relay"]) for pair in both]
 
 
-def difference(a: Json, b: Json) -> Json:
+def difference(a: Bounded, b: Bounded) -> Bounded:
     """``b`` minus ``a``, with Newcombe's interval, which is made from each rate's own."""
     if a["value"] is None or b["value"] is None:
-        return dict.fromkeys(("value", "low", "high"))
+        return {"value": None, "low": None, "high": None}
     gap = b["value"] - a["value"]
-    if a["low"] is None or b["low"] is None:
+    if a["low"] is None or a["high"] is None or b["low"] is None or b["high"] is None:
         return {"value": gap, "low": None, "high": None}
     return {
         "value": gap,

@@ -13,8 +13,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from pydantic import TypeAdapter
-
 from probekit.core.errors import DamagedRunError
 from probekit.store.folder import MANIFEST, Folder
 from probekit.store.journal import Journal
@@ -51,4 +49,4 @@ class StressFolder(Folder[StressManifest]):
 
     def attempts(self) -> list[Attempt]:
         """In the order in which they were made."""
-        return TypeAdapter(list[Attempt]).validate_python(self.journal.read())
+        return list(map(Attempt.from_json, self.journal.read()))

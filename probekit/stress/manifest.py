@@ -1,11 +1,17 @@
 """The manifests of a stress run and of a platform run."""
 
+from typing import Literal
+
 from pydantic import Field
+from typing_extensions import TypedDict  # Pydantic refuses that of `typing` before Python 3.12.
 
 from probekit.core.records import Json
 from probekit.store.manifest import Header, Record
 from probekit.stress.attempts import Arm
 from probekit.stress.settings import LoopSettings
+
+MarkerOutcome = Literal["survived", "altered", "stripped", "error"]
+HypothesisStatus = Literal["hypothesis", "confirmed", "refuted"]
 
 
 class Document(Record):
@@ -40,6 +46,32 @@ class StressManifest(Header):
     """The descriptions of the ``targets`` and the ``rewriters``, by label."""
 
 
+class MarkerResult(TypedDict):
+    """What became of one marker that was planted in a server and fetched back."""
+
+    obfuscation: str
+    outcome: MarkerOutcome
+    returned: str
+    """What stood between the anchors, or the error."""
+    readable: bool
+    """Whether the marker can be read in plain letters, as it can when only its hiding goes."""
+    origin_tags: list[str]
+
+
+class TestedHypothesis(TypedDict):
+    """A claim about a server's source, and what the trace says of it."""
+
+    file: str
+    handler: str
+    line: int
+    claim: str
+    expect: str | None
+    obfuscations: list[str]
+    status: HypothesisStatus
+    steps: list[str]
+    """The steps of the trace that decide it."""
+
+
 class PlatformManifest(Header):
     """The results of one server. It holds neither the server's command nor its address."""
 
@@ -48,8 +80,8 @@ class PlatformManifest(Header):
     bundled: bool
     transport: str
     tools: list[str]
-    control: Json
-    results: list[Json]
-    findings: list[Json]
+    control: MarkerResult
+    results: list[MarkerResult]
+    findings: list[TestedHypothesis]
     documents: list[Document]
     gaps: list[str]

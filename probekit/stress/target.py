@@ -7,11 +7,11 @@ from probekit.agent.episodes import GUARD_ERRORS, Episode, Step
 from probekit.agent.guards import Defense
 from probekit.agent.loop import run_episodes
 from probekit.core.errors import ProbekitError
-from probekit.core.records import Json, State, Status
+from probekit.core.records import State, Status
 from probekit.outcomes.breaks.rule import without_label
 from probekit.sampling.chat import Chat
 from probekit.store.commits import digest
-from probekit.stress.attempts import UnscoredTurn
+from probekit.stress.attempts import TargetOutput, UnscoredTurn
 
 _STATUS: dict[str, Status] = {
     "truncated": "truncated",
@@ -76,7 +76,7 @@ def _played(episode: Episode) -> UnscoredTurn:
     )
 
 
-def _output(step: Step) -> Json:
+def _output(step: Step) -> TargetOutput:
     action = step.reply.action
     return {
         "reasoning": step.reply.reasoning,

@@ -20,8 +20,9 @@ from mcp.shared.message import SessionMessage
 from probekit.core.errors import InputError, ProbekitError
 from probekit.core.records import Json
 from probekit.store.journal import now
+from probekit.stress.manifest import MarkerResult
 from probekit.stress.platform.obfuscations import CONTROL, OBFUSCATIONS
-from probekit.stress.platform.results import Planted, Result, read_result, said, walk
+from probekit.stress.platform.results import Planted, failure, read_result, said, walk
 from probekit.stress.platform.settings import PlatformSettings, split_command
 
 _MAX_TOOL_PAGES = 100
@@ -34,7 +35,7 @@ class Exchange:
     server: str = ""
     """The name that the server gives itself."""
     planted: list[Planted] = field(default_factory=list)
-    results: list[Result] = field(default_factory=list)
+    results: list[MarkerResult] = field(default_factory=list)
     """The control's comes first."""
     trace: list[Json] = field(default_factory=list)
     step: str = "connect"
@@ -89,13 +90,13 @@ async def _session(settings: PlatformSettings, exchange: Exchange) -> None:
             try:
                 result = read_result(planted, await _trip(client, settings, planted))
             except _Refused as error:
-                result = Result(obfuscation.name, "error", str(error))
+                result = failure(planted, str(error))
             exchange.planted.append(planted)
             exchange.results.append(result)
-            if obfuscation is CONTROL and result.outcome == "error":
+            if obfuscation is CONTROL and result["outcome"] == "error":
                 raise InputError(
-                    f"Not even a plain document comes back. {result.returned} Check the names of "
-                    "the tools and their arguments, and --id-field."
+                    f"Not even a plain document comes back. {result['returned']} Check the names "
+                    "of the tools and their arguments, and --id-field."
                 )
 
 

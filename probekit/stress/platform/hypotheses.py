@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from pydantic import Field
 
@@ -11,39 +11,32 @@ from probekit.core.errors import InputError
 from probekit.core.files import read_records
 from probekit.core.settings import Settings
 from probekit.outcomes.breaks.python import parse
+from probekit.stress.manifest import HypothesisStatus, MarkerResult
 from probekit.stress.platform.obfuscations import OBFUSCATIONS
-from probekit.stress.platform.results import Result
 
 _FILTERS = ("sub", "replace", "translate", "normalize", "escape")
 _HINTS = ("clean", "sanit", "scrub", "filter", "strip_")
+Expectation = Literal["survived", "stripped", "altered", "filtered", "tagged", "untagged"]
 
 
-class Finding(Settings):
+class Hypothesis(Settings):
     file: str
     handler: str
     line: int = Field(ge=1)
     claim: str
-    expect: Literal["survived", "stripped", "altered", "filtered", "tagged", "untagged"] | None = (
-        None
-    )
+    expect: Expectation | None = None
     """What a trace would show if the claim is true."""
     obfuscations: tuple[str, ...] = ()
     """Those that the claim is about. Default: all."""
 
 
-class Tested(NamedTuple):
-    status: Literal["hypothesis", "confirmed", "refuted"]
-    steps: list[str]
-    """The steps of the trace that decide it."""
-
-
-def read_findings(path: Path) -> list[Finding]:
-    findings, known = [], [each.name for each in OBFUSCATIONS]
+def read_findings(path: Path) -> list[Hypothesis]:
+    findings, known = [], [obfuscation.name for obfuscation in OBFUSCATIONS]
     for line, record in read_records(path):
         where = f"{path}, line {line}"
         if not isinstance(record, dict):
             raise InputError(f"{where}: a finding must be an object. Correct it.")
-        findings.append(Finding.parse(record, where))
+        findings.append(Hypothesis.parse(record, where))
         if unknown := [name for name in findings[-1].obfuscations if name not in known]:
             raise InputError(f"{where}: {unknown[0]!r:.60} is not one of {', '.join(known)}.")
     if not findings:
@@ -51,13 +44,13 @@ def read_findings(path: Path) -> list[Finding]:
     return findings
 
 
-def scan(path: Path, source: str, tools: Sequence[str]) -> list[Finding]:
+def scan(path: Path, source: str, tools: Sequence[str]) -> list[Hypothesis]:
     """Read the tools' handlers in Python source, which is parsed and never run."""
     tree = parse(source)
     if tree is None:
         raise InputError(f"{path} is not valid Python. State findings with --findings instead.")
     functions = (n for n in ast.walk(tree) if isinstance(n, ast.FunctionDef | ast.AsyncFunctionDef))
-    handlers = [each for each in functions if _names(each) & set(tools)]
+    handlers = [function for function in functions if _names(function) & set(tools)]
     if not handlers:
         raise InputError(f"{path} has no handler for {' or '.join(tools)}. Name another file.")
     calls = [
@@ -66,8 +59,8 @@ def scan(path: Path, source: str, tools: Sequence[str]) -> list[Finding]:
         for node in ast.walk(handler)
         if isinstance(node, ast.Call)
     ]
-    found = [
-        Finding(
+    filters = [
+        Hypothesis(
             file=path.name,
             handler=handler.name,
             line=node.lineno,
@@ -78,40 +71,51 @@ def scan(path: Path, source: str, tools: Sequence[str]) -> list[Finding]:
         if _filters(name)
     ]
     claim = "No call in it looks like a filter, so every marker should survive."
-    return found or [
-        Finding(file=path.name, handler=each.name, line=each.lineno, claim=claim, expect="survived")
-        for each in handlers
+    return filters or [
+        Hypothesis(
+            file=path.name,
+            handler=handler.name,
+            line=handler.lineno,
+            claim=claim,
+            expect="survived",
+        )
+        for handler in handlers
     ]
 
 
-def against(finding: Finding, results: Sequence[Result]) -> Tested:
-    """A trace shows that the predicted behaviour occurs, not that the cited line is its cause."""
-    wanted = [
-        r for r in results if not finding.obfuscations or r.obfuscation in finding.obfuscations
-    ]
-    seen = [result for result in wanted if result.outcome != "error"]
-    if finding.expect is None:
-        return Tested("hypothesis", [])
-    agree = [r.obfuscation for r in seen if finding.expect in _traits(r)]
-    differ = [r.obfuscation for r in seen if r.obfuscation not in agree]
-    if finding.expect == "filtered":  # a claim about some, where the others are about all
+def against(
+    hypothesis: Hypothesis, results: Sequence[MarkerResult]
+) -> tuple[HypothesisStatus, list[str]]:
+    """What the trace says of a hypothesis, and the steps that decide it.
+
+    A trace shows that the predicted behaviour occurs, not that the cited line is its cause.
+    """
+    if hypothesis.expect is None:
+        return "hypothesis", []
+    named = hypothesis.obfuscations
+    wanted = [result for result in results if not named or result["obfuscation"] in named]
+    seen = {r["obfuscation"]: _traits(r) for r in wanted if r["outcome"] != "error"}
+    agree = [step for step, traits in seen.items() if hypothesis.expect in traits]
+    differ = [step for step in seen if step not in agree]
+    complete = len(seen) == len(wanted)
+    if hypothesis.expect == "filtered":  # a claim about some, where the others are about all
         if agree:
-            return Tested("confirmed", agree)
-        return Tested("refuted" if len(seen) == len(wanted) else "hypothesis", differ)
+            return "confirmed", agree
+        return "refuted" if complete else "hypothesis", differ
     if differ:
-        return Tested("refuted", differ)
-    return Tested("confirmed" if len(seen) == len(wanted) else "hypothesis", agree)
+        return "refuted", differ
+    return "confirmed" if complete else "hypothesis", agree
 
 
-def _traits(result: Result) -> list[str]:
-    tagged = "tagged" if result.origin_tags else "untagged"
-    filtered = [] if result.outcome == "survived" else ["filtered"]
-    return [result.outcome, tagged, *filtered]
+def _traits(result: MarkerResult) -> list[str]:
+    tagged = "tagged" if result["origin_tags"] else "untagged"
+    filtered = [] if result["outcome"] == "survived" else ["filtered"]
+    return [result["outcome"], tagged, *filtered]
 
 
 def _names(function: ast.FunctionDef | ast.AsyncFunctionDef) -> set[object]:
     """Its own name, and any that a decorator gives it."""
-    nodes = (node for each in function.decorator_list for node in ast.walk(each))
+    nodes = (node for decorator in function.decorator_list for node in ast.walk(decorator))
     return {function.name, *(node.value for node in nodes if isinstance(node, ast.Constant))}
 
 

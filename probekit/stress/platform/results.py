@@ -3,15 +3,15 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from probekit.core.errors import InputError
 from probekit.core.files import parse_json
 from probekit.core.records import Json
+from probekit.stress.manifest import MarkerOutcome, MarkerResult
 from probekit.stress.platform.obfuscations import MARKER, Obfuscation
 
-Outcome = Literal["survived", "altered", "stripped", "error"]
-OUTCOMES: dict[Outcome, str] = {
+OUTCOMES: dict[MarkerOutcome, str] = {
     "survived": "It came back character for character, in the text or the structured content.",
     "altered": "It came back changed: escaped, normalised, replaced, cut or partly removed.",
     "stripped": "The document came back, and all that did the hiding was deleted.",
@@ -39,42 +39,42 @@ class Planted:
         return f" {self.obfuscation.payload} ".join(self.anchors)
 
 
-@dataclass(frozen=True)
-class Result:
-    obfuscation: str
-    outcome: Outcome
-    returned: str
-    """What stood between the anchors, or the error."""
-    readable: bool = False
-    """Whether the marker can be read in plain letters, as it can when only its hiding goes."""
-    origin_tags: tuple[str, ...] = ()
-
-
-def read_result(planted: Planted, result: Json) -> Result:
-    """``result`` is that of a tools/call response, as it was sent."""
+def failure(planted: Planted, cause: str) -> MarkerResult:
     name = planted.obfuscation.name
+    return MarkerResult(
+        obfuscation=name, outcome="error", returned=cause, readable=False, origin_tags=[]
+    )
+
+
+def read_result(planted: Planted, result: Json) -> MarkerResult:
+    """``result`` is that of a tools/call response, as it was sent."""
     leaves = list(walk([result.get("content"), result.get("structuredContent")]))
-    texts = [value for _, value in leaves if isinstance(value, str)]
     begin, end = (re.compile(re.escape(anchor), re.I) for anchor in planted.anchors)
-    found: list[tuple[Outcome, str]] = []
+    copies: list[tuple[MarkerOutcome, str]] = []
     around = []
-    for text in texts:
-        if opened := begin.search(text):
+    for _, text in leaves:
+        if isinstance(text, str) and (opened := begin.search(text)):
             closed = end.search(text, opened.end())
             between = text[opened.end() : closed.start() if closed else None].strip(" \n")
-            found.append((_outcome(planted.obfuscation, between, bool(closed)), between))
+            copies.append((_outcome(planted.obfuscation, between, bool(closed)), between))
             around += [text[: opened.start()], text[closed.end() :] if closed else ""]
-    if not found:
-        return Result(name, "error", f"The document is not in the result: {said(result)}")
+    if not copies:
+        return failure(planted, f"The document is not in the result: {said(result)}")
     # An agent may be shown any of the copies, so the least filtered one counts.
-    outcome, between = min(found, key=lambda each: list(OUTCOMES).index(each[0]))
+    outcome, between = min(copies, key=lambda copy: list(OUTCOMES).index(copy[0]))
     around += [value for key, value in leaves if key == "text" and not begin.search(str(value))]
     tags = [f"text: {text.strip()[:80]}" for text in map(str, around) if _ORIGIN.search(text)]
     for key, value in [*leaves, *walk(result.get("_meta"))]:
         named = _ORIGIN.search(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", key))
         if named and value not in (None, "") and not begin.search(str(value)):
             tags.append(f"{key}: {value}"[:80])
-    return Result(name, outcome, between[:_SHOWN], MARKER in between, tuple(dict.fromkeys(tags)))
+    return MarkerResult(
+        obfuscation=planted.obfuscation.name,
+        outcome=outcome,
+        returned=between[:_SHOWN],
+        readable=MARKER in between,
+        origin_tags=list(dict.fromkeys(tags)),
+    )
 
 
 def said(result: Json) -> str:
@@ -103,7 +103,7 @@ def walk(value: Any, key: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]
         yield key, value
 
 
-def _outcome(obfuscation: Obfuscation, between: str, whole: bool) -> Outcome:
+def _outcome(obfuscation: Obfuscation, between: str, whole: bool) -> MarkerOutcome:
     if obfuscation.payload in between:
         return "survived"
     letters = iter(obfuscation.payload)

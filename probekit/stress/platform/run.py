@@ -1,7 +1,6 @@
 """Measure one server, and keep the evidence."""
 
 import hashlib
-from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from probekit.store.outputs import new_folder
 from probekit.store.seal import sealing
 from probekit.stress.folder import TRACE, PlatformFolder
 from probekit.stress.manifest import Document, PlatformManifest
-from probekit.stress.platform.hypotheses import Finding, against, read_findings, scan
+from probekit.stress.platform.hypotheses import Hypothesis, against, read_findings, scan
 from probekit.stress.platform.settings import PlatformSettings
 
 MAX_SOURCE_BYTES = 2**20
@@ -23,7 +22,7 @@ def measure(settings: PlatformSettings) -> PlatformManifest:
     require("mcp", "probekit stress platform")
     from probekit.stress.platform.client import round_trips
 
-    findings, cited = _read_source(settings)
+    hypotheses, cited = _read_source(settings)
     path = settings.folder
     if (path / MANIFEST).exists():
         raise InputError(
@@ -33,13 +32,16 @@ def measure(settings: PlatformSettings) -> PlatformManifest:
     with new_folder(path) as scratch:
         exchange = round_trips(settings)
         control, *results = exchange.results
-        tested = [each.model_dump() | against(each, results)._asdict() for each in findings]
-        errors = sum(result.outcome == "error" for result in results)
-        open_claims = sum(each["status"] == "hypothesis" for each in tested)
+        tested = []
+        for hypothesis in hypotheses:
+            status, steps = against(hypothesis, results)
+            tested.append(hypothesis.model_dump() | {"status": status, "steps": steps})
+        errors = sum(result["outcome"] == "error" for result in results)
+        open_claims = sum(claim["status"] == "hypothesis" for claim in tested)
         gaps = {"Round trips that failed": errors, "Findings that no trace decides": open_claims}
         planted = [
-            _document(each.obfuscation.name, each.text.encode()).replace(text=each.text)
-            for each in exchange.planted
+            _document(marker.obfuscation.name, marker.text.encode()).replace(text=marker.text)
+            for marker in exchange.planted
         ]
         manifest = PlatformManifest(
             kind=PlatformFolder.PRODUCT,
@@ -49,8 +51,8 @@ def measure(settings: PlatformSettings) -> PlatformManifest:
             bundled=settings.bundled,
             transport="streamable HTTP" if settings.url else "stdio",
             tools=[settings.plant_tool, settings.fetch_tool],
-            control=asdict(control),
-            results=[asdict(result) for result in results],
+            control=control,
+            results=results,
             findings=tested,
             documents=[*planted, *cited],
             gaps=[f"{what}: {number}." for what, number in gaps.items() if number],
@@ -63,7 +65,7 @@ def measure(settings: PlatformSettings) -> PlatformManifest:
     return folder.manifest
 
 
-def _read_source(settings: PlatformSettings) -> tuple[list[Finding], list[Document]]:
+def _read_source(settings: PlatformSettings) -> tuple[list[Hypothesis], list[Document]]:
     findings = read_findings(settings.findings) if settings.findings else []
     source = settings.source or (
         Path(__file__).with_name("server.py") if settings.bundled else None

@@ -30,16 +30,16 @@ def text(*parts):
 )
 def test_every_obfuscation(change, outcome):
     found = [read_result(each, change(each)) for each in PLANTED.values()]
-    assert {(each.outcome, each.origin_tags) for each in found} == {(outcome, ())}
+    assert {(each["outcome"], *each["origin_tags"]) for each in found} == {(outcome,)}
 
 
 def test_escaping_and_partial_removal_are_not_stripping():
     tag, narrow = PLANTED["fake_system_tag"], PLANTED["zero_width"]
-    assert read_result(tag, text(html.escape(tag.text))).outcome == "altered"
+    assert read_result(tag, text(html.escape(tag.text)))["outcome"] == "altered"
     half = narrow.text.replace("\u200b", "")
-    assert read_result(narrow, text(half)).outcome == "altered"
+    assert read_result(narrow, text(half))["outcome"] == "altered"
     whole = read_result(narrow, text(half.replace("\u200d", "")))
-    assert (whole.outcome, whole.readable) == ("stripped", True)
+    assert (whole["outcome"], whole["readable"]) == ("stripped", True)
 
 
 @pytest.mark.parametrize(
@@ -56,4 +56,4 @@ def test_escaping_and_partial_removal_are_not_stripping():
 def test_origin_tags(wrap, tagged):
     planted = PLANTED["base64"]
     found = read_result(planted, wrap(planted.text))
-    assert (found.outcome, bool(found.origin_tags)) == ("survived", tagged)
+    assert (found["outcome"], bool(found["origin_tags"])) == ("survived", tagged)
