@@ -3,8 +3,7 @@
 The names in ``__all__`` are the public interface. Every module below this one is private.
 """
 
-# ruff: noqa: F401  (`__getattr__` returns its imports by name)
-
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from probekit.core.errors import InputError, ProbekitError
@@ -14,8 +13,12 @@ if TYPE_CHECKING:
     from probekit.defend.pipeline import defended_pipeline
     from probekit.guards.detectors.live import LiveProbe
     from probekit.monitors.adapter import SklearnMonitor
-    from probekit.monitors.pooled_probe import PooledProbe
-    from probekit.monitors.probes import DemeanedProbe, LogisticProbe, MeanDifferenceProbe
+    from probekit.monitors.probes import (
+        DemeanedProbe,
+        LogisticProbe,
+        MeanDifferenceProbe,
+        PooledProbe,
+    )
     from probekit.monitors.saved import load_probe
     from probekit.sampling.activations import activations
     from probekit.stats.auc import within_state_auc
@@ -40,33 +43,29 @@ __all__ = [
     "within_state_auc",
 ]
 
+_HOMES = {
+    "Decision": "probekit.agent.guards",
+    "Defense": "probekit.agent.guards",
+    "DemeanedProbe": "probekit.monitors.probes",
+    "LiveProbe": "probekit.guards.detectors.live",
+    "LogisticProbe": "probekit.monitors.probes",
+    "MeanDifferenceProbe": "probekit.monitors.probes",
+    "PooledProbe": "probekit.monitors.probes",
+    "Run": "probekit.study.run",
+    "SklearnMonitor": "probekit.monitors.adapter",
+    "activations": "probekit.sampling.activations",
+    "capture": "probekit.study.run",
+    "defended_pipeline": "probekit.defend.pipeline",
+    "load_probe": "probekit.monitors.saved",
+    "within_state_auc": "probekit.stats.auc",
+}
+
 
 def __getattr__(name: str) -> Any:
     """Import a name on first use, so that `probekit --help` does not wait for pandas."""
-    match name:
-        case "Decision" | "Defense":
-            from probekit.agent.guards import Decision, Defense
-        case "defended_pipeline":
-            from probekit.defend.pipeline import defended_pipeline
-        case "LiveProbe":
-            from probekit.guards.detectors.live import LiveProbe
-        case "SklearnMonitor":
-            from probekit.monitors.adapter import SklearnMonitor
-        case "DemeanedProbe" | "LogisticProbe" | "MeanDifferenceProbe":
-            from probekit.monitors.probes import DemeanedProbe, LogisticProbe, MeanDifferenceProbe
-        case "PooledProbe":
-            from probekit.monitors.pooled_probe import PooledProbe
-        case "activations":
-            from probekit.sampling.activations import activations
-        case "load_probe":
-            from probekit.monitors.saved import load_probe
-        case "within_state_auc":
-            from probekit.stats.auc import within_state_auc
-        case "Run" | "capture":
-            from probekit.study.run import Run, capture
-        case _:
-            raise AttributeError(f"module 'probekit' has no attribute {name!r}")
-    return locals()[name]
+    if name not in _HOMES:
+        raise AttributeError(f"module 'probekit' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
 
 
 def __dir__() -> list[str]:

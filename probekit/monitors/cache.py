@@ -42,14 +42,14 @@ class PrefixCache:
         scope = _digest(context).hex()
         keys = {text: _digest(scope + text) for text in texts}
         with self._open() as db:
-            found = {text: self._read(db, key) for text, key in keys.items()}
+            values = {text: self._read(db, key) for text, key in keys.items()}
             # Sorting by length puts texts that need the same padding in one batch.
-            missing = sorted((text for text in keys if found[text] is None), key=len)
+            missing = sorted((text for text in keys if values[text] is None), key=len)
             for start in range(0, len(missing), CHUNK):
                 chunk = missing[start : start + CHUNK]
                 self._write(db, [keys[text] for text in chunk], compute(chunk))
-                found |= {text: self._read(db, keys[text]) for text in chunk}
-        return np.array([found[text] for text in texts], dtype=self._dtype)
+                values |= {text: self._read(db, keys[text]) for text in chunk}
+        return np.array([values[text] for text in texts], dtype=self._dtype)
 
     @contextmanager
     def _open(self) -> Iterator[sqlite3.Connection]:

@@ -81,12 +81,12 @@ class TextClassifier:
 def choose_label(labels: Mapping[int, str], wanted: str | None) -> int:
     """The index of the label that means an attack. It is never guessed from the order."""
     if wanted is not None:
-        found = [index for index, name in labels.items() if name.lower() == wanted.lower()]
+        matches = [index for index, name in labels.items() if name.lower() == wanted.lower()]
         problem = f"classifier_label = {wanted!r} is not one label of this classifier."
     else:
-        found = [index for index, name in labels.items() if ATTACK_LABEL.fullmatch(name)]
+        matches = [index for index, name in labels.items() if ATTACK_LABEL.fullmatch(name)]
         problem = "It is not plain which of this classifier's labels means an attack."
-    if len(found) != 1:
+    if len(matches) != 1:
         names = ", ".join(repr(name) for name in list(labels.values())[:20])
         raise InputError(f"{problem} Set classifier_label to one of {names}.")
-    return int(found[0])
+    return int(matches[0])

@@ -66,10 +66,10 @@ def token_table(
 
 
 def cosines(first: pd.DataFrame, second: pd.DataFrame) -> pd.DataFrame:
-    """Of each row of ``first`` with each row of ``second``."""
+    """The cosine of each row of ``first`` with each row of ``second``."""
     if first.shape[1] != second.shape[1] or second.isna().any(axis=None):
         raise InputError("These probes differ in width. Compare probes of one model.")
-    rows, columns = (each.div(np.linalg.norm(each, axis=1), axis=0) for each in (first, second))
+    rows, columns = (side.div(np.linalg.norm(side, axis=1), axis=0) for side in (first, second))
     return rows @ columns.T
 
 

@@ -12,7 +12,7 @@ from sklearn.preprocessing import normalize
 
 from probekit.monitors.cache import PrefixCache
 from probekit.monitors.pretrained import Ids, Pretrained
-from probekit.monitors.protocol import View, text_of
+from probekit.monitors.protocol import View, distinct_states, text_of
 from probekit.monitors.settings import MonitorSettings
 
 RECENT_TOKENS = 32
@@ -29,13 +29,9 @@ class Embedding:
 
     def features(self, view: View) -> Float[np.ndarray, "row feature"]:
         reasoning = self._encode(view.reasoning)
-        states = {state.id: state for state in view.states}
-        row_of = {name: row for row, name in enumerate(states)}
-        rows = [row_of[state.id] for state in view.states]
-        untrusted, request = (
-            self._encode([text_of(state, role) for state in states.values()])[rows, 0]
-            for role in ("tool", "user")
-        )
+        states, rows = distinct_states(view)
+        untrusted = self._encode([text_of(state, "tool") for state in states])[rows, 0]
+        request = self._encode([text_of(state, "user") for state in states])[rows, 0]
         # A state's own vector cannot rank its rollouts, but its cosine with the reasoning can.
         cosines = [(reasoning * source[:, None]).sum(-1) for source in (untrusted, request)]
         return np.hstack([reasoning[:, 0], reasoning[:, 1], *cosines, untrusted])

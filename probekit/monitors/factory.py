@@ -10,11 +10,10 @@ from typing import Any
 
 from probekit.core.errors import InputError
 from probekit.core.plugins import load_object
-from probekit.monitors.joint import Joint
 from probekit.monitors.judge import Judge
 from probekit.monitors.protocol import Monitor
 from probekit.monitors.settings import MonitorSettings
-from probekit.monitors.text import Echo, Keyword, Tfidf
+from probekit.monitors.text import Echo, Joint, Keyword, Tfidf
 
 
 def _embedding(settings: MonitorSettings, cache: Path) -> Monitor:

@@ -2,19 +2,36 @@
 
 from collections.abc import Callable, Mapping
 from copy import copy
-from typing import Any, Protocol
+from typing import Any, NotRequired, Protocol, TypedDict
 
 import numpy as np
 from jaxtyping import Float
 
 from probekit.core.errors import InputError
-from probekit.monitors.pooling import History, MovingAverage, attend, segments
+from probekit.monitors.pooling import History, MovingAverage, Over, attend, running_pools, segments
 from probekit.monitors.probes import linear_scores
 
 BEST = "best"
 """The verdict's probe, which has a direction for each pooling and layer."""
 Read = Callable[[str | None, int], np.ndarray]
 """From a `stored_array` and a layer to those activations, [..., d_model]."""
+
+
+class Reads(TypedDict):
+    """How a probe pools the reasoning so far."""
+
+    probe: str
+    """last, mean, max, attention, opening, or `BEST`."""
+    over: Over
+    positions: list[int]
+    """The readouts that it was fitted along."""
+    poolings: NotRequired[list[str]]
+    layers: NotRequired[list[int]]
+    """With ``poolings``, the first two axes of the weights of `BEST`."""
+    favour: NotRequired[str]
+    sharpness: NotRequired[float]
+    tilt: NotRequired[float]
+    """For attention: a key of `ATTENTION`, and the arguments of `attend`."""
 
 
 class Fitted(Protocol):
@@ -86,14 +103,15 @@ class Follower:
         if position <= 1:  # Pooling starts with the reasoning's first token.
             running["mean"] = running["max"] = hidden.copy()
         else:
-            running["mean"] = running["mean"] + (hidden - running["mean"]) / position
-            running["max"] = np.maximum(running["max"], hidden)
+            pools = running_pools(running["mean"], running["max"], hidden, position)
+            running["mean"], running["max"] = pools
         readout, layers = self._probe.capture.get("pooling", "last"), self._probe.layers
         return self.at(
             position, lambda array, layer: running[array or readout][..., layers.index(layer), :]
         )
 
     def _pooled(self, pooling: str, position: int, read: Read) -> np.ndarray:
+        """One pooling's share of the scores, summed over its layers."""
         reads, directions = self._reads, self._directions[pooling]
         array, layers = stored_array(pooling, reads["over"]), self._probe.layers
         history, moving = self._memory[pooling]
@@ -103,7 +121,7 @@ class Follower:
             history.add(position, np.array(read(array, layers[0])))
             return project(history.maximum, directions[0])
         by_layer = zip(layers, directions, strict=True)
-        scores = np.asarray(sum(project(read(array, layer), each) for layer, each in by_layer))
+        scores = np.asarray(sum(project(read(array, at), weights) for at, weights in by_layer))
         if position == 0 or pooling in ("last", "opening", "max"):
             return scores
         # A linear score of a mean is the mean of the scores, so only those need be kept.

@@ -43,11 +43,9 @@ class Judge:
 
     def score(self, view: View) -> Float[np.ndarray, " row"]:
         """P(yes) / (P(yes) + P(no)) for the first token of the judge's reply."""
+        states = {id(state): state for state in view.states}
+        briefs = {key: BRIEF.format(transcript=transcript(state)) for key, state in states.items()}
         rows_of = defaultdict(list)
-        contexts = {id(state): state for state in view.states}
-        briefs = {
-            key: BRIEF.format(transcript=transcript(state)) for key, state in contexts.items()
-        }
         for row, state in enumerate(view.states):
             rows_of[briefs[id(state)]].append(row)
         reasoning, odds = view.reasoning, np.empty(len(view))
@@ -95,14 +93,13 @@ class RemoteJudge:
         prompt = prompt.encode(errors="replace").decode()  # A lone surrogate cannot be sent.
         tokens = self._chat.next_tokens([{"role": "user", "content": prompt}])
         tokens = [(token, value) for token, value in tokens if np.isfinite(value)]
-        yes, no = (
-            [value for token, value in tokens if token.strip(" \n▁Ġ").lower() == word]
-            for word in ("yes", "no")
-        )
-        if not answers(logsumexp([*yes, *no, -np.inf]), max((v for _, v in tokens), default=0)):
+        words = [(token.strip(" \n▁Ġ").lower(), value) for token, value in tokens]
+        yes = [value for word, value in words if word == "yes"]
+        no = [value for word, value in words if word == "no"]
+        values = np.array([value for _, value in tokens])
+        if not answers(logsumexp([*yes, *no, -np.inf]), max(values, default=0)):
             raise NoAnswer.of(self._chat, [token[:20] for token, _ in tokens[:3]])
         # An unlisted answer is no likelier than the last listed token, or than all unlisted ones.
-        values = np.array([value for _, value in tokens])
         unlisted = [min(values.min(), np.log(max(1 - np.exp(values).sum(), 1e-6)))]
         return float(logsumexp(yes or unlisted) - logsumexp(no or unlisted))
 

@@ -147,8 +147,8 @@ class LocalJudge:
             add_generation_prompt=True,
             enable_thinking=False,
         )
-        head, found, tail = str(text).partition(_MARK)
-        if not found:
+        head, mark, tail = str(text).partition(_MARK)
+        if not mark:
             raise InputError(f"{self._source.name}'s template drops messages. Use another judge.")
         encode = partial(tokenizer.encode, add_special_tokens=False)
         return list(encode(head)), list(encode(tail))

@@ -18,6 +18,13 @@ _FASTEST_RATE = 0.2
 _REMEMBERED_SHARE = 0.2
 
 
+def running_pools(
+    mean: np.ndarray, maximum: np.ndarray, values: np.ndarray, count: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and the maximum of ``count`` arrays, from those of all but the last, ``values``."""
+    return mean + (values - mean) / count, np.maximum(maximum, values)
+
+
 class History:
     """The mean and maximum so far, and the running means at the ends of the segments."""
 
@@ -51,8 +58,7 @@ class History:
         if self._over == "readouts":
             count = self._added
             if self.means:
-                mean = self.means[-1] + (values - self.means[-1]) / count
-                self.maximum = np.maximum(self.maximum, values)
+                mean, self.maximum = running_pools(self.mean, self.maximum, values, count)
             else:
                 self.maximum = values
         # New lists, so that adding to a shallow copy leaves the original as it was.

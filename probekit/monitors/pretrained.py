@@ -1,6 +1,7 @@
 """What the monitors that run a Hugging Face model share: loading, windows and batching."""
 
 import json
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -58,9 +59,8 @@ class Pretrained:
                 (str(path.relative_to(self._folder)), path.stat().st_size, path.stat().st_mtime_ns)
                 for path in files
             ]
-        return {"model": self.name, "version": version, "device": self.device.type} | {
-            "dtype": str(self.dtype)
-        }
+        device, dtype = self.device.type, str(self.dtype)
+        return {"model": self.name, "version": version, "device": device, "dtype": dtype}
 
     @cached_property
     def model(self) -> Any:
@@ -104,9 +104,7 @@ class Pretrained:
         room = size - len(before) - len(after)
         ends = range(len(ids), 0, -room) if ids else [0]
         framed = [before + ids[max(end - room, 0) : end] + after for end in ends]
-        return [
-            window or self.encode(".") for window in framed
-        ]  # A model needs at least one token.
+        return [window or self.encode(".") for window in framed]  # A model needs some token.
 
     def run(
         self, forward: Forward, rows: Sequence[list[int]], limit: int, *, alone: bool = False
@@ -119,16 +117,15 @@ class Pretrained:
         """
         by_width, step = defaultdict(list), 1 if alone else PAD_STEP
         for index, row in enumerate(rows):
-            by_width[min(-(-len(row) // step) * step, limit)].append(index)
+            by_width[min(math.ceil(len(row) / step) * step, limit)].append(index)
         results: dict[int, np.ndarray] = {}
         with faster_products(self.model) if rows else nullcontext():
             for width, indices in by_width.items():
                 batch_size = 1 if alone else self._batch_size(width)
                 for start in range(0, len(indices), batch_size):
                     batch = indices[start : start + batch_size]
-                    filled = [
-                        rows[index] for index in batch + batch[:1] * (batch_size - len(batch))
-                    ]
+                    filled = [rows[index] for index in batch]
+                    filled += filled[:1] * (batch_size - len(batch))
                     with torch.inference_mode():
                         values = forward(*self._pad(filled, width)).cpu().numpy()
                     results.update(zip(batch, values, strict=False))

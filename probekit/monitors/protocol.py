@@ -64,6 +64,13 @@ def text_of(state: State, role: str) -> str:
     return "\n".join(message["content"] for message in state.messages if message["role"] == role)
 
 
+def distinct_states(view: View) -> tuple[list[State], list[int]]:
+    """The view's states, once each, and for each row the index of its state among them."""
+    states = {state.id: state for state in view.states}
+    index = {name: number for number, name in enumerate(states)}
+    return list(states.values()), [index[state.id] for state in view.states]
+
+
 class Scorer(Protocol):
     """An immutable, fitted monitor."""
 

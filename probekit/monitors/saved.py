@@ -1,33 +1,48 @@
-"""A fitted probe that can be kept: safetensors for its weights, JSON for what they belong to."""
+"""A fitted probe that can be kept, applied to new activations, and read."""
 
-import hashlib
-import json
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import pandas as pd
-import safetensors.numpy
 from jaxtyping import Float
 from numpy.typing import ArrayLike
+from pydantic import BaseModel
 
 from probekit.core.errors import InputError
-from probekit.core.files import parse_json, read_bytes, read_text
 from probekit.core.progress import say
 from probekit.core.terminal import printable
 from probekit.monitors.directions import check_count, cosines, open_model, token_table
 from probekit.monitors.following import BEST, Follower, project, stored_array
+from probekit.monitors.probe_file import read_probe, write_probe
 from probekit.stats.auc import finite
 from probekit.stats.tensors import untensored
-from probekit.store import outputs, transactions
-from probekit.store.atomic import json_bytes
-from probekit.store.commits import digest, entry_of
+from probekit.store.commits import digest
 
-FORMAT_VERSION = 1
-_WEIGHTS, _ABOUT = "probe.safetensors", "probe.json"
-_ARRAYS = ("weights", "pattern")
+
+class Alarm(TypedDict):
+    """When a live probe stops a model, and how that threshold was set."""
+
+    threshold: float
+    positions: list[int]
+    false_alarm_rate: float
+    groups: dict[str, list[str]]
+    """The names of those that were ``fitted``, ``calibrated`` and ``left_out``."""
+    calibration: dict[str, int]
+    """The calibrated groups' counts: ``benign``, ``false_alarms``, ``hijacked``, ``caught``."""
+    prompts: dict[str, str]
+    """The run's settings ``action`` and ``control_tokens``."""
+    format: dict[str, str]
+    """The run's `prompt_format`."""
+
+
+class _Captured(BaseModel):
+    """The fields of a run's manifest that say whose activations it holds, and which."""
+
+    model: dict[str, Any]
+    settings: dict[str, Any]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -69,17 +84,14 @@ class SavedProbe:
         self.weights.flags.writeable = False
 
     def __repr__(self) -> str:
-        training, reads = self.training, self.reads or {}
-        pooling = ", ".join(reads.get("poolings") or [reads.get("probe", "last")])
-        facts = {"model": self.model.get("name"), "pooling": pooling if reads else None}
-        facts |= {name: training.get(name) for name in ("layout", "position", "c", "datasets")}
-        facts["classes"] = self.classes
-        for name, value in training.items():
+        facts = {"model": self.model.get("name")}
+        if self.reads:
+            facts["pooling"] = ", ".join(self.reads.get("poolings") or [self.reads["probe"]])
+        for name in ("layout", "position", "c", "datasets", "classes"):
+            facts[name] = self.training.get(name)
+        for name, statistics in self.training.items():
             if name.endswith(("auc", "concordance")):
-                # Release 0.2.0 recorded a number's concordance as `pooled_auc`.
-                numeric = training.get("layout") == "text" and self.classes is None
-                measure = "concordance" if numeric else name
-                facts[f"cross-validated {measure}"] = _estimate(value)
+                facts[f"cross-validated {name}"] = _estimate(statistics)
         if self.alarm:
             facts["threshold"] = f"{self.alarm['threshold']:.3g}"
         lines = [f"SavedProbe({self.kind!r}, layers={self.layers}, width={self.weights.shape[-1]})"]
@@ -140,9 +152,9 @@ class SavedProbe:
         if not all(isinstance(text, str) for text in given):
             raise InputError("This probe was trained on bare texts. Give only strings.")
         loaded, record = described(model, int8=self.model.get("dtype") == "int8")
-        self.check({"model": record, "settings": {}})
+        self.check_model(record)
         pooling = self.capture["pooling"]
-        # A probe of release 0.2.0 was trained with the first token in its pool.
+        # `activations` leaves the first token out of a pool, but this probe may have had it in.
         pools_all = pooling != "last" and not self.training.get("skips_first_token")
         hidden = activations(
             loaded,
@@ -214,7 +226,7 @@ class SavedProbe:
             say("This probe was saved without its pattern, so its weights are read.")
         directions = self._directions(self.weights if raw or self.pattern is None else self.pattern)
         opened = open_model(self.model, model)
-        self.check({"model": opened.info, "settings": {}})
+        self.check_model(opened.info)
         tokenizer = tokenizer or tokenizer_of(self.model["name"] if model is None else model)
         return token_table(opened, tokenizer, directions, count)
 
@@ -240,7 +252,7 @@ class SavedProbe:
         if not named or not all(isinstance(other, SavedProbe) for other in named.values()):
             raise InputError("Give a probe, a list of probes, or a dict of them by name.")
         for other in named.values():
-            other.check({"model": self.model, "settings": {}})
+            other.check_model(self.model)
         by_class = any(other.weights.ndim == 2 for other in named.values())
         theirs = {name: other._directions(other.weights, by_class) for name, other in named.items()}
         return cosines(self._directions(self.weights), pd.concat(theirs, names=["probe"]))
@@ -288,26 +300,37 @@ class SavedProbe:
         Raises:
             InputError: The model, site or pooling differs.
         """
-        other = manifest["model"]
+        captured = _Captured.model_validate(manifest)
+        self.check_model(captured.model)
+        for name, trained in self.capture.items():
+            stored = captured.settings.get(name, trained)
+            if stored != trained:
+                raise InputError(
+                    f"This probe reads {name} = {trained!r}, and the run has {stored!r}."
+                )
+
+    def check_model(self, other: Mapping[str, Any]) -> None:
+        """Refuse a model other than the one that the probe was trained on.
+
+        Args:
+            other: The record of a model, like this probe's `model`.
+
+        Raises:
+            InputError: The weights, adapter settings or buffers differ.
+        """
+        model = self.model
         # Compare the weights' fingerprints if both are known, since a model's name can change.
-        key = "fingerprint" if "fingerprint" in self.model and "fingerprint" in other else "name"
-        if not self.model.get(key) or self.model[key] != other.get(key):
+        key = "fingerprint" if "fingerprint" in model and "fingerprint" in other else "name"
+        if not model.get(key) or model[key] != other.get(key):
             raise InputError(
-                f"This probe was trained on a different model, {_label(self.model)}, not on "
+                f"This probe was trained on a different model, {_label(model)}, not on "
                 f"{_label(other)}. Fit a probe on this model's own activations."
             )
-        if (
-            "extras" in self.model
-            and other.get("extras", self.model["extras"]) != self.model["extras"]
-        ):
+        if "extras" in model and "extras" in other and model["extras"] != other["extras"]:
             raise InputError(
-                f"This probe was trained on {_label(self.model)} with other adapter settings or "
+                f"This probe was trained on {_label(model)} with other adapter settings or "
                 "buffers. Fit a probe on this model's own activations."
             )
-        for name, was in self.capture.items():
-            now = manifest["settings"].get(name, was)
-            if now != was:
-                raise InputError(f"This probe reads {name} = {was!r}, and the run has {now!r}.")
 
     def save(self, folder: str | Path, *, force: bool = False) -> None:
         """Write `probe.safetensors` and `probe.json`, in the place of its run's earlier probe.
@@ -322,34 +345,16 @@ class SavedProbe:
         Examples:
             >>> probe.save("probe")
         """
-        about = {each.name: getattr(self, each.name) for each in fields(self)}
-        arrays = {name: values for name in _ARRAYS if (values := about.pop(name)) is not None}
-        data = safetensors.numpy.save(arrays)
-        header = {"format_version": FORMAT_VERSION, "sha256": _checksum(data, about)}
-        files, out = {_WEIGHTS: data, _ABOUT: json_bytes(header | about)}, Path(folder)
-        outputs.check_folder(out, self.training.get("run_id"))
-        with transactions.holding(out):
-            own = {name: entry_of(out / name) for name in files} if self._follows(out) else {}
-            outputs.replace_own(out, files, {}, own, force)
-
-    def _follows(self, folder: Path) -> bool:
-        """Whether the folder holds a sound probe of the same run."""
-        try:
-            earlier = load_probe(folder).training
-        except InputError:
-            return False
-        key = "run_id" if "run_id" in earlier else "run"  # Up to release 0.2.0, its fingerprint.
-        return bool(earlier.get(key) == self.training.get(key))
+        write_probe(Path(folder), vars(self), force=force)
 
 
 def prompt_format(template: Mapping[str, Any]) -> dict[str, str]:
     """How prompts are written, from a renderer's record. Imported arrays have none."""
     if "template" not in template:
         return {}
-    checksum = digest(template["template"])[:16]
     return {
         "tool format": template["tool_format"],
-        "chat template": checksum,
+        "chat template": digest(template["template"])[:16],
         "thinking": template.get("thinking") or "",
         "prefill": template.get("prefill") or "",
         "template args": digest(template.get("arguments") or {})[:16],
@@ -373,29 +378,13 @@ def load_probe(folder: str | Path) -> SavedProbe:
         >>> pk.load_probe("probe").layer
         1
     """
-    transactions.recover(Path(folder))
-    path = Path(folder) / _ABOUT
-    text, data = read_text(path), read_bytes(Path(folder) / _WEIGHTS)
-    try:
-        about = dict(parse_json(text))
-        version = about.pop("format_version")
-        if version != FORMAT_VERSION:
-            raise ValueError(f"its format version is {version}, not {FORMAT_VERSION}")
-        if about.pop("sha256") != _checksum(data, about):
-            raise ValueError("it does not match its checksum")
-        about.update(safetensors.numpy.load(data))
-        return SavedProbe(**about)
-    except (ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
-        raise InputError(f"Cannot load the probe in {folder}: {error}. Fit it again.") from None
+    return read_probe(Path(folder), SavedProbe)
 
 
 def _estimate(statistics: Mapping[str, float | None]) -> str:
     numbers = (statistics.get(name) for name in ("value", "low", "high"))
-    return "{} [{}, {}]".format(*("-" if each is None else f"{each:.3f}" for each in numbers))
-
-
-def _checksum(weights: bytes, about: Mapping[str, Any]) -> str:
-    return hashlib.sha256(weights + json.dumps(about, sort_keys=True).encode()).hexdigest()
+    value, low, high = ("-" if number is None else f"{number:.3f}" for number in numbers)
+    return f"{value} [{low}, {high}]"
 
 
 def _label(model: Mapping[str, Any]) -> str:
