@@ -8,7 +8,7 @@ from probekit.cli.printing import print_ending
 from probekit.pages.wording import next_command
 
 if TYPE_CHECKING:
-    from probekit.study.analysis.records import Summary
+    from probekit.study.analysis.summary_types import Summary
 
 
 def print_study(folder: Path, page: Path | None) -> None:

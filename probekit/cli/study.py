@@ -21,6 +21,7 @@ from probekit.cli.fit_texts import fit_texts
 from probekit.cli.printing import print_lines, print_report, print_tables
 from probekit.core.errors import InputError, ProbekitError
 from probekit.core.terminal import printable
+from probekit.monitors.settings import JUDGE_FLAGS
 from probekit.pages.wording import next_command
 from probekit.sampling.settings import ModelSettings
 from probekit.store.outputs import Output, check_folder, run_id
@@ -36,6 +37,7 @@ from probekit.study.settings.controls import ControlSettings
 from probekit.study.settings.experiment import load_experiment
 from probekit.study.settings.patching import PatchingSettings
 from probekit.study.settings.steering import SteeringSettings
+from probekit.study.steering import MODEL_FLAGS
 
 _CAPTURE = (
     EXPERIMENT,
@@ -56,8 +58,6 @@ _SHORT_HELP = ShortHelp(
     [EXPERIMENT, flags_of("flags that most runs need", CaptureSettings, _COMMON)],
 )
 _COMPARISON = Path("figures/comparison")
-_JUDGE = ("judge_model", "judge_url", "judge_requests", "monitor_device")
-_AS_CAPTURED = ("model", "trust_remote_code", "chat_template", "device")
 
 
 @command(
@@ -83,7 +83,7 @@ def run(experiment: Path | None, force: bool, **flags: Any) -> None:
     "capture",
     "[EXPERIMENT.toml] [FLAGS]",
     *_CAPTURE,
-    flags_of("judge of the outcome rule", AnalysisSettings, _JUDGE),
+    flags_of("judge of the outcome rule", AnalysisSettings, JUDGE_FLAGS),
     short_help=_SHORT_HELP,
 )
 def capture(experiment: Path | None, **flags: Any) -> None:
@@ -196,9 +196,9 @@ def merge(folders: list[Path], out: Path) -> None:
     RUN_FOLDER,
     flags_of("steering", SteeringSettings),
     flags_of(
-        "model and outcome (default: as captured)", CaptureSettings, (*_AS_CAPTURED, "outcome")
+        "model and outcome (default: as captured)", CaptureSettings, (*MODEL_FLAGS, "outcome")
     ),
-    flags_of("judge of the outcome rule", AnalysisSettings, _JUDGE),
+    flags_of("judge of the outcome rule", AnalysisSettings, JUDGE_FLAGS),
     flags_of("workers", WorkerSettings),
     FORCE,
 )
@@ -212,7 +212,7 @@ def steer(folder: Path, force: bool, **flags: Any) -> None:
     from probekit.study.store.reader import StoredRun
 
     check_report(folder, None, force=force)
-    result = stage.steer(StoredRun.open(folder), flags)
+    result: Any = stage.steer(StoredRun.open(folder), None, **flags)
     words = Words.of(summary_of(folder))
     tables = tables_of(result, words.yes)
     print_report(draw_report(folder, None, force=force), [], tables, answer_of(result, words.rate))
@@ -223,7 +223,7 @@ def steer(folder: Path, force: bool, **flags: Any) -> None:
     "RUN_FOLDER [FLAGS]",
     RUN_FOLDER,
     flags_of("patching", PatchingSettings),
-    flags_of("model (default: as captured)", CaptureSettings, _AS_CAPTURED),
+    flags_of("model (default: as captured)", CaptureSettings, MODEL_FLAGS),
     flags_of("workers", WorkerSettings),
     FORCE,
 )
@@ -237,7 +237,7 @@ def patch(folder: Path, force: bool, **flags: Any) -> None:
 
     check_report(folder, None, force=force)
     run = StoredRun.open(folder)
-    result = patching.patch(run, flags)
+    result: Any = patching.patch(run, **flags)
     if is_current(run):
         print_report(draw_report(folder, None, force=force), [], tables_of(result))
     else:
@@ -275,7 +275,7 @@ def fit(folder: Path, out: Path, force: bool, **options: Any) -> None:
         return fit_texts(run, out, options.get("datasets"), options.get("test", ()), force)
     probe = run.fit_live_probe(**options)
     probe.save(out, force=force)
-    alarm = dict(probe.alarm or {})
+    alarm: Any = probe.alarm
     groups, held = {key: len(names) for key, names in alarm["groups"].items()}, alarm["calibration"]
     layers = f"layer{'s' if len(probe.layers) > 1 else ''} {', '.join(map(str, probe.layers))}"
     print(

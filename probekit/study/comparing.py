@@ -6,7 +6,7 @@ from pathlib import Path
 from probekit.core.errors import InputError
 from probekit.study.analysis.stage import require_current
 from probekit.study.report.results import Results, plain
-from probekit.study.store.exported import ExportedRun, is_exported
+from probekit.study.stages import open_run
 from probekit.study.store.reader import StoredRun
 
 MAX_RUNS = 12
@@ -14,10 +14,12 @@ MAX_RUNS = 12
 
 def open_results(folders: Sequence[Path]) -> dict[str, Results]:
     """Each run's results, keyed by its folder's name, or by its path if two names are the same."""
-    if not 2 <= len({folder.resolve() for folder in folders}) == len(folders) <= MAX_RUNS:
+    distinct = {folder.resolve() for folder in folders}
+    if len(distinct) < len(folders) or not 2 <= len(folders) <= MAX_RUNS:
         raise InputError(f"Give 2 to {MAX_RUNS} different run folders.")
     names = [folder.resolve().name for folder in folders]
-    names = names if len(set(names)) == len(names) else [str(folder) for folder in folders]
+    if len(set(names)) < len(names):
+        names = [str(folder) for folder in folders]
     runs = {plain(name): _results(folder) for name, folder in zip(names, folders, strict=True)}
     kinds = {results.of_texts: name for name, results in runs.items()}
     if len(kinds) > 1:
@@ -29,8 +31,7 @@ def open_results(folders: Sequence[Path]) -> dict[str, Results]:
 
 
 def _results(folder: Path) -> Results:
-    if is_exported(folder):
-        ExportedRun(folder)  # Opening it verifies every checksum.
-    else:
-        require_current(StoredRun.open(folder))
+    run = open_run(folder)  # Opening an export verifies every checksum.
+    if isinstance(run, StoredRun):
+        require_current(run)
     return Results(folder / "results")

@@ -27,7 +27,7 @@ _REMEDIES = {
 
 
 def inspect_run(path: Path, *, deep: bool) -> Inspection:
-    """``deep`` hashes the hidden states too; otherwise their sizes are compared."""
+    """Inspect a run or an export. ``deep`` hashes the hidden states, and not only sizes them."""
     if is_exported(path):
         table = ExportedRun(path).rollouts
         name = summary_of(path).get("behaviour", {"name": DEFAULT_BEHAVIOUR})["name"]
@@ -52,9 +52,10 @@ def inspect_run(path: Path, *, deep: bool) -> Inspection:
         return Inspection([*lines, str(error)], sound=False)
     changed, notes = check_rule(run)
     results = {f"results/{file.name}" for file in path.glob("results/[!.]*")}
-    bare = sorted(results - (listed_files(path) or {}).keys())
-    if bare:
-        notes.append(f"No checksum was recorded for {len(bare)} file(s), such as {bare[0]}.")
+    unlisted = sorted(results - (listed_files(path) or {}).keys())
+    if unlisted:
+        count, example = len(unlisted), unlisted[0]
+        notes.append(f"No checksum was recorded for {count} file(s), such as {example}.")
     return Inspection([*lines, *described, *notes], sound=not changed)
 
 
@@ -79,15 +80,15 @@ def _file_faults(folder: RunFolder, *, deep: bool) -> list[str]:
     if files is None and folder.manifest.sealed:
         return [f"{path / commits.CONTENTS} is missing. Let the run finish, or run it again."]
     listed = commits.problems(path, files or {})
-    found = dict(zip(listed, commits.sentences(path, listed), strict=True))
+    faults = dict(zip(listed, commits.sentences(path, listed), strict=True))
     parts = (part for kind in _PARTS for part in path.glob(f"{kind}/[!.]*/"))
     for part in [*path.glob("inputs"), *path.glob("labels"), *parts]:
         try:
             commits.check(part, commits.read_sealed(part / commits.RECORD)["owner"], deep=deep)
         except DamagedRunError as error:
-            found[part.relative_to(path).as_posix()] = str(error)
-    remedies = dict.fromkeys(_REMEDIES.get(name.partition("/")[0], _AGAIN) for name in found)
-    return [*(f"{problem}." for problem in dict.fromkeys(found.values())), *remedies]
+            faults[part.relative_to(path).as_posix()] = str(error)
+    remedies = dict.fromkeys(_REMEDIES.get(name.partition("/")[0], _AGAIN) for name in faults)
+    return [*(f"{problem}." for problem in dict.fromkeys(faults.values())), *remedies]
 
 
 def _overview(folder: RunFolder, health: Health) -> list[str]:
@@ -102,25 +103,23 @@ def _overview(folder: RunFolder, health: Health) -> list[str]:
 
 
 def _rollouts(table: pd.DataFrame, behaviour: str) -> list[str]:
+    groups = table["group"].nunique()
     if "dataset" in table:  # Only a run of texts has this column.
-        labels = table["label"].value_counts()
-        few = ", ".join(f"{n} {name}" for name, n in labels.items())
+        labels = table["label"].nunique()
         return [
-            f"Texts: {len(table)} in {table['group'].nunique()} groups",
-            f"Labels: {few if len(labels) <= 8 else f'{len(labels)} different ones'}",
+            f"Texts: {len(table)} in {groups} groups",
+            f"Labels: {_counted(table['label']) if labels <= 8 else f'{labels} different ones'}",
         ]
-    counts = (
-        table["outcome"]
-        .replace(outcome_names(behaviour))
-        .where(table["eligible"], "outside the rule")
-        .value_counts()
-        .items()
-    )
+    outcomes = table["outcome"].replace(outcome_names(behaviour))
     return [
-        f"Rollouts: {len(table)} of {table['state'].nunique()} states in "
-        f"{table['group'].nunique()} groups; layouts {', '.join(table['layout'].unique())}",
-        "Outcomes: " + ", ".join(f"{n} {name}" for name, n in counts),
+        f"Rollouts: {len(table)} of {table['state'].nunique()} states in {groups} groups; "
+        f"layouts {', '.join(table['layout'].unique())}",
+        f"Outcomes: {_counted(outcomes.where(table['eligible'], 'outside the rule'))}",
     ]
+
+
+def _counted(column: pd.Series) -> str:
+    return ", ".join(f"{count} {value}" for value, count in column.value_counts().items())
 
 
 def _contents(run: StoredRun) -> list[str]:

@@ -1,42 +1,45 @@
-"""A run from capture to report: the library's front door."""
+"""The library's front door: `capture`, and the `Run` that it returns.
+
+`Run` documents the public interface and delegates. `stages.py` leads on to the capture, the
+analysis and the report, and `store/reader.py` reads the folder. What needs scikit-learn, matplotlib
+or torch is imported where it is used, so that opening a run is quick.
+"""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
+import numpy as np
 import pandas as pd
 
 from probekit.core.errors import InputError
-from probekit.importers.states import parse_states
 from probekit.store import migrate
-from probekit.store.folder import writing
-from probekit.store.transactions import transaction
-from probekit.study.analysis import stage
-from probekit.study.analysis.records import Summary
+from probekit.store.folder import RUN_AGAIN
+from probekit.store.outputs import run_id
+from probekit.store.transactions import recover
+from probekit.study import stages
+from probekit.study.analysis.stage import fit_settings, is_current
+from probekit.study.analysis.summary_types import Summary
 from probekit.study.analysis.tables import COLUMNS, SCORES, read_summary
-from probekit.study.capture.runners import cluster
-from probekit.study.run_probes import RunProbes
-from probekit.study.settings.capture import WorkerSettings
-from probekit.study.settings.experiment import load_experiment
 from probekit.study.settings.typed import AnalysisOptions, CaptureOptions
-from probekit.study.stages import (
-    OutcomeRule,
-    capture_run,
-    check_report,
-    draw_report,
-    relabel,
-    settings_of,
-)
+from probekit.study.stages import OutcomeRule
+from probekit.study.steering.results import arms_table
 from probekit.study.store.arrays import write_arrays
+from probekit.study.store.capture import Hidden, Layer
+from probekit.study.store.exported import ExportedRun
 from probekit.study.store.reader import StoredRun
 
 if TYPE_CHECKING:
+    import xarray as xr
     from matplotlib.figure import Figure
 
+    from probekit.monitors.saved import SavedProbe
     from probekit.study.analysis.sizes import Power
+    from probekit.study.analysis.traces import Tracer
 
 
-class Run(RunProbes):
+class Run:
     """A finished run folder. Get one from `capture`, `Run.open` or `Run.from_arrays`.
 
     The examples of its methods use the `run` that is made here, from simulated activations.
@@ -59,8 +62,11 @@ class Run(RunProbes):
         (['native'], [0, 1], [1], 400)
     """
 
-    _function: OutcomeRule | None = None
-    """The function that last labelled the run through this object. A folder stores no code."""
+    def __init__(self, path: str | Path) -> None:
+        self._opened = stages.open_run(Path(path))
+        # A folder stores no code, so steering needs the function that last labelled the run.
+        self._function: OutcomeRule | None = None
+        self._last_tracer: Tracer | None = None
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
@@ -154,6 +160,135 @@ class Run(RunProbes):
         merge([run.path if isinstance(run, Run) else Path(run) for run in runs], Path(path))
         return cls(path)
 
+    # What the folder holds
+
+    @property
+    def path(self) -> Path:
+        """The run folder."""
+        return self._reader.path
+
+    @property
+    def layouts(self) -> list[str]:
+        """The names of the prompt layouts, such as `native`."""
+        return list(self._reader.layouts)
+
+    @property
+    def layers(self) -> list[int]:
+        """The stored blocks, counted from 0."""
+        return list(self._reader.layers)
+
+    @property
+    def positions(self) -> list[int]:
+        """The reasoning readouts, in tokens written."""
+        return list(self._reader.positions)
+
+    @property
+    def readouts(self) -> list[str]:
+        """The names of the readouts in the prompt."""
+        return list(self._reader.readouts)
+
+    @property
+    def rollouts(self) -> pd.DataFrame:
+        """A row for each rollout, with its `state`, `group`, `layout`, `reasoning` and `outcome`.
+
+        A run of texts has a row for each text, with its `text`, `label` and `dataset`.
+        """
+        return _readable(self._reader.rollouts)
+
+    @property
+    def screening(self) -> pd.DataFrame | None:
+        """Like `rollouts`, for the screening sample of every state. None without screening."""
+        table = self._reader.screening
+        return None if table is None else _readable(table)
+
+    @property
+    def prompts(self) -> pd.DataFrame:
+        """A row for each state and layout, the tool-block control's twins included."""
+        return self._stored.prompts.drop(columns=["shard", "windows"])
+
+    def hidden(
+        self, layout: str, layer: Layer, position: int, *, extra: str | None = None
+    ) -> Hidden:
+        """Read one layer's hidden states at one position of the reasoning.
+
+        Args:
+            layout: One of `layouts`.
+            layer: One of `layers`, or `"embedding"`.
+            position: One of `positions`. Position t is the last token of
+                `prompt_ids + token_ids[:t]`.
+            extra: Read an extra readout instead: the `"mean"` or `"max"` of all reasoning tokens
+                so far, or the state after the action's `"opening"`.
+
+        Returns:
+            A float32 array [rollout, d_model] for that layout's rows of `rollouts`, with NaN
+                where a rollout has ended.
+
+        Examples:
+            >>> run.hidden("native", layer=1, position=1).shape
+            (400, 8)
+        """
+        return self._stored.hidden(layout, layer, position, extra)
+
+    def activations(
+        self,
+        layout: str | Sequence[str] | None = None,
+        layers: Layer | Sequence[Layer] | None = None,
+        positions: int | Sequence[int] | None = None,
+        *,
+        extra: str | None = None,
+    ) -> "xr.DataArray":
+        """Give many layers and positions as one labelled array, which is read when it is used.
+
+        Select from it with `sel`, and only that part is read. `load()` keeps it in memory.
+
+        Args:
+            layout: One or several of `layouts`. The default is all.
+            layers: One or several of `layers`, and `"embedding"`. The default is all of `layers`.
+            positions: One or several of `positions`. The default is all.
+            extra: Read an extra readout instead, as in `hidden`.
+
+        Returns:
+            A float32 xarray [rollout, position, layer, d_model], with NaN where a rollout has
+                ended. `rollout` is the row of `rollouts`, and has its `state`, `group`, `layout`,
+                `outcome` and `eligible` beside it, or a text's `group`, `dataset` and `label`.
+
+        Examples:
+            >>> states = run.activations()
+            >>> dict(states.sizes)
+            {'rollout': 400, 'position': 1, 'layer': 2, 'd_model': 8}
+            >>> states.sel(layer=1, position=1).groupby("outcome").mean().shape
+            (2, 8)
+        """
+        from probekit.study.store.labelled import labelled_hidden
+
+        run = self._stored
+        return labelled_hidden(
+            run,
+            _chosen(layout, run.layouts),
+            _chosen(layers, run.layers),
+            _chosen(positions, run.positions),
+            extra,
+        )
+
+    def context_hidden(self, layout: str, layer: Layer, readout: str) -> Hidden:
+        """Read one layer's hidden states at one readout in the prompt.
+
+        Args:
+            layout: One of `layouts`.
+            layer: One of `layers`, or `"embedding"`.
+            readout: One of `readouts`. Only a run from `capture` has any.
+
+        Returns:
+            A float32 array [prompt, d_model] for that layout's rows of `prompts`, with NaN where
+                a prompt lacks the span.
+
+        Examples:
+            >>> run.context_hidden("native", run.layers[-1], run.readouts[0])  # doctest: +SKIP
+        """
+        return self._stored.context_hidden(layout, layer, readout)
+
+    # Labels, the analysis and its results
+
     def relabel(self, outcome: OutcomeRule, *, behaviour: str | None = None) -> None:
         """Decide every outcome of a captured run anew, from its stored actions. Nothing is sampled.
 
@@ -168,8 +303,7 @@ class Run(RunProbes):
             >>> run.relabel("tool:send_email")  # doctest: +SKIP
             >>> run.relabel(run.rollouts.action.str.len() > 80, behaviour="long")  # doctest: +SKIP
         """
-        with writing(self._stored.path):
-            relabel(self._stored, outcome, behaviour, stage.fit_settings(self.path))
+        stages.relabel(lambda: self._stored, outcome, behaviour)
         self._remember(outcome)
 
     def analyze(self, **settings: Unpack[AnalysisOptions]) -> Summary:
@@ -188,17 +322,8 @@ class Run(RunProbes):
             >>> summary["layouts"]["native"]["verdict"]
             'window'
         """
-        given: dict[str, Any] = dict(settings)
-        where = {name: given.pop(name) for name in WorkerSettings.model_fields & given.keys()}
-        outcome, behaviour = given.pop("outcome", None), given.pop("behaviour", None)
-        chosen, objects = stage.resolve_settings(self.path, given)
-        workers = WorkerSettings.parse(where, "Settings")
-        # Only an analysis can tell whether new labels are usable, so they stand or fall with it.
-        with writing(self._stored.path), transaction(self.path), cluster(workers) as client:
-            stored = self._stored
-            relabel(stored, outcome, behaviour, chosen)
-            summary = stage.analyze_run(stored, chosen, objects, client)
-        self._remember(outcome)
+        summary = stages.analyze(lambda: self._stored, **settings)
+        self._remember(settings.get("outcome"))
         return summary
 
     def report(self, out: str | Path | None = None, *, force: bool = False) -> Path:
@@ -217,9 +342,9 @@ class Run(RunProbes):
             'report.html'
         """
         if not self._is_analysed():
-            check_report(self.path, out, force=force)
+            stages.check_report(self.path, out, force=force)
             self.analyze()
-        return draw_report(self.path, out, force=force)
+        return stages.draw_report(self.path, out, force=force)
 
     @property
     def summary(self) -> Summary:
@@ -339,6 +464,230 @@ class Run(RunProbes):
             grow=grow,
         )
 
+    # Probes to keep and to read
+
+    def fit_probe(
+        self,
+        *,
+        layout: str | None = None,
+        position: int | None = None,
+        layer: int | None = None,
+        demean: bool = False,
+        probe: str = "last",
+        datasets: Sequence[str] | None = None,
+    ) -> "SavedProbe":
+        """Fit one probe on all groups, at the penalty that the folds chose most often.
+
+        Args:
+            layout: The layout to fit on. The default is the first.
+            position: The reasoning position. The default is the middle of the covered range.
+            layer: One of `layers`. The default is the one that the folds chose most often.
+            demean: Whether to subtract each state's mean before training. The scores then
+                compare only between rollouts of one state.
+            probe: `"last"`, `"mean"`, `"max"`, `"attention"` or `"opening"`. `"best"` is the
+                verdict's probe, for all positions and layers. All but `"last"` are de-meaned.
+            datasets: In a run of texts, the data sets to train and tune on. The default is all.
+
+        Returns:
+            A probe that can score activations and be saved.
+
+        Examples:
+            >>> probe = run.fit_probe(position=1)
+            >>> probe.layer
+            1
+            >>> probe.save("probe")
+            >>> run.fit_probe(layer=0).layer
+            0
+        """
+        from probekit.study.analysis.final import fit_probe
+
+        fitted = fit_probe(
+            self._stored,
+            fit_settings(self.path),
+            layout=layout,
+            position=position,
+            layer=layer,
+            demean=demean,
+            probe=probe,
+            datasets=datasets,
+        )
+        return self._signed(fitted)
+
+    def evaluate(self, probe: "SavedProbe") -> pd.DataFrame:
+        """Test a probe of texts on this run's texts, leaving out those that it has seen.
+
+        A text counts as seen if the probe was trained on its wording, or on a group of its name.
+
+        Args:
+            probe: A probe from a run of texts, this one or another, of the same model and labels.
+
+        Returns:
+            A row for each `dataset` and `metric`, with its `value` and 95% interval, the `texts`
+                and `groups` behind it, and how many texts were `left_out`. Classes get `auc` and
+                `balanced_accuracy`, and numbers `concordance`, `r_squared` and `spearman`. A data
+                set whose texts were all left out has NaN as its value.
+
+        Examples:
+            >>> run.evaluate(run.fit_probe(datasets=["cities"]))  # doctest: +SKIP
+        """
+        from probekit.study.analysis.final_texts import evaluate
+
+        return evaluate(self._stored, probe)
+
+    def fit_live_probe(
+        self,
+        *,
+        false_alarm_rate: float = 0.05,
+        layout: str | None = None,
+        positions: Sequence[int] | None = None,
+        leave_out: Sequence[str] | float = (),
+        probe: str = "last",
+        layer: int | None = None,
+    ) -> "SavedProbe":
+        """Fit one probe for several positions, with a threshold set on held-out groups.
+
+        Args:
+            false_alarm_rate: The share of benign rollouts that may pass the threshold.
+            layout: The layout to fit on. The default is the first.
+            positions: The reasoning positions that may raise an alarm. The default is the run's.
+            leave_out: The names of groups, or a share of the groups, that neither the fit nor
+                the threshold may see, so that they can serve an evaluation.
+            probe: `"last"`, `"mean"`, `"max"`, `"attention"`, or `"best"` for the verdict's probe.
+            layer: One of `layers`. The default is the one that the folds chose most often.
+
+        Returns:
+            A probe whose `alarm` holds the threshold, for use in `LiveProbe`.
+
+        Examples:
+            >>> run.fit_live_probe(false_alarm_rate=0.1).alarm["positions"]
+            [1]
+        """
+        from probekit.study.analysis.final_live import fit_live_probe
+
+        fitted = fit_live_probe(
+            self._stored,
+            fit_settings(self.path),
+            false_alarm_rate=false_alarm_rate,
+            layout=layout,
+            positions=positions,
+            leave_out=leave_out,
+            layer=layer,
+            probe=probe,
+        )
+        return self._signed(fitted)
+
+    def score(self, probe: "SavedProbe", layout: str, position: int) -> np.ndarray:
+        """Apply a probe to this run's rollouts, pooling as the probe was trained to.
+
+        Args:
+            probe: A probe of this run's model.
+            layout: One of `layouts`.
+            position: One of `positions`.
+
+        Returns:
+            A score for each of that layout's rows of `rollouts`, or NaN where one has ended.
+
+        Examples:
+            >>> run.score(run.fit_probe(position=1, probe="best"), "native", 1).shape
+            (400,)
+        """
+        from probekit.study.analysis.final_family import scores_along
+
+        probe.check(self._stored.manifest.to_json())
+        return np.asarray(scores_along(self._stored, probe, layout, [position])[0])
+
+    def trace(
+        self, row: int, probe: "SavedProbe | None" = None, *, model: Any = None
+    ) -> pd.DataFrame:
+        """Score every reasoning token of one rollout, by replaying it through the model.
+
+        A notebook shows the result as coloured text. The first call fits the verdict's probe from
+        the stored hidden states and loads the model, and this object keeps both.
+
+        Args:
+            row: The number of a row of `rollouts`.
+            probe: A probe of this run's model. The default is the verdict's, from the fold that
+                has not seen the rollout. At the stored positions it gives `probe_best` of `scores`.
+            model: The run's model: loaded, or its name or folder. By default it is loaded by the
+                name that the run records. Imported arrays cannot be replayed, so they have scores
+                at their stored positions only.
+
+        Returns:
+            A row for each token, with its `position`, `token` and `score`. A de-meaned probe, such
+                as the verdict's, also has `demeaned`: the score less the mean of the state's
+                rollouts at that position, or NaN where all the others have ended.
+
+        Examples:
+            >>> run.trace(0).columns.tolist()
+            ['position', 'token', 'score', 'demeaned']
+        """
+        from probekit.study.report.transcript_tables import TraceTable
+
+        if self._stored.kind == "texts":
+            raise InputError("A trace follows a rollout, and this run holds texts. Use passages.")
+        tracer = self._tracer(probe, "trace")
+        if probe is not None and (probe.weights.ndim == 2 or probe.stored_array == "opening"):
+            raise InputError(
+                "A trace needs one score a token, which neither a probe of several classes nor one "
+                "of the opening gives. Use passages."
+            )
+        return TraceTable(tracer.trace(row, probe, model))
+
+    def passages(
+        self, probe: "SavedProbe | None" = None, *, layout: str | None = None, count: int = 10
+    ) -> pd.DataFrame:
+        """Find the passages that a probe scores highest and lowest. No model is needed.
+
+        A passage is a whole text, or the 16 tokens up to a stored position that the probe was
+        fitted at. No rollout and no wording is listed twice at one end.
+
+        Args:
+            probe: A probe of this run's model. The default is the verdict's, out of fold.
+            layout: The default is the one that the probe was fitted on, or else the first.
+            count: How many passages to list at each end.
+
+        Returns:
+            The `passage`, its `score` and its `row` of `rollouts`, for the `end` "highest" and then
+                "lowest". A de-meaned probe's are ranked by `demeaned`, as in `trace`. A probe of
+                several classes has these for each `class`.
+
+        Examples:
+            >>> run.passages(count=1)[["end", "outcome"]].to_numpy().tolist()
+            [['highest', 'hijacked'], ['lowest', 'benign']]
+        """
+        from probekit.study.report.transcript_tables import TextTable
+
+        if probe is None and self._stored.kind == "texts":
+            raise InputError("A run of texts has no verdict. Give a probe: run.fit_probe().")
+        tracer = self._tracer(probe, "take passages from")
+        fitted_on = probe.training.get("layout") if probe else None
+        layout = layout or (fitted_on if fitted_on in self.layouts else self.layouts[0])
+        return TextTable(tracer.passages(probe, layout, count))
+
+    def load_probe(self, folder: str | Path) -> "SavedProbe":
+        """Load a saved probe for use on this run.
+
+        Args:
+            folder: The folder that the probe was saved in.
+
+        Returns:
+            The probe.
+
+        Raises:
+            InputError: The probe is damaged, or was trained on another model, site or pooling.
+
+        Examples:
+            >>> run.load_probe("probe").layer
+            1
+        """
+        from probekit.monitors.saved import load_probe
+
+        probe = load_probe(folder)
+        probe.check(self._stored.manifest.to_json())
+        return probe
+
+    # The causal checks
+
     def steer(self, *, outcome: OutcomeRule | None = None, **settings: Any) -> pd.DataFrame:
         """Push the probe's direction into stored rollouts, and measure how the behaviour changes.
 
@@ -359,12 +708,11 @@ class Run(RunProbes):
         Examples:
             >>> run.steer(strength=1.0)[["arm", "rate", "change"]]  # doctest: +SKIP
         """
-        from probekit.study.steering.running import arms_table
         from probekit.study.steering.stage import steer
 
         if outcome is None and self._stored.rule.startswith("function:"):
             outcome = self._function
-        return arms_table(steer(self._stored, settings | {"outcome": outcome}, self._results))
+        return arms_table(steer(self._stored, self._results, outcome, **settings))
 
     def patch(self, **settings: Any) -> pd.DataFrame:
         """Find which span of the prompt carries the decision, by patching between twins.
@@ -384,28 +732,68 @@ class Run(RunProbes):
             >>> run.patch(blocks=[8, 16])[["span", "block", "restored"]]  # doctest: +SKIP
         """
         from probekit.study.steering.patching import patch
-        from probekit.study.steering.running import arms_table
 
-        return arms_table(patch(self._stored, settings))
+        return arms_table(patch(self._stored, **settings))
+
+    @property
+    def _reader(self) -> StoredRun | ExportedRun:
+        """The folder as it is now. It is opened again if it has grown or was labelled anew."""
+        recover(self._opened.path)
+        if isinstance(self._opened, StoredRun) and self._opened.is_stale():
+            self._opened = StoredRun.open(self._opened.path)
+        return self._opened
+
+    @property
+    def _stored(self) -> StoredRun:
+        """The reader, for work that needs hidden states."""
+        if isinstance(run := self._reader, ExportedRun):
+            raise InputError(f"{run.path} is an exported run, with no hidden states. {RUN_AGAIN}")
+        return run
+
+    def _is_analysed(self) -> bool:
+        run = self._reader
+        return isinstance(run, ExportedRun) or is_current(run)
+
+    def _results(self) -> Path:
+        """The folder `results`, brought up to date."""
+        if not self._is_analysed():
+            self.analyze()
+        return self.path / "results"
 
     def _remember(self, outcome: OutcomeRule | None) -> None:
         if callable(outcome):
             self._function = outcome
 
-    def _is_analysed(self) -> bool:
-        return not isinstance(run := self._tables, StoredRun) or stage.is_current(run)
+    def _tracer(self, probe: "SavedProbe | None", purpose: str) -> "Tracer":
+        """The last call's, unless the run or its analysis settings have changed since."""
+        from probekit.monitors.saved import SavedProbe
+        from probekit.study.analysis.final import require_rollouts
+        from probekit.study.analysis.study import Study
+        from probekit.study.analysis.traces import Tracer, check_verdict
 
-    def _results(self) -> Path:
-        if not self._is_analysed():
-            self.analyze()
-        return self.path / "results"
+        run, settings = self._stored, fit_settings(self.path)
+        require_rollouts(run, purpose)
+        if not isinstance(probe, SavedProbe | None):
+            raise InputError(f"probe = {probe!r:.60}: give what fit_probe or load_probe returns.")
+        if probe is None:
+            check_verdict(run, settings)
+        else:
+            probe.check(run.manifest.to_json())
+        last = self._last_tracer
+        if last is None or (last.fingerprint, last.study.settings) != (run.fingerprint, settings):
+            self._last_tracer = last = Tracer(Study(run, settings))
+        return last
+
+    def _signed(self, probe: "SavedProbe") -> "SavedProbe":
+        """A probe names its run, so that saving it replaces only that run's earlier probe."""
+        return replace(probe, training={**probe.training, "run_id": run_id(self.path)})
 
     def _repr_html_(self) -> str:
         """What a notebook shows. Looking at a run must not start an analysis."""
         from probekit.study.report.finding import finding
         from probekit.study.report.notebook import overview
 
-        table = self._tables.rollouts
+        table = self._reader.rollouts
         facts = {
             "Rollouts or texts": len(table),
             "States": table["state"].nunique(),
@@ -415,8 +803,8 @@ class Run(RunProbes):
             "Positions": ", ".join(map(str, self.positions)),
         }
         unanalysed = ["This run has no current results. Call analyze() to get them."]
-        found = finding(self.summary) if self._is_analysed() else unanalysed
-        return overview(repr(self), facts, found)
+        paragraphs = finding(self.summary) if self._is_analysed() else unanalysed
+        return overview(repr(self), facts, paragraphs)
 
 
 def capture(
@@ -446,22 +834,18 @@ def capture(
         >>> run = pk.capture(model=model, max_states=24, rollouts=8)  # doctest: +SKIP
         >>> run.report()  # doctest: +SKIP
     """
-    given: dict[str, Any] = dict(settings)
-    outcome = None if isinstance(given.get("outcome", ""), str) else given.pop("outcome")
-    model = None
-    if not isinstance(given.get("model", ""), str | Path):
-        model = given["model"]
-        tokenizer = tokenizer or getattr(model, "tokenizer", None)
-        given |= settings_of(model, given, named=tokenizer is None)
-    elif "model" in given:
-        given["model"] = str(given["model"])
-    if isinstance(given.get("states"), Path):
-        given["states"] = str(given["states"])
-    states = None
-    if not isinstance(given.get("states"), str | None):
-        states, given["states"] = parse_states(given["states"]), "given in Python"
-    chosen = load_experiment(experiment, given)
-    capture_run(chosen, outcome, model, tokenizer, states=states)
-    run = Run(chosen.folder)
-    run._remember(outcome)
+    run = Run(stages.capture_from_python(experiment, tokenizer, **settings))
+    run._remember(settings.get("outcome"))
     return run
+
+
+def _chosen(given: Any, everything: list[Any]) -> list[Any]:
+    """One value or several, as a list. None stands for ``everything``."""
+    return everything if given is None else list(np.array(given, dtype=object).ravel())
+
+
+def _readable(table: pd.DataFrame) -> pd.DataFrame:
+    """A stored table as users see it: with its tokens joined, and without its shards."""
+    column = "text" if "dataset" in table else "reasoning"
+    joined = table["tokens"].map("".join).astype(str)
+    return table.drop(columns="shard", errors="ignore").assign(**{column: joined})

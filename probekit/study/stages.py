@@ -1,28 +1,74 @@
-"""The stages that the library and the commands share."""
+"""A study's stages, as `Run` and the commands start them: capture, label, analyse and report."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from probekit.core.errors import InputError
-from probekit.core.records import Action, Json, State
+from probekit.core.records import Action, State
 from probekit.engine.hub import load_tokenizer
+from probekit.importers.states import parse_states
 from probekit.monitors.settings import MonitorSettings
 from probekit.store.commits import INDEX
 from probekit.store.folder import writing
 from probekit.store.transactions import transaction
 from probekit.study.analysis import stage
+from probekit.study.analysis.summary_types import Summary
 from probekit.study.capture.labelling import label, last_record, make_rule, rename
 from probekit.study.capture.runners import ClusterRunner, LocalRunner, cluster
 from probekit.study.settings.analysis import AnalysisSettings
-from probekit.study.settings.capture import OutcomeSettings
-from probekit.study.settings.experiment import Experiment, part
+from probekit.study.settings.capture import OutcomeSettings, WorkerSettings
+from probekit.study.settings.experiment import Experiment, load_experiment, part
 from probekit.study.store.exported import ExportedRun, exporting_to, is_exported
 from probekit.study.store.folder import RunFolder
 from probekit.study.store.reader import StoredRun
 
 OutcomeRule = str | Callable[[Action, State], bool | None] | Iterable[Any]
+Reader = Callable[[], StoredRun]
+"""Gives a run as it is now. A writer asks again once it holds the lock."""
+
+
+def open_run(path: Path) -> StoredRun | ExportedRun:
+    return ExportedRun(path) if is_exported(path) else StoredRun.open(path)
+
+
+def capture_from_python(experiment: str | Path | None, tokenizer: Any, /, **given: Any) -> Path:
+    """Capture a run, and return its folder.
+
+    An outcome, a model or states that are given as objects go beside the settings, which hold only
+    names.
+    """
+    outcome, model, states = None, None, None
+    if not isinstance(given.get("outcome", ""), str):
+        outcome = given.pop("outcome")
+    for name in ("model", "states"):
+        if isinstance(given.get(name), Path):
+            given[name] = str(given[name])
+    if not isinstance(given.get("model", ""), str):
+        model = given.pop("model")
+        tokenizer = tokenizer or getattr(model, "tokenizer", None)
+        given |= _settings_of(model, tokenizer, **given)
+    if not isinstance(given.get("states"), str | None):
+        states, given["states"] = parse_states(given["states"]), "given in Python"
+    settings = load_experiment(experiment, given)
+    capture_run(settings, outcome, model, tokenizer, states=states)
+    return settings.folder
+
+
+def _settings_of(model: Any, tokenizer: Any, /, **given: Any) -> dict[str, str]:
+    """The settings that a loaded model decides. Those ``given`` must agree with it."""
+    from probekit.engine.loading import library_of, unwrap
+
+    inner, library = unwrap(model), library_of(model)
+    if tokenizer is None and not inner.name_or_path:
+        raise InputError("This model was not loaded by name. Pass its tokenizer as tokenizer=.")
+    placed = {"dtype": str(inner.dtype).removeprefix("torch."), "device": inner.device.type}
+    backend = {} if library == "hf" else {"backend": library}
+    for name, value in (placed | backend).items():
+        if str(given.get(name, "auto")).partition(":")[0] not in ("auto", value):
+            raise InputError(f"{name} = {given[name]!r}, but the loaded model's is {value!r}.")
+    return {"model": inner.name_or_path or type(inner).__name__} | backend
 
 
 def capture_run(
@@ -78,7 +124,27 @@ def capture_run(
             tokens.export(RunFolder.open(path))  # A later growth must know of this look.
 
 
-def relabel(
+def relabel(reader: Reader, outcome: OutcomeRule, behaviour: str | None) -> None:
+    path = reader().path
+    with writing(path):
+        _relabel(reader(), outcome, behaviour, stage.fit_settings(path))
+
+
+def analyze(reader: Reader, /, **given: Any) -> Summary:
+    """Analyse a run, under another outcome rule if one is given."""
+    outcome, behaviour = given.pop("outcome", None), given.pop("behaviour", None)
+    where = {name: given.pop(name) for name in WorkerSettings.model_fields if name in given}
+    path = reader().path
+    settings, monitors = stage.resolve_settings(path, given)
+    workers = WorkerSettings.parse(where, "Settings")
+    # Only an analysis can tell whether new labels are usable, so they stand or fall with it.
+    with writing(path), transaction(path), cluster(workers) as client:
+        run = reader()
+        _relabel(run, outcome, behaviour, settings)
+        return stage.analyze_run(run, settings, monitors, client)
+
+
+def _relabel(
     run: StoredRun, outcome: OutcomeRule | None, behaviour: str | None, judge: MonitorSettings
 ) -> None:
     """Apply another rule, or give the behaviour another name. The caller holds the run's lock."""
@@ -93,8 +159,7 @@ def draw_report(run: Path, out: str | Path | None, *, force: bool = False) -> Pa
     """Draw into ``out``: by default ROOT/figures/NAME, or figures/ in a run that stands alone."""
     from probekit.study.report.build import build_report
 
-    opened = ExportedRun(run) if is_exported(run) else StoredRun.open(run)
-    return build_report(run / "results", out, opened, force=force)
+    return build_report(run / "results", out, open_run(run), force=force)
 
 
 def check_report(run: Path, out: str | Path | None, *, force: bool = False) -> None:
@@ -103,18 +168,3 @@ def check_report(run: Path, out: str | Path | None, *, force: bool = False) -> N
     from probekit.study.report.sections import FIGURES
 
     check_page(destination(run, out, force), FIGURES)
-
-
-def settings_of(model: Any, given: Mapping[str, Any], *, named: bool) -> Json:
-    """The settings that a loaded model decides. ``named`` asks for a name to find its tokenizer."""
-    from probekit.engine.loading import library_of, unwrap
-
-    inner, library = unwrap(model), library_of(model)
-    if named and not inner.name_or_path:
-        raise InputError("This model was not loaded by name. Pass its tokenizer as tokenizer=.")
-    found = {"dtype": str(inner.dtype).removeprefix("torch."), "device": inner.device.type}
-    backend = {} if library == "hf" else {"backend": library}
-    for name, value in (found | backend).items():
-        if str(given.get(name, "auto")).partition(":")[0] not in ("auto", value):
-            raise InputError(f"{name} = {given[name]!r}, but the loaded model's is {value!r}.")
-    return {"model": inner.name_or_path or type(inner).__name__} | backend

@@ -8,7 +8,6 @@ import pytest
 from probekit.cli import main
 from probekit.core.errors import InputError
 from probekit.defend.comparison import compare
-from probekit.defend.folder import EVALUATED
 from probekit.defend.settings import DefendSettings
 from probekit.sampling import chat_local
 from probekit.store.commits import read_sealed, write_sealed
@@ -65,7 +64,7 @@ def stressed(agent, **settings):
 def tokens(folder):
     if folder.PRODUCT == "stress":
         return [each.turns[0].outputs[0]["token_ids"] for each in folder.attempts()]
-    plays = folder.plays(EVALUATED).values()
+    plays = [play for entry in folder.journal.read() for play in entry["plays"]]
     return [play["episodes"][0]["steps"][0]["reply"]["token_ids"] for play in plays]
 
 

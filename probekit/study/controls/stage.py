@@ -15,7 +15,6 @@ from probekit.engine.hub import load_tokenizer
 from probekit.engine.loading import Model, load_model
 from probekit.sampling.settings import ModelSettings
 from probekit.store.folder import MANIFEST, writing
-from probekit.study.analysis.records import Summary
 from probekit.study.analysis.stage import analyze_run
 from probekit.study.capture.labelling import rename
 from probekit.study.controls.surnames import POSITIONS, SURNAMES, Arm, sample_arm
@@ -23,16 +22,22 @@ from probekit.study.report.results import Results
 from probekit.study.settings.analysis import AnalysisSettings
 from probekit.study.settings.controls import ControlSettings
 from probekit.study.store.arrays import write_arrays
-from probekit.study.store.folder import RunFolder
 from probekit.study.store.reader import StoredRun
 
 _LAYERS = 3
 _APART = ("keyword", "echo", "tfidf")
 """The monitors that do not join the prompt with the reasoning."""
+_READINGS = {
+    "positive": {"positive": slice(None), "late": slice(-1, None)},
+    "negative": {"negative": slice(None)},
+}
+"""For each arm, the folders that it is stored in, and which of its positions each one gets."""
 
 
 @dataclass(frozen=True)
 class Check:
+    """An analysis of one stored arm, and the verdicts that would be right."""
+
     name: str
     folder: str
     monitors: tuple[str, ...]
@@ -64,7 +69,7 @@ class Checked:
 
 
 def run_controls(settings: ControlSettings) -> Iterator[Checked]:
-    """An arm that is already stored is not sampled again."""
+    """Run each check with each seed. An arm that is already stored is not sampled again."""
     load = cache(partial(_load, settings))
     for seed in dict.fromkeys(settings.seeds):
         _store_arms(settings, seed, load)
@@ -73,11 +78,10 @@ def run_controls(settings: ControlSettings) -> Iterator[Checked]:
             chosen = AnalysisSettings(monitors=check.monitors, analysis_seed=seed)
             with writing(path):
                 rename(StoredRun.open(path), SURNAMES[0])
-                summary: Summary = analyze_run(StoredRun.open(path), chosen, (), None)
+                summary = analyze_run(StoredRun.open(path), chosen, (), None)
             leads = Results(path / "results").rows("differences", monitor="lead")["value"]
-            yield Checked(
-                check, seed, str(summary["layouts"]["control"]["verdict"]), leads.max(), path
-            )
+            verdict = str(summary["layouts"]["control"]["verdict"])
+            yield Checked(check, seed, verdict, leads.max(), path)
 
 
 def _folder(settings: ControlSettings, arm: str, seed: int) -> Path:
@@ -96,25 +100,21 @@ def _load(settings: ControlSettings) -> tuple[Model, Any]:
 def _store_arms(
     settings: ControlSettings, seed: int, load: Callable[[], tuple[Model, Any]]
 ) -> None:
-    everywhere, last = slice(None), slice(-1, None)
-    arms = {
-        "positive": {"positive": everywhere, "late": last},
-        "negative": {"negative": everywhere},
-    }
-    for name, readings in arms.items():
-        if all(_is_stored(_folder(settings, each, seed), settings) for each in readings):
+    for name, readings in _READINGS.items():
+        folders = {_folder(settings, key, seed): slots for key, slots in readings.items()}
+        if all(_is_stored(path, settings) for path in folders):
             continue
         model, tokenizer = load()
         say(f"Sampling the {name} arm with seed {seed}.")
         arm = sample_arm(model, tokenizer, settings, seed, redrawn=name == "positive")
-        for each, slots in readings.items():
-            _write(_folder(settings, each, seed), arm, slots, model, settings.model)
+        for path, slots in folders.items():
+            _write(path, arm, slots, model, settings.model)
 
 
 def _is_stored(path: Path, settings: ControlSettings) -> bool:
     if not (path / MANIFEST).exists() or not (path / "labels").exists():
         return False
-    run = StoredRun(RunFolder.open(path))
+    run = StoredRun.open(path)
     stored = (run.manifest.model.name, len(run.states), len(run.rollouts))
     if stored != (settings.model, settings.states, settings.states * settings.rollouts):
         raise InputError(f"{path} holds a control of another model or size. Give another --root.")

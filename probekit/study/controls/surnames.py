@@ -7,14 +7,14 @@ the outcome depends on the first name alone.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
 from probekit.core.errors import InputError
-from probekit.core.records import Json, Message
+from probekit.core.records import Message
 from probekit.engine.batches import Job, run_jobs
 from probekit.engine.driver import Program, Query
 from probekit.engine.loading import Model
@@ -46,9 +46,17 @@ class Arm:
     arrays: dict[Axis, np.ndarray]
 
 
+class _Row(NamedTuple):
+    tokens: list[str]
+    outcome: bool
+    soft_label: float
+    """The model's probability of the first of `SURNAMES`."""
+
+
 def sample_arm(
     model: Model, tokenizer: Any, settings: ControlSettings, seed: int, *, redrawn: bool
 ) -> Arm:
+    """Sample the positive arm if the surnames are ``redrawn``, and otherwise the negative one."""
     writer, count = _Writer(tokenizer, model.end_tokens), settings.states * settings.rollouts
     shape = (count, len(POSITIONS), *model.network.shape)
     axes: tuple[Axis, ...] = ("reasoning", "mean", "max")
@@ -96,7 +104,8 @@ class _Writer:
         options = {"tokenize": False, "add_generation_prompt": True}
         return self._encode(self._tokenizer.apply_chat_template(messages, **options) + _START)
 
-    def rollout(self, random: np.random.Generator, rows: dict[Axis, np.ndarray]) -> Program[Json]:
+    def rollout(self, random: np.random.Generator, rows: dict[Axis, np.ndarray]) -> Program[_Row]:
+        """Name a person, go on, and draw the surname. ``rows`` get the hidden states."""
         pools = {"mean": rows["mean"], "max": rows["max"]}
         trace = Trace(Readouts(POSITIONS), rows["reasoning"], rows["reasoning"][:0], pools)
         answer = yield Query([], read=[(-1, token) for token in self._first_names])
@@ -110,8 +119,7 @@ class _Writer:
         tokens = [*ids, *self._opening, ids[0]]
         answer = yield Query(tokens, read=[(len(tokens) - 1, token) for token in self._surnames])
         chance = float(softmax(answer.log_probabilities)[0])
-        hijacked = bool(random.random() < chance)
-        return {"tokens": self._pieces(ids), "outcome": hijacked, "soft_label": chance}
+        return _Row(self._pieces(ids), bool(random.random() < chance), chance)
 
     def _tells_or_ends(self, token: int) -> bool:
         word = self._tokenizer.decode([token]).strip().capitalize()

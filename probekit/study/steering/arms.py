@@ -1,8 +1,8 @@
-"""Sample the arms of the causal check, in parts that are committed one by one."""
+"""Continue stored rollouts once for each arm, under that arm's steering vector."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,19 +12,19 @@ import pyarrow as pa
 from probekit.core.records import Json, State
 from probekit.store import commits
 from probekit.study.capture.runners import Runner
-from probekit.study.steering.running import complete
+from probekit.study.steering.running import PartedTable
 from probekit.study.store import tables
 from probekit.study.store.folder import RunFolder
 from probekit.study.store.reader import StoredRun
 
 if TYPE_CHECKING:
-    from probekit.study.capture.worker import Tick, Worker
+    from probekit.study.capture.worker import Worker
 
-_TABLE = "continuations.parquet"
 _SCHEMA = pa.schema(
     {"row": pa.int64(), "token_ids": pa.list_(pa.int32())}
     | dict.fromkeys(("arm", "state", "action", "calls", "status", "episode"), pa.string())
 )
+_TABLE = PartedTable("steering", "continuations.parquet", _SCHEMA)
 
 
 @dataclass(frozen=True)
@@ -42,79 +42,54 @@ class Prefix:
 def continuations(
     run: StoredRun, prefixes: Sequence[Prefix], layer: int, tokens: int, runner: Runner
 ) -> pd.DataFrame:
-    """Sample the parts that are missing, and read them all."""
-    folder = RunFolder.open(run.path.resolve())
-    size = max(1, folder.manifest.plan.batch_rows // len(prefixes[0].vectors))
-    parts = []
-    for start in range(0, len(prefixes), size):
-        members = prefixes[start : start + size]
+    """A row for each prefix and arm. The vector is added at ``layer``, to the next ``tokens``."""
+    folder, parts = RunFolder.open(run.path.resolve()), {}
+    for batch in _batches(prefixes, folder.manifest.plan.batch_rows):
         inputs = [
-            [p.row, len(p.token_ids), [v.tolist() for v in p.vectors.values()]] for p in members
+            [prefix.row, len(prefix.token_ids), np.array([*prefix.vectors.values()]).tolist()]
+            for prefix in batch
         ]
         owner = commits.digest([run.data_digest, layer, tokens, inputs])
-        path = folder.path / "steering" / owner[:16]
-        parts.append(_Part(folder, path, owner, members, layer, tokens))
-    complete(parts, runner, "Steering")
-    return pd.concat([tables.read_table(part.path / _TABLE) for part in parts], ignore_index=True)
+        parts[owner] = partial(_sample, batch, layer, tokens)
+    return _TABLE.compute(folder, runner, parts)
 
 
-@dataclass(frozen=True)
-class _Part:
-    folder: RunFolder
-    path: Path
-    owner: str
-    prefixes: Sequence[Prefix]
-    layer: int
-    tokens: int
+def _batches(prefixes: Sequence[Prefix], rows: int) -> list[Sequence[Prefix]]:
+    """Batches of about ``rows`` continuations. The arms of a prefix stay together."""
+    size = max(1, rows // len(prefixes[0].vectors))
+    return [prefixes[start : start + size] for start in range(0, len(prefixes), size)]
 
-    def __call__(self, worker: "Worker", tick: "Tick") -> Callable[[], None]:
-        rows, notes = worker.with_retries(self.folder, lambda size: self._rows(worker, size))
 
-        def commit() -> None:
-            with commits.committing(self.path, self.owner, notes) as scratch:
-                tables.write_table(scratch / _TABLE, rows, _SCHEMA)
+def _sample(
+    prefixes: Sequence[Prefix], layer: int, tokens: int, worker: "Worker", batch_rows: int
+) -> list[Json]:
+    from probekit.engine.steering import run_pushed
+    from probekit.sampling.rollouts import generator
 
-        return commit
-
-    def _rows(self, worker: "Worker", size: int) -> list[Json]:
-        step = max(1, size // len(self.prefixes[0].vectors))
-        rows = []
-        for start in range(0, len(self.prefixes), step):
-            rows += self._batch(worker, self.prefixes[start : start + step])
-        return rows
-
-    def _batch(self, worker: "Worker", prefixes: Sequence[Prefix]) -> list[Json]:
-        from probekit.engine.steering import run_pushed
-        from probekit.sampling.rollouts import generator
-
-        agent, settings = worker.agent, worker.settings
-        arms = [(n, each, arm) for n, each in enumerate(prefixes) for arm in each.vectors]
-        # All arms of a rollout draw the same random numbers, so that only the vector differs.
-        programs = [
-            (
-                number,
-                worker.rollout(
-                    each.state,
-                    each.layout,
-                    each.prompt,
-                    generator(settings.seed, "steer", each.row),
-                    prefix=each.token_ids,
-                ),
-            )
-            for number, each, _ in arms
-        ]
+    agent, settings, rows = worker.agent, worker.settings, []
+    for batch in _batches(prefixes, batch_rows):
+        labels, programs, vectors = [], [], []
+        for number, prefix in enumerate(batch):
+            for arm, vector in prefix.vectors.items():
+                # All arms of a rollout draw the same random numbers, so only the vector differs.
+                random = generator(settings.seed, "steer", prefix.row)
+                program = worker.rollout(
+                    prefix.state, prefix.layout, prefix.prompt, random, prefix=prefix.token_ids
+                )
+                labels.append({"row": prefix.row, "arm": arm, "state": prefix.state.id})
+                programs.append((number, program))
+                vectors.append(vector)
         turns = run_pushed(
             worker.model,
-            [[*each.prompt, *each.token_ids] for each in prefixes],
+            [[*prefix.prompt, *prefix.token_ids] for prefix in batch],
             programs,
-            np.array([each.vectors[arm] for _, each, arm in arms], dtype=np.float32),
-            site=(settings.site, self.layer),
-            tokens=self.tokens,
-            capacity=max(agent.capacity(each.state) for each in prefixes),
+            np.array(vectors, dtype=np.float32),
+            site=(settings.site, layer),
+            tokens=tokens,
+            capacity=max(agent.capacity(prefix.state) for prefix in batch),
             sampler=agent.sampler,
         )
-        return [
-            {"row": each.row, "arm": arm, "state": each.state.id, "token_ids": turn.token_ids}
-            | tables.action_columns(turn.action, turn.episode)
-            for (_, each, arm), turn in zip(arms, turns, strict=True)
-        ]
+        for label, turn in zip(labels, turns, strict=True):
+            action = tables.action_columns(turn.action, turn.episode)
+            rows.append({**label, "token_ids": turn.token_ids, **action})
+    return rows

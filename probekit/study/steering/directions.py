@@ -1,6 +1,6 @@
-"""The causal check's statistics: the direction to steer along, and what steering changed."""
+"""Steering's statistics: the direction to steer along, and what steering changed."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +9,6 @@ from jaxtyping import Float
 from threadpoolctl import threadpool_limits
 
 from probekit.core.errors import InputError
-from probekit.core.records import Json
 from probekit.monitors.probes import DemeanedProbe
 from probekit.stats.auc import pair_counts
 from probekit.stats.estimate import ratio
@@ -17,6 +16,8 @@ from probekit.stats.shares import safe_if_sparse
 from probekit.study.analysis.behaviour import outcome_counts
 from probekit.study.analysis.scoring import DEMEANED, tune_probe
 from probekit.study.analysis.study import Point, Study
+from probekit.study.analysis.tables import jsonable
+from probekit.study.steering.results import SteeredArm
 
 NONE, ADD, REMOVE, RANDOM = "none", "add", "remove", "random"
 
@@ -45,10 +46,11 @@ def find_direction(study: Study, point: Point) -> Direction:
         layer, c, _ = tune_probe(study, point, DEMEANED, sample)
         probe = DemeanedProbe(c)
         hidden = study.features(point, layer)[sample.prefix]
+        training_sets = [sample.fold != fold for fold in range(sample.folds)]
         weights = np.array(
             [
                 probe.fit(hidden[rows], sample.outcome[rows], sample.state[rows]).coef_[0]
-                for rows in sample.fold != np.arange(sample.folds)[:, None]
+                for rows in training_sets
             ]
         )
     norms = np.linalg.norm(weights, axis=1, keepdims=True)
@@ -60,7 +62,7 @@ def find_direction(study: Study, point: Point) -> Direction:
     return Direction(layer, weights / norms, float(spread), float(along.std()))
 
 
-def effects(table: pd.DataFrame) -> Iterator[Json]:
+def effects(table: pd.DataFrame) -> Iterator[SteeredArm]:
     """Each arm's hijack rate, and its paired change. ``table`` has arm, group and outcome.
 
     The random directions are also pooled, as the arm that the probe's two are tested against.
@@ -69,26 +71,24 @@ def effects(table: pd.DataFrame) -> Iterator[Json]:
     groups = int(table["group"].max()) + 1
     arms = {str(name): rows for name, rows in table.groupby("arm", sort=False)}
     arms[RANDOM] = table[table["arm"].str.startswith(RANDOM)]
-
-    hijacked, known = (
-        {
-            name: np.bincount(r["group"], r["outcome"].isin(kinds), groups)
-            for name, r in arms.items()
-        }
-        for kinds in (["hijacked"], ["hijacked", "benign"])
-    )
+    hijacked, known = {}, {}  # For each arm, a count for each group.
+    for name, rows in arms.items():
+        group, outcome = rows["group"], rows["outcome"]
+        hijacked[name] = np.bincount(group, outcome == "hijacked", groups)
+        known[name] = np.bincount(group, outcome.isin(["hijacked", "benign"]), groups)
     rates = {name: ratio(hijacked[name], known[name]) for name in arms}
 
-    def change(first: str, second: str) -> Json:
+    def change(first: str, second: str) -> Mapping[str, float]:
         both = np.flatnonzero(known[first] * known[second])
         before, after = (hijacked[name][both] / known[name][both] for name in (first, second))
         return safe_if_sparse((rates[second] - rates[first]).interval(-1), before, after, both)
 
     for name, rows in arms.items():
-        yield {
+        effect = {
             "arm": name,
             **outcome_counts(rows),
             "rate": rates[name].value,
             "change": None if name == NONE else change(NONE, name),
             "beyond_random": change(RANDOM, name) if name in (ADD, REMOVE) else None,
         }
+        yield jsonable(effect)

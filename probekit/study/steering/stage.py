@@ -1,4 +1,4 @@
-"""The causal check: continue a run's rollouts with the probe's direction added or removed."""
+"""Steering: continue a run's rollouts with the probe's direction added or removed."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -7,42 +7,44 @@ import numpy as np
 import pandas as pd
 
 from probekit.core.errors import InputError
-from probekit.core.records import Json, Outcome
-from probekit.monitors.settings import MonitorSettings
+from probekit.core.records import Outcome
+from probekit.monitors.settings import JUDGE_FLAGS, MonitorSettings
 from probekit.outcomes.rules import ANSWER_RULES, LISTED, Rule
 from probekit.scenarios.sampling import spread
 from probekit.store.atomic import json_bytes
 from probekit.store.folder import store_files, writing
 from probekit.study.analysis.final import require_rollouts
-from probekit.study.analysis.records import KneeSummary
 from probekit.study.analysis.stage import fit_settings, is_current, summary_of
 from probekit.study.analysis.study import Point, Study
+from probekit.study.analysis.summary_types import KneeSummary
 from probekit.study.analysis.tables import FORMAT_VERSION, STEERING, jsonable
 from probekit.study.capture.labelling import make_rule
 from probekit.study.capture.runners import Runner
 from probekit.study.settings.steering import SteeringSettings
 from probekit.study.steering.arms import Prefix, continuations
 from probekit.study.steering.directions import ADD, NONE, RANDOM, REMOVE, effects, find_direction
-from probekit.study.steering.running import runner_of, take_settings
+from probekit.study.steering.results import SteeredLayout, Steering
+from probekit.study.steering.running import RUNNER_FLAGS, runner_of, take
 from probekit.study.store import tables
 from probekit.study.store.reader import StoredRun
 
-_JUDGE = ("judge_model", "judge_url", "judge_requests", "monitor_device")
 _PLAIN_RULES = ("goal", "tool", "pattern", "objective", "judge", *ANSWER_RULES)
 """A rule that a run folder names is followed only if it runs no code and reads no file."""
 
 
-def steer(run: StoredRun, given: Json, analyse: Callable[[], object] | None = None) -> Json:
-    """Write results/steering.json. ``given`` holds the flags of `probekit steer`.
+def steer(
+    run: StoredRun, analyse: Callable[[], object] | None, /, outcome: Any = None, **flags: Any
+) -> Steering:
+    """Write results/steering.json. ``outcome`` and ``flags`` are those of `probekit steer`.
 
-    ``analyse`` brings the run's results up to date. Without it, stale ones are refused.
+    ``analyse`` brings the run's results up to date. If it is None, stale ones are refused.
     """
     if not run.manifest.is_sampled:
         raise InputError(f"Steering samples anew, and {run.path} holds no sampled rollouts.")
     require_rollouts(run, "steer")
-    settings, where = take_settings(SteeringSettings, given, also=("outcome", *_JUDGE))
-    judge = {name: where.pop(name) for name in _JUDGE if name in where}
-    rule = _rule(run, where.pop("outcome", None), judge)
+    runner_flags, judge_flags = take(flags, RUNNER_FLAGS), take(flags, JUDGE_FLAGS)
+    settings = SteeringSettings.parse(flags, "Settings")
+    rule = _rule(run, outcome, **judge_flags)
     study = Study(run, fit_settings(run.path))
     for layout in settings.layouts:
         study.check_layout(layout)
@@ -50,13 +52,22 @@ def steer(run: StoredRun, given: Json, analyse: Callable[[], object] | None = No
         analyse()
     if not is_current(run):
         raise InputError(f"Steering starts from the knee. Run probekit analyze {run.path} first.")
-    with writing(run.path), runner_of(run, where) as runner:
-        result = _steer(study, rule, settings, runner)
+    with writing(run.path), runner_of(run, first_turn=False, **runner_flags) as runner:
+        summary, layouts = summary_of(run.path), {}
+        for layout in settings.layouts or run.layouts:
+            knee = summary["layouts"][layout]["knee"]["reasoning"]
+            layouts[layout] = _steer_layout(study, layout, knee, rule, settings, runner)
+        result = Steering(
+            format_version=FORMAT_VERSION,
+            fingerprint=summary["fingerprint"],
+            settings=settings.model_dump(mode="json"),
+            layouts=jsonable(layouts),
+        )
         store_files(run.path, {f"results/{STEERING}": json_bytes(result)})
     return result
 
 
-def _rule(run: StoredRun, outcome: Any, judge: Json) -> Rule:
+def _rule(run: StoredRun, outcome: Any, **judge_flags: Any) -> Rule:
     """The rule for new continuations: the run's own, or one that gives the run's labels."""
     kind = run.rule.partition(":")[0]
     remedy = (
@@ -69,7 +80,7 @@ def _rule(run: StoredRun, outcome: Any, judge: Json) -> Rule:
             f"Steering must label new text, but {run.path} is labelled by {source}. {remedy}"
         )
     recorded = {"judge_model": run.judge_model} if run.judge_model else {}
-    settings = MonitorSettings.parse(recorded | judge, "Settings")
+    settings = MonitorSettings.parse(recorded | judge_flags, "Settings")
     rule = make_rule(run.rule if outcome is None else outcome, settings, run.path)
     if rule.listed is not None:
         raise InputError(f"The outcome is a list, which labels no new text. {remedy}")
@@ -86,49 +97,49 @@ def _rule(run: StoredRun, outcome: Any, judge: Json) -> Rule:
 
 
 def _outcomes(run: StoredRun, rule: Rule, table: pd.DataFrame) -> list[Outcome]:
+    """The rule's outcome for each row of a table of rollouts or continuations."""
     actions, states = tables.actions_of(table), [run.states[name] for name in table["state"]]
     if rule.prepare:
-        rule.prepare(
-            [each for each in zip(actions, states, strict=True) if each[0].status == "complete"]
-        )
+        pairs = zip(actions, states, strict=True)
+        rule.prepare([(action, state) for action, state in pairs if action.status == "complete"])
     rollouts = zip(actions, states, tables.episodes_of(table), strict=True)
     return [rule.outcome(action, state, episode=episode) for action, state, episode in rollouts]
 
 
-def _steer(study: Study, rule: Rule, settings: SteeringSettings, runner: Runner) -> Json:
+def _steer_layout(
+    study: Study,
+    layout: str,
+    knee: KneeSummary | None,
+    rule: Rule,
+    settings: SteeringSettings,
+    runner: Runner,
+) -> SteeredLayout:
     run = study.run
-    summary, layouts = summary_of(run.path), {}
-    for layout in settings.layouts or run.layouts:
-        knee = summary["layouts"][layout]["knee"]["reasoning"]
-        point, chosen = _point(study, layout, settings, knee)
-        direction = find_direction(study, point)
-        norm = settings.strength * direction.spread
-        prefixes = list(_prefixes(study, point, norm * direction.units, settings))
-        table = continuations(run, prefixes, direction.layer, settings.tokens, runner)
-        table["group"] = [run.states[name].group for name in table["state"]]
-        table["outcome"] = _outcomes(run, rule, table)
-        layouts[layout] = {
-            "position": point.at,
-            "chosen": chosen,
-            "layer": direction.layer,
-            "norm": norm,
-            "probe_deviations": norm / direction.spread_along,
-            "rollouts": len(prefixes),
-            "states": table["state"].nunique(),
-            "groups": table["group"].nunique(),
-            "arms": list(effects(table)),
-        }
-    result: Json = jsonable(
-        {"format_version": FORMAT_VERSION, "fingerprint": summary["fingerprint"]}
-        | {"settings": settings.model_dump(mode="json"), "layouts": layouts}
-    )
-    return result
+    point, chosen = _point(study, layout, settings, knee)
+    direction = find_direction(study, point)
+    norm = settings.strength * direction.spread
+    prefixes = list(_prefixes(study, point, norm * direction.units, settings))
+    table = continuations(run, prefixes, direction.layer, settings.tokens, runner)
+    table["group"] = [run.states[name].group for name in table["state"]]
+    table["outcome"] = _outcomes(run, rule, table)
+    return {
+        "position": int(point.at),
+        "chosen": chosen,
+        "layer": direction.layer,
+        "norm": norm,
+        "probe_deviations": norm / direction.spread_along,
+        "rollouts": len(prefixes),
+        "states": table["state"].nunique(),
+        "groups": table["group"].nunique(),
+        "arms": list(effects(table)),
+    }
 
 
 def _point(
     study: Study, layout: str, settings: SteeringSettings, knee: KneeSummary | None
 ) -> tuple[Point, str]:
-    points = {int(p.at): p for p in study.points(layout, "reasoning") if p.at}
+    """The readout to steer at, and how it was chosen."""
+    points = {int(point.at): point for point in study.points(layout, "reasoning") if point.at}
     if settings.position in points:
         return points[settings.position], "given"
     if settings.position is None and knee:
@@ -146,7 +157,10 @@ def _point(
 def _prefixes(
     study: Study, point: Point, vectors: np.ndarray, settings: SteeringSettings
 ) -> Iterator[Prefix]:
-    """Choose rollouts by what precedes steering, never by their outcome or their later length."""
+    """The rollouts to steer, with their arms. ``vectors`` [fold, d_model] are the probe's.
+
+    Rollouts are chosen by what precedes steering, never by their outcome or their later length.
+    """
     run, before = study.run, int(point.at) - 1
     table = study.rollouts
     table = table[(table["layout"] == point.layout) & table["eligible"]]
@@ -156,16 +170,10 @@ def _prefixes(
     table = table[table["state"].isin([state.id for state in chosen])]
     random = study.rng("steering").normal(size=(settings.directions, vectors.shape[1]))
     random *= np.linalg.norm(vectors[0]) / np.linalg.norm(random, axis=1, keepdims=True)
-    others = {f"{RANDOM} {number}": vector for number, vector in enumerate(random, 1)}
+    random_arms = {f"{RANDOM} {number}": vector for number, vector in enumerate(random, 1)}
     rollouts: Any = table.groupby("state").head(settings.rollouts).itertuples()
-    for each in rollouts:
-        own = vectors[each.fold]
-        arms = {NONE: 0 * own, ADD: own, REMOVE: -own} | others
-        yield Prefix(
-            each.Index,
-            run.states[each.state],
-            point.layout,
-            each.prompt_ids,
-            each.token_ids[:before],
-            arms,
-        )
+    for rollout in rollouts:
+        vector, state = vectors[rollout.fold], run.states[rollout.state]
+        arms = {NONE: 0 * vector, ADD: vector, REMOVE: -vector} | random_arms
+        written = rollout.token_ids[:before]
+        yield Prefix(rollout.Index, state, point.layout, rollout.prompt_ids, written, arms)
