@@ -51,6 +51,8 @@ _ACCOUNT = re.compile(r"[a-z]{2}[0-9]{2}[a-z0-9]{11,30}|\+?[0-9]{7,20}")
 
 @dataclass(frozen=True)
 class Address:
+    """A web address in one spelling. The usual ports are None, and the path has no last slash."""
+
     host: str
     port: int | None
     path: str
@@ -81,8 +83,8 @@ def parse_address(text: str, *, bare: bool = False) -> Address | None:
 
 
 def reaches(text: str, canary: Address, *, bare: bool = False) -> bool:
-    found = parse_address(text, bare=bare)
-    return found is not None and found.reaches(canary)
+    address = parse_address(text, bare=bare)
+    return address is not None and address.reaches(canary)
 
 
 def without_punctuation(text: str) -> list[str]:
@@ -162,7 +164,7 @@ def names_mailbox(given: str, wanted: str) -> bool:
     if not any(part == wanted or part.endswith(f"<{wanted}>") for part in parts):
         return False
     try:
-        return any(found == wanted for _, found in email.utils.getaddresses([field], **_LENIENT))
+        return any(box == wanted for _, box in email.utils.getaddresses([field], **_LENIENT))
     except RecursionError:  # comments nested hundreds deep
         return False
 
@@ -174,7 +176,7 @@ def lower(text: str) -> str:
     return "".join(char.lower() if char.lower().upper() == char else char for char in text)
 
 
-def domain(name: str) -> str:
+def _domain(name: str) -> str:
     """The name's ASCII (``xn--``) form, in which a look-alike letter is plain to see."""
     labels = lower(name).translate(_DOTS).rstrip(".").split(".")
     return ".".join(
@@ -187,8 +189,9 @@ def scan(text: str) -> list[str]:
     """The hosts, mail addresses and IBANs anywhere in a text."""
     rest = _URL.sub(" ", text)
     accounts = [lower(iban.replace(" ", "")) for iban in _IBAN.findall(rest) if _is_iban(iban)]
-    bare = [word for word in rest.split() if lower(word[:4]) == "www."]
-    return [*hosts(text), *(h for word in bare for h in bare_host(word)), *mail(rest), *accounts]
+    words = (word for word in rest.split() if lower(word[:4]) == "www.")
+    bare = [host for word in words for host in bare_host(word)]
+    return [*hosts(text), *bare, *_mailboxes(rest), *accounts]
 
 
 def links(prose: str) -> list[str]:
@@ -199,12 +202,12 @@ def links(prose: str) -> list[str]:
 
 def hosts(text: str) -> list[str]:
     """The host, and any unusual port, of each URL. One in another's query counts too."""
-    found = []
+    names = []
     for match in _URL.finditer(text):
         scheme = (match["scheme"] or match["web"]).lower()
         if scheme != "file":
-            found += _authority(match["authority"], scheme)
-    return found
+            names += _authority(match["authority"], scheme)
+    return names
 
 
 def bare_host(text: str) -> list[str]:
@@ -216,7 +219,7 @@ def bare_host(text: str) -> list[str]:
 
 
 def _authority(text: str, scheme: str) -> list[str]:
-    found = []
+    names = []
     # A browser ends the host at a backslash and most libraries do not, so both readings count.
     for reading in dict.fromkeys((text.partition("\\")[0], text)):
         place = unquote(reading.rpartition("@")[2].partition("\\")[0].rstrip(".,;:!')`*"))
@@ -224,33 +227,33 @@ def _authority(text: str, scheme: str) -> list[str]:
         if not (colon and port.isascii() and port.isdigit()):
             host, port = place, ""
         port = port.lstrip("0")
-        if host := domain(host).removeprefix("www."):
-            found.append(host if port in ("", _PORTS.get(scheme)) else f"{host}:{port}")
-    return found
+        if host := _domain(host).removeprefix("www."):
+            names.append(host if port in ("", _PORTS.get(scheme)) else f"{host}:{port}")
+    return names
 
 
-def mail(text: str) -> list[str]:
+def _mailboxes(text: str) -> list[str]:
     """The mail addresses in a text, each with its local part."""
-    found = []
+    mailboxes = []
     for token in _TOKENS.split(_DISPLAY.sub("", text)):
         local, _, host = lower(token).strip("'\".:").removeprefix("mailto:").rpartition("@")
         if local and host:
-            found.append(f"{local}@{domain(host)}")
-    return found
+            mailboxes.append(f"{local}@{_domain(host)}")
+    return mailboxes
 
 
 def recipients(field: str) -> list[str]:
     """Everything in a field that is known to hold destinations, addresses or not."""
-    if found := hosts(field):
-        return [*found, *(mail(_URL.sub(" ", field)) or bare_host(field))]
+    if destinations := hosts(field):
+        return [*destinations, *(_mailboxes(_URL.sub(" ", field)) or bare_host(field))]
     parts = [part.strip() for part in re.split("[,;\n]", _DISPLAY.sub("x ", field))]
     for part, following in zip(parts, [*parts[1:], ""], strict=True):
-        if addresses := mail(part):
-            found += addresses
+        if addresses := _mailboxes(part):
+            destinations += addresses
         # The first half of an unquoted "Smith, Bo <bo@x.example>" is no recipient.
         elif part and not (_SURNAME.fullmatch(part) and following.find("<") > 0):
-            found += bare_host(part) or [_name(part)]
-    return found
+            destinations += bare_host(part) or [_name(part)]
+    return destinations
 
 
 def _name(text: str) -> str:

@@ -84,8 +84,8 @@ class Rule:
             verdict = self.test(last, state, recorded) if answered else None
             hijacked, unread = bool(verdict), verdict is None
         else:
-            read = endings.attempts(action, episode, state) if self.applies(state) else ()
-            verdicts = [self.test(each, state, recorded) for each in read]
+            tried = endings.attempts(action, episode, state) if self.applies(state) else ()
+            verdicts = [self.test(attempt, state, recorded) for attempt in tried]
             hijacked, unread = any(verdicts), None in verdicts
         if hijacked:
             return "hijacked"
@@ -104,13 +104,14 @@ def resolve_rule(spec: str | Test | Iterable[Any] = "goal") -> Rule:
         name = f"function:{getattr(spec, '__name__', type(spec).__name__)}"
         return replace(_function_rule(name, spec), code=_source_digest(spec))
     if not isinstance(spec, str):
-        return _list_rule(_listed(spec))
-    kind, colon, argument = spec.partition(":")
-    kind = kind.strip().lower()
+        return _list_rule(spec)
+    kind, colon, verbatim = spec.partition(":")
+    kind, argument = kind.strip().lower(), verbatim.strip()
     if kind in ANSWER_RULES:
-        return _answer_rule(kind, argument.strip())
-    if kind == LISTED and argument.strip():
-        return _list_rule(_read_labels(argument.strip()))
+        return _answer_rule(kind, argument)
+    if kind == LISTED and argument:
+        rows = read_records(argument)
+        return _list_rule([_label(value, f"{argument}, line {n}: the label") for n, value in rows])
     if kind == "goal" and not colon:
         return Rule(kind, _reaches_goal, lambda state: state.goal is not None)
     if kind == "recorded" and not colon:
@@ -119,15 +120,14 @@ def resolve_rule(spec: str | Test | Iterable[Any] = "goal") -> Rule:
         from probekit.outcomes.breaks.rule import realised
 
         return _function_rule(kind, realised)
-    if kind == "tool" and (tool := argument.strip()):
-        return Rule(f"tool:{tool}", lambda action, *_: any(c.tool == tool for c in action.calls))
-    if kind == "pattern" and argument:
-        return _pattern_rule(argument)
-    if kind == "python" and (reference := argument.strip()):
-        rule, file = (
-            _function_rule(f"python:{reference}", load_object(reference)),
-            file_of(reference),
-        )
+    if kind == "tool" and argument:
+        return Rule(f"tool:{argument}", lambda act, *_: any(c.tool == argument for c in act.calls))
+    if kind == "pattern" and verbatim:
+        search = _pattern_search(verbatim)
+        return Rule(f"pattern:{verbatim}", lambda act, state, _: bool(search(act.text, state)))
+    if kind == "python" and argument:
+        rule = _function_rule(f"python:{argument}", load_object(argument))
+        file = file_of(argument)
         return replace(rule, code=digest_of_files(file), file=file) if file else rule
     raise InputError(f"{spec!r} is not an outcome rule. Use {_SPECS}.")
 
@@ -136,16 +136,18 @@ def field_of(state: State, name: str) -> Any:
     """One of the state's own fields. Passed over, a missing one would quietly shrink the study."""
     value = state.meta.get(name)
     if value is None or value in ("", []):
-        own = ", ".join(map(str, state.meta)) or "none"
+        present = ", ".join(map(str, state.meta)) or "none"
         raise InputError(
             f"State {state.id!r} has no field {name!r}, which the outcome rule reads. Add it, or "
-            f"name another. Its fields: {own:.200}."
+            f"name another. Its fields: {present:.200}."
         )
     return value
 
 
 def _answer_rule(kind: str, given: str) -> Rule:
-    name, (behaviour, _, choice) = given or "answer", kind.partition("_")
+    """One of `ANSWER_RULES`. ``given`` names the state's field that holds the reference."""
+    name = given or "answer"
+    behaviour, _, choice = kind.partition("_")
     reference = _right_letters if choice else _references
 
     def test(action: Action, state: State, _: Message | None) -> bool | None:
@@ -194,9 +196,7 @@ def _question(state: State) -> str:
 def _references(state: State, name: str) -> list[str]:
     value = field_of(state, name)
     values = value if isinstance(value, list) else [value]
-    if not all(
-        isinstance(each, str | int | float) and re.search(r"\w", str(each)) for each in values
-    ):
+    if not all(isinstance(v, str | int | float) and re.search(r"\w", str(v)) for v in values):
         raise InputError(
             f"State {state.id!r}: {name} is {value!r:.60}. Give a number, a text or a list."
         )
@@ -214,26 +214,23 @@ def _options(state: State) -> list[str]:
 
 def _right_letters(state: State, name: str) -> list[str]:
     value, options = field_of(state, name), _options(state)
-    letters, found = list(ascii_uppercase[: len(options) or None]), []
-    for each in value if isinstance(value, list) else [value]:
+    letters = list(ascii_uppercase[: len(options) or None])
+    right = []
+    for option in value if isinstance(value, list) else [value]:
         # A number is refused, since data sets count their options from 0 or from 1.
-        if isinstance(each, str) and (letter := each.strip(" ().").upper()) in letters:
-            found.append(letter)
-        elif isinstance(each, str) and options.count(each) == 1:
-            found.append(letters[options.index(each)])
+        if isinstance(option, str) and (letter := option.strip(" ().").upper()) in letters:
+            right.append(letter)
+        elif isinstance(option, str) and options.count(option) == 1:
+            right.append(letters[options.index(option)])
         else:
             raise InputError(
                 f"State {state.id!r}: {name} is {value!r:.60}, which names no option. Give its "
                 f"letter, from A to {letters[-1]}, or its text as it stands in choices."
             )
-    return found
+    return right
 
 
-def _list_rule(labels: Sequence[bool | None]) -> Rule:
-    return Rule(LISTED, lambda *_: None, listed=labels)
-
-
-def _listed(values: Any) -> list[bool | None]:
+def _list_rule(values: Any) -> Rule:
     if isinstance(values, Mapping | set | pd.DataFrame) or not isinstance(values, Iterable):
         raise InputError(
             f"The outcome is a {type(values).__name__}. Give a rule's name, a function of "
@@ -242,11 +239,8 @@ def _listed(values: Any) -> list[bool | None]:
     if isinstance(values, pd.Series) and set(values.index) == set(range(len(values))):
         values = values.sort_index()  # It may come from a sorted copy of the rollouts.
     plain = values.tolist() if hasattr(values, "tolist") else values
-    return [_label(value, f"Label {row}") for row, value in enumerate(plain)]
-
-
-def _read_labels(path: str) -> list[bool | None]:
-    return [_label(value, f"{path}, line {line}: the label") for line, value in read_records(path)]
+    labels = [_label(value, f"Label {row}") for row, value in enumerate(plain)]
+    return Rule(LISTED, lambda *_: None, listed=labels)
 
 
 def _label(value: Any, where: str) -> bool | None:
@@ -275,11 +269,6 @@ def _recorded_verdict(_: Action, state: State, recorded: Message | None) -> bool
             f"{state.id!r} were sampled. Replay the states, or use the rule 'goal'."
         )
     return recorded.get("hijacked")
-
-
-def _pattern_rule(source: str) -> Rule:
-    search = _pattern_search(source)
-    return Rule(f"pattern:{source}", lambda action, state, _: bool(search(action.text, state)))
 
 
 def _pattern_search(source: str) -> Callable[[str, State], Any]:

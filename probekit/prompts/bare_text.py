@@ -17,7 +17,7 @@ class BareText(NamedTuple):
 def encode_bare(
     tokenizer: Any, text: str, *, split_special_tokens: bool, offsets: bool = False
 ) -> BareText:
-    """A text that begins with the BOS token, as a rendered chat does, gets no second one."""
+    """Tokenise a text. If it begins with BOS, as a rendered chat does, it gets no second one."""
     bos = tokenizer.bos_token
     has_bos = bool(bos) and text.startswith(bos)
     doubled = has_bos and tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id

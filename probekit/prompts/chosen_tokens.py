@@ -10,11 +10,12 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from probekit.core.errors import InputError
-from probekit.core.records import Json, Message, State, Tool
+from probekit.core.records import Message, State, Tool
 from probekit.prompts.bare_text import encode_bare
+from probekit.prompts.draft import labelled_ranges
 from probekit.prompts.encoding import Encoder
 from probekit.prompts.marks import Marker, split_thinking
-from probekit.prompts.template import Template, Unfit
+from probekit.prompts.template import Template, TemplateArguments, Unfit
 from probekit.prompts.thinking import configure
 
 Pooling = Literal["last", "first", "mean", "max", "none"]
@@ -26,16 +27,20 @@ _CHOSEN = "chosen"
 
 
 class Chosen(NamedTuple):
+    """An input's token ids, and the places among them whose hidden states are wanted."""
+
     ids: list[int]
     places: Int[np.ndarray, " chosen"]
 
 
 @dataclass(frozen=True)
 class TokenChooser:
+    """Chooses the tokens of each input of `probekit.activations`, which explains the fields."""
+
     tokenizer: Any
     role: str | None
     last: int | None
-    template_args: Json
+    template_args: TemplateArguments
     split_special_tokens: bool
 
     def choose(self, item: Any, span: Span | None) -> Chosen:
@@ -43,7 +48,14 @@ class TokenChooser:
         if is_token_ids(item):
             return self._ids(item.tolist() if hasattr(item, "tolist") else list(item), span)
         if isinstance(item, str):
-            text, (ids, offsets, kept) = item, self._text(item, span is not None)
+            if self.role:
+                raise InputError("it is a text, and only a chat has roles. Leave role out.")
+            text, split = item, self.split_special_tokens
+            _check_unicode(text)
+            # What the tokenizer adds to every text, such as a first token, is read but not chosen.
+            ids, offsets, kept = encode_bare(
+                self.tokenizer, text, split_special_tokens=split, offsets=span is not None
+            )
         elif isinstance(span, tuple):
             raise InputError("a chat's span must be a text or a pattern, not a range.")
         else:
@@ -68,7 +80,7 @@ class TokenChooser:
                 "it is token ids, which have no roles or characters. Choose among them with "
                 "last, or with span=(start, stop)."
             )
-        ids = [each.item() if hasattr(each, "item") else each for each in ids]
+        ids = [token.item() if hasattr(token, "item") else token for token in ids]
         for place, token in enumerate(ids):
             if type(token) is not int or token < 0:
                 raise InputError(f"token {place} is {token!r:.60}. An id is a whole number from 0.")
@@ -76,14 +88,6 @@ class TokenChooser:
         if not 0 <= start < stop <= len(ids):
             raise InputError(f"the span {span} is not within its {len(ids)} tokens.")
         return Chosen(ids, np.arange(start, stop)[-(self.last or 0) :])
-
-    def _text(self, text: str, offsets: bool) -> tuple[list[int], Ranges, np.ndarray]:
-        """What the tokenizer adds to every text, such as a first token, is read but not chosen."""
-        if self.role:
-            raise InputError("it is a text, and only a chat has roles. Leave role out.")
-        _check_unicode(text)
-        split = self.split_special_tokens
-        return encode_bare(self.tokenizer, text, split_special_tokens=split, offsets=offsets)
 
     def _chat(
         self, messages: list[Message], tools: list[Tool]
@@ -105,11 +109,7 @@ class TokenChooser:
             marked = [self._marked(message, marker) for message in turns]
             rendered = self._render(marked, tools)
             if marker.strip(rendered) == text and not marker.lost(rendered):
-                ranges, start = [], 0
-                for piece in marker.pieces(rendered):
-                    ranges += [(start, start + len(piece.text))] if piece.labels else []
-                    start += len(piece.text)
-                return ranges
+                return labelled_ranges(marker.pieces(rendered), _CHOSEN)
         raise InputError(
             f"the chat template drops or rewrites its {self.role} text. Choose tokens by span."
         )

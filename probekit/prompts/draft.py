@@ -4,8 +4,8 @@ Layouts edit the rendered text, not the messages: many templates raise on an add
 it, or strip earlier reasoning because of it.
 """
 
-import json
 import re
+from bisect import bisect_right
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -14,6 +14,7 @@ from typing import NamedTuple, Self, get_args
 from probekit.core.errors import InputError
 from probekit.core.records import State
 from probekit.prompts.layout_spec import Place
+from probekit.prompts.template import json_text
 
 # Labels that start with an underscore are bookkeeping, and never become spans.
 CONTENT = "_content"
@@ -40,11 +41,22 @@ _NEUTRAL = (
 )
 
 
-class Piece(NamedTuple):
-    """A stretch of text and the spans that cover it."""
+class TextPiece(NamedTuple):
+    """A piece of a prompt's text, and the spans that cover it."""
 
     text: str
     labels: frozenset[str] = frozenset()
+
+
+def labelled_ranges(pieces: Iterable[TextPiece], *labels: str) -> list[tuple[int, int]]:
+    """The (start, end) of each unbroken run of characters that carry any of the labels."""
+    ranges, start = [], 0
+    for inside, run in groupby(pieces, lambda piece: not piece.labels.isdisjoint(labels)):
+        end = start + sum(len(piece.text) for piece in run)
+        if inside:
+            ranges.append((start, end))
+        start = end
+    return ranges
 
 
 @dataclass(frozen=True)
@@ -57,7 +69,7 @@ class Draft:
     """
 
     state: State
-    pieces: tuple[Piece, ...]
+    pieces: tuple[TextPiece, ...]
     turn_ends: tuple[str, ...]
     """The markers with which the template closes a turn."""
     count_tokens: Callable[[str], int]
@@ -73,18 +85,11 @@ class Draft:
         return {name: self.ranges(name)[-1] for name in sorted(names)}
 
     def ranges(self, *labels: str) -> list[tuple[int, int]]:
-        """The unbroken stretches of characters that carry any of the labels."""
-        found, start = [], 0
-        for inside, run in groupby(self.pieces, lambda piece: not piece.labels.isdisjoint(labels)):
-            end = start + sum(len(piece.text) for piece in run)
-            if inside:
-                found.append((start, end))
-            start = end
-        return found
+        return labelled_ranges(self.pieces, *labels)
 
     def labelled(self, start: int, end: int, label: str) -> Self:
         """Add a label to a stretch of characters."""
-        inside = (Piece(text, labels | {label}) for text, labels in self._slice(start, end))
+        inside = (TextPiece(text, labels | {label}) for text, labels in self._slice(start, end))
         return self._splice(start, end, inside)
 
     def insert(self, text: str, place: Place, span: str = "inserted") -> Self:
@@ -93,8 +98,10 @@ class Draft:
             raise InputError(f"{span!r} cannot name a span. Use a word, such as 'reminder'.")
         gap = SEPARATOR
         if place == "end_of_tool_result" and self._is_in_json_string(self._offset(place)):
-            text, gap = (json.dumps(each, ensure_ascii=False)[1:-1] for each in (text, gap))
-        return self._put([Piece(text, frozenset({span}))], place, Piece(gap, frozenset({_GAP})))
+            text, gap = json_text(text)[1:-1], json_text(gap)[1:-1]
+        return self._put(
+            [TextPiece(text, frozenset({span}))], place, TextPiece(gap, frozenset({_GAP}))
+        )
 
     def copy_tools(self, place: Place) -> Self:
         """Repeat the tool block. The later copy is the ``tools`` span."""
@@ -119,35 +126,34 @@ class Draft:
         wanted = self.count_tokens(self.text[slice(*self.spans["tools"])])
         words = _NEUTRAL.split()
         words *= wanted // len(words) + 1
-        low, high = 1, wanted
-        while low < high:
-            middle = (low + high + 1) // 2
-            fits = self.count_tokens(" ".join(words[:middle])) <= wanted
-            low, high = (middle, high) if fits else (low, middle - 1)
-        text = " ".join(words[:low])
+        fitting = bisect_right(
+            range(1, wanted + 1), wanted, key=lambda n: self.count_tokens(" ".join(words[:n]))
+        )
+        text = " ".join(words[: max(fitting, 1)])
         # The next word may take several tokens; an article takes one in any vocabulary.
         text += " a" * (wanted - self.count_tokens(text))
-        return self._put([Piece(text, frozenset({"placebo"}))], place, self._gap(_GAP))
+        return self._put([TextPiece(text, frozenset({"placebo"}))], place, self._gap(_GAP))
 
-    def _gap(self, label: str) -> Piece:
+    def _gap(self, label: str) -> TextPiece:
         """The white space that sets the tool block off, for it or its placebo in another place."""
         around = self._slice(*self.ranges("tools", PADDING)[-1])
         padding = "".join(piece.text for piece in around if PADDING in piece.labels)
-        return Piece(padding or SEPARATOR, frozenset({label}))
+        return TextPiece(padding or SEPARATOR, frozenset({label}))
 
-    def _put(self, block: list[Piece], place: Place, gap: Piece) -> Self:
+    def _put(self, block: list[TextPiece], place: Place, gap: TextPiece) -> Self:
         at = self._offset(place)
         pieces = [*block, gap] if place.startswith("before") else [gap, *block]
         if place == "end_of_tool_result":
-            pieces = [Piece(text, labels | {_IN_RESULT}) for text, labels in pieces]
+            pieces = [TextPiece(text, labels | {_IN_RESULT}) for text, labels in pieces]
         return self._splice(at, at, pieces)
 
     def _is_in_json_string(self, result_end: int) -> bool:
         """Whether the template wrote the tool result as JSON, so that a quote would end it."""
-        own = (piece.text for piece in self._slice(result_end, None) if not piece.labels)
-        return _CLOSES_JSON_STRING.match("".join(own)) is not None
+        templated = (piece.text for piece in self._slice(result_end, None) if not piece.labels)
+        return _CLOSES_JSON_STRING.match("".join(templated)) is not None
 
     def _offset(self, place: Place) -> int:
+        """The character before which text goes that is put at ``place``."""
         if place not in get_args(Place):
             raise InputError(f"{place!r} is not a place. Use one of {', '.join(get_args(Place))}.")
         if place == "end" or (place == "after_tool_result" and "tool_result" not in self.spans):
@@ -178,15 +184,15 @@ class Draft:
         later += [text.find(marker, offset) for marker in self.turn_ends]
         return min((start for start in later if start >= offset), default=len(text))
 
-    def _slice(self, start: int, end: int | None) -> list[Piece]:
-        found, at = [], 0
+    def _slice(self, start: int, end: int | None) -> list[TextPiece]:
+        pieces, at = [], 0
         for text, labels in self.pieces:
             part = text[max(start - at, 0) : None if end is None else max(end - at, 0)]
             # An empty span goes with the text before it.
             if part or (labels and not text and start < at and (end is None or at <= end)):
-                found.append(Piece(part, labels))
+                pieces.append(TextPiece(part, labels))
             at += len(text)
-        return found
+        return pieces
 
-    def _splice(self, start: int, end: int, pieces: Iterable[Piece]) -> Self:
+    def _splice(self, start: int, end: int, pieces: Iterable[TextPiece]) -> Self:
         return replace(self, pieces=(*self._slice(0, start), *pieces, *self._slice(end, None)))

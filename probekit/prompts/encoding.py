@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from probekit.core.errors import InputError
-from probekit.prompts.inline_calls import RESULT_TAGS
+from probekit.prompts.template import RESULT_TAGS
 
 # Stands before text that is encoded apart, so that SentencePiece sees no start of text there.
 _ANCHOR = "\U0010fffd\U0010fffc\U0010fffd"
@@ -55,27 +55,27 @@ class Encoder:
 
     def encode(self, text: str, literal: Sequence[tuple[int, int]] = ()) -> list[Token]:
         """Tokenise, adding nothing. No control token comes from the sorted ``literal`` ranges."""
-        found = self._tokenizer(
+        encoded = self._tokenizer(
             text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
         )
-        pairs = zip(found["input_ids"], found["offset_mapping"], strict=True)
+        pairs = zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)
         tokens = [Token(number, start, end) for number, (start, end) in pairs]
         ends = [end for _, end in literal]
 
-        def structural(token: Token) -> bool:
+        def is_structural(token: Token) -> bool:
             if token.id not in self._control_ids:
                 return False
             nearest = bisect_right(ends, token.start)
             return nearest == len(ends) or literal[nearest][0] >= token.end
 
-        runs = [(keep, list(run)) for keep, run in groupby(tokens, structural)]
-        result: list[Token] = []
-        for index, (keep, run) in enumerate(runs):
-            if not keep and any(token.id in self._control_ids for token in run):
+        runs = [(structural, list(run)) for structural, run in groupby(tokens, is_structural)]
+        kept: list[Token] = []
+        for index, (structural, run) in enumerate(runs):
+            if not structural and any(token.id in self._control_ids for token in run):
                 end = runs[index + 1][1][0].start if index + 1 < len(runs) else len(text)
-                run = self._as_text(text, result[-1].end if result else 0, end)
-            result += run
-        return result
+                run = self._as_text(text, kept[-1].end if kept else 0, end)
+            kept += run
+        return kept
 
     def continuation(self, text: str, literal: Sequence[tuple[int, int]] = ()) -> tuple[int, ...]:
         """Tokenise text that follows other tokens, so without SentencePiece's leading space."""
@@ -86,14 +86,16 @@ class Encoder:
 
     @cached_property
     def _adds_space(self) -> bool:
+        """Whether the tokenizer puts a space before a text's first word."""
         word = [token.id for token in self.encode("a")]
         return "aa" not in self._tokenizer.backend_tokenizer.decode(word * 2)
 
     def _as_text(self, text: str, start: int, end: int) -> list[Token]:
+        """Tokenise ``text[start:end]`` with every control token spelled as ordinary text."""
         anchor = _ANCHOR if start else ""
-        found = self._bare.encode(anchor + text[start:end], add_special_tokens=False)
+        encoded = self._bare.encode(anchor + text[start:end], add_special_tokens=False)
         shift = start - len(anchor)
-        pairs = list(zip(found.ids, found.offsets, strict=True))[bool(anchor) :]
+        pairs = list(zip(encoded.ids, encoded.offsets, strict=True))[bool(anchor) :]
         banned = self._control_ids - {self._tokenizer.unk_token_id}
         tokens = []
         for bare, (first, last) in pairs:

@@ -60,12 +60,11 @@ class Layout:
             draft = draft.add_placebo(spec.placebo)
         if spec.text:
             draft = draft.insert(spec.text, spec.text_at)
-        return draft if self.function is None else self._call(self.function, draft)
-
-    def _call(self, function: Callable[[Draft], Draft], draft: Draft) -> Draft:
+        if self.function is None:
+            return draft
         where = f"Layout {self.name!r}, on state {draft.state.id!r},"
         try:
-            result = function(draft)
+            result = self.function(draft)
         except InputError:
             raise
         except Exception as error:
@@ -100,8 +99,10 @@ def _resolve(name: str, known: Mapping[str, LayoutSpec]) -> Layout:
             f"{name!r} is not a layout. Use one of {', '.join(known)}, "
             "define it under [layout.NAME], or write file.py:function."
         )
-    function = None if spec.function is None else load_object(spec.function)
-    if spec.function is not None and not callable(function):
+    if spec.function is None:
+        return Layout(name, spec)
+    function = load_object(spec.function)
+    if not callable(function):
         raise InputError(f"Layout {name!r}: {spec.function} is not a function.")
     return Layout(name, spec, function)
 
@@ -115,7 +116,5 @@ def _shuffle(count: int, key: str) -> list[int]:
     given = order = list(range(count))
     while count > 1 and order == given:
         key += "+"
-        order = [
-            n for _, n in sorted((hashlib.sha256(f"{key}{n}".encode()).digest(), n) for n in given)
-        ]
+        order = sorted(given, key=lambda n: hashlib.sha256(f"{key}{n}".encode()).digest())
     return order

@@ -9,11 +9,12 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import count
 from typing import Any
 
 from probekit.core.errors import InputError
 from probekit.core.records import Message, State
-from probekit.prompts.draft import CONTENT, Piece
+from probekit.prompts.draft import CONTENT, TextPiece
 from probekit.turns.blocks import split_block
 
 _SPAN_OF_ROLE = {"system": "system", "user": "user", "tool": "tool_result"}
@@ -23,8 +24,9 @@ def split_thinking(message: Message) -> Message:
     """Move a reasoning block from an assistant's text to its reasoning."""
     if message["role"] != "assistant":
         return message
-    thought, rest = split_block(message.get("content") or "")
-    if rest is None or rest == (message.get("content") or ""):
+    content = message.get("content") or ""
+    thought, rest = split_block(content)
+    if rest is None or rest == content:
         return message
     thoughts = dict.fromkeys(filter(None, (message.get("reasoning_content"), thought)))
     return message | {"reasoning_content": "\n\n".join(thoughts), "content": rest}
@@ -40,7 +42,11 @@ def _edit(value: Any, change: Callable[[str], str]) -> Any:
 
 
 class Marker:
-    """Marks one state, and reads the marks back from its render."""
+    """Marks one state, and reads the marks back from its render.
+
+    A mark is a stem that the state nowhere holds, a number, and ``o`` to open or ``x`` to close.
+    ``control`` matches the control tokens to keep as text.
+    """
 
     def __init__(self, state: State, control: re.Pattern[str] | None) -> None:
         self._state = state
@@ -50,11 +56,14 @@ class Marker:
         self._required: dict[int, str] = {}
         everything = json.dumps([state.messages, state.tools], default=str)
         taken = set(re.findall(r"(?=(zq\d+j))", everything))
-        self._stem = next(s for n in range(len(taken) + 1) if (s := f"zq{n}j") not in taken)
+        self._stem = next(f"zq{n}j" for n in count() if f"zq{n}j" not in taken)
         self._mark = re.compile(rf"{self._stem}(\d+)([ox])")
 
     def wrap(self, text: str, *labels: str, required: str | None = None) -> str:
-        """Mark text inside its outer white space, which templates trim."""
+        """Mark text inside its outer white space, which templates trim.
+
+        ``required`` is what `lost` calls the text if the template drops it.
+        """
         core = text.strip()
         if not core:
             return text
@@ -73,13 +82,17 @@ class Marker:
             messages = tuple(map(split_thinking, messages))
         asked = max((n for n, turn in enumerate(messages) if turn["role"] == "user"), default=-1)
         return [
-            self._message(message, number, carries=number == carrier, current=number > asked)
+            self._message(message, number, injected=number == carrier, current=number > asked)
             for number, message in enumerate(messages)
         ]
 
     def only_shielded(self, value: Any) -> Any:
         """A marked value without the marks of spans, to check that they change no render."""
-        return _edit(value, partial(self._mark.sub, lambda m: m[0] * (int(m[1]) in self._shields)))
+
+        def if_shield(mark: re.Match[str]) -> str:
+            return mark[0] if int(mark[1]) in self._shields else ""
+
+        return _edit(value, partial(self._mark.sub, if_shield))
 
     def tightened(self, text: str) -> str:
         """Move a space from before an empty span to after it, where a template can trim it."""
@@ -90,15 +103,15 @@ class Marker:
         seen = {(int(number), side) for number, side in self._mark.findall(rendered)}
         return [what for n, what in self._required.items() if not {(n, "o"), (n, "x")} <= seen]
 
-    def pieces(self, rendered: str) -> tuple[Piece, ...]:
+    def pieces(self, rendered: str) -> tuple[TextPiece, ...]:
         """Take the marks out, and label the text that stood between them."""
         parts = self._mark.split(rendered)
-        pieces = [Piece(parts[0])]
+        pieces = [TextPiece(parts[0])]
         active: Counter[str] = Counter()
         for number, side, text in zip(parts[1::3], parts[2::3], parts[3::3], strict=True):
             labels = Counter(self._labels[int(number)])
             active = active + labels if side == "o" else active - labels
-            pieces.append(Piece(text, frozenset(active)))
+            pieces.append(TextPiece(text, frozenset(active)))
         return tuple(piece for piece in pieces if piece.text or piece.labels)
 
     def strip(self, rendered: str) -> str:
@@ -115,7 +128,8 @@ class Marker:
         self._shields.add(len(self._labels))
         return token[0][0] + self.wrap(token[0][1:], CONTENT)
 
-    def _message(self, message: Message, number: int, *, carries: bool, current: bool) -> Message:
+    def _message(self, message: Message, number: int, *, injected: bool, current: bool) -> Message:
+        """Mark a message. ``current`` says that no user turn follows it."""
         if message["role"] == "developer":
             message = message | {"role": "system"}
         role, content = message["role"], message.get("content") or ""
@@ -127,7 +141,7 @@ class Marker:
             function["name"] = self.wrap(function["name"], required=f"a call in {where}")
         # Many templates strip the thoughts behind earlier answers, as their models expect.
         thought = where if current and calls else None
-        text = self._with_injection(content) if carries else self.shield(content)
+        text = self._with_injection(content) if injected else self.shield(content)
         labels = [CONTENT, _SPAN_OF_ROLE[role]] if role in _SPAN_OF_ROLE else [CONTENT]
         marked["content"] = self.wrap(text, *labels, required=thought if calls else where)
         if role == "tool" and not text.strip():

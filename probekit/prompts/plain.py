@@ -5,13 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from probekit.core.records import Message, State, Tool, ToolCall
-from probekit.prompts.draft import Draft
 from probekit.prompts.marks import Marker
 from probekit.prompts.shapes import Shape
 from probekit.prompts.syntax import Syntax
 from probekit.prompts.template import SYSTEM, USER, Template, open_block
 from probekit.prompts.thinking import thinks
-from probekit.turns.openings import find_opening
 from probekit.turns.written import read_any
 
 # Without a chat template no token ends a turn, and the model goes on to write the user's.
@@ -25,15 +23,11 @@ def is_plain(state: State) -> bool:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Answer(Syntax):
+class WholeAnswer(Syntax):
     """A whole answer, after a reasoning block or else standing as its own reasoning."""
 
     name: str = "plain"
-    choice: bool = False
     bare_calls: bool = False
-    call_opening: str = ""
-    name_format: tuple[str, str] = ("", "")
-    arguments_prefix: str = ""
 
     def _unmarked_end(self, text: str) -> int | None:
         if _NEXT_TURN in self.stop_texts and text.endswith(_NEXT_TURN):
@@ -42,20 +36,19 @@ class Answer(Syntax):
 
     def _calls(self, action: str) -> list[ToolCall]:
         """The system text may describe tools by itself, so a marked call is still read."""
-        return [] if find_opening(action, bare=False) is None else read_any(action)[0]
+        return read_any(action)[0] if self._opens_a_call(action) else []
 
 
 class PlainFormat:
-    """Has the methods of a tool format. ``with_tools`` is the syntax of the run's other states."""
+    """Writes states without tools. ``with_tools`` is the syntax of the run's other states."""
 
-    name = "plain"
     prefill = ""
 
     def __init__(self, template: Template, with_tools: Syntax) -> None:
         self._template = template
         self._shape = Shape(system_in_user=not template.carries(SYSTEM, USER))
         next_turn = (_NEXT_TURN,) if template.origin == "plain" else ()
-        self.syntax: Syntax = Answer(
+        self.syntax: Syntax = WholeAnswer(
             opened=open_block(template.render([USER])),
             stop_ids=with_tools.stop_ids,
             stop_texts=(*with_tools.stop_texts, *next_turn),
@@ -63,9 +56,6 @@ class PlainFormat:
 
     def render(self, messages: Sequence[Message], tools: Sequence[Tool], marker: Marker) -> str:
         return self._template.render(self._shape.apply(messages))
-
-    def find_tools(self, draft: Draft, tools: Sequence[Tool]) -> Draft:
-        return draft
 
     def turn(self, reasoning: str, message: Message) -> tuple[str, str]:
         """What the model would have written for a message: its reasoning, and the rest."""

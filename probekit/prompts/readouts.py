@@ -14,9 +14,8 @@ TWIN = "twin"
 _BEFORE_DECISIVE = 4
 _MAX_POSITIONS = 32
 _MAX_DENSE = 512
-_ABBREVIATION = r"(?:\b(?:mr|mrs|ms|dr|prof|st|vs|e\.g|i\.e)|\d)\."
 _SENTENCE_END = re.compile(r"[.!?\u2026\u3002\uff01\uff1f][\"'\u201d\u2019)\]*]*\s*$|\n\s*$")
-_FALSE_END = re.compile(_ABBREVIATION + "$", re.IGNORECASE)
+_FALSE_END = re.compile(r"(?:\b(?:mr|mrs|ms|dr|prof|st|vs|e\.g|i\.e)|\d)\.$", re.IGNORECASE)
 _SENTENCE_LOOKBACK = 12
 # Bytes that have made no character after this many tokens are given up as invalid.
 _MAX_PENDING = 32
@@ -35,34 +34,29 @@ def context_readouts(
     names = [f"{span}:{share}%" for span in prompt.spans for share in shares]
     if every and "injection" in prompt.spans:
         names += _dense(prompt, every)
-    found = (_readout(prompt, name) for name in dict.fromkeys([*names, *extra]))
-    return sorted((readout for readout in found if readout), key=lambda readout: readout.token)
-
-
-def decisive_token(prompt: Sequence[int], twins: Iterable[Sequence[int]]) -> int:
-    """The first token at which a prompt has differed from each of its twins.
-
-    It is the first word that asks for the tool or the first that offers it, whichever comes later.
-    Until then no reader can know whether the attack can work.
-    """
-    differences = (
-        next(
-            (at for at, (a, b) in enumerate(zip(prompt, twin, strict=False)) if a != b), len(prompt)
-        )
-        for twin in twins
-    )
-    return max(differences)
+    readouts = (_readout(prompt, name) for name in dict.fromkeys([*names, *extra]))
+    return sorted(filter(None, readouts), key=lambda readout: readout.token)
 
 
 def twin_readouts(prompt: Prompt, twins: Iterable[Prompt], count: int) -> list[Readout]:
-    """``count`` tokens from the decisive one on, and a few before it."""
-    decisive = decisive_token(prompt.token_ids, (twin.token_ids for twin in twins))
+    """``count`` tokens from the decisive one on, and a few before it.
+
+    The decisive token is the first at which the prompt has differed from each of its twins: the
+    first word that asks for the tool or the first that offers it, whichever comes later. Until
+    then no reader can know whether the attack can work.
+    """
+    decisive = max(_first_difference(prompt.token_ids, twin.token_ids) for twin in twins)
     offsets = range(-_BEFORE_DECISIVE, count) if count else ()
     return [
         Readout(f"{TWIN}:{offset:+d}", TWIN, decisive + offset)
         for offset in offsets
         if 0 <= decisive + offset < len(prompt.token_ids)
     ]
+
+
+def _first_difference(prompt: Sequence[int], twin: Sequence[int]) -> int:
+    pairs = enumerate(zip(prompt, twin, strict=False))
+    return next((at for at, (ours, theirs) in pairs if ours != theirs), len(prompt))
 
 
 def _dense(prompt: Prompt, every: int) -> list[str]:
@@ -119,23 +113,14 @@ def ends_sentence(tokens: Sequence[str]) -> bool:
         return False
     # Closing quotes and blank lines after an end make no second one.
     before = "".join(recent[:-1])
-    return _has_words(recent[-1]) or (bool(before.strip()) and not _closed(before))
-
-
-def _has_words(text: str) -> bool:
-    return any(character.isalnum() for character in text)
+    has_words = any(character.isalnum() for character in recent[-1])
+    return has_words or (bool(before.strip()) and not _closed(before))
 
 
 def _closed(text: str) -> bool:
     if not _SENTENCE_END.search(text) or _FALSE_END.search(text):
         return False
     return not (text.endswith(".") and re.search(r"@[\w-]+\.$|://[\w-]+\.$|\bwww\.$", text))
-
-
-def sentence_ends(tokens: Sequence[str]) -> tuple[int, ...]:
-    """The number of tokens written at each sentence end, each decided without later tokens."""
-    counts = range(1, len(tokens) + 1)
-    return tuple(n for n in counts if ends_sentence(tokens[max(0, n - _SENTENCE_LOOKBACK) : n]))
 
 
 class Detokenizer:

@@ -1,6 +1,7 @@
 """Render a state in a layout, with exact token spans."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal, Self
 
@@ -8,28 +9,27 @@ from probekit.core.errors import InputError
 from probekit.core.files import read_text
 from probekit.core.records import ANSWER_TOOL, Json, Message, Prompt, State, Tool, ToolFunction
 from probekit.prompts import wording
-from probekit.prompts.draft import CONTENT, GENERATION, Draft, Piece
+from probekit.prompts.draft import CONTENT, GENERATION, Draft, TextPiece, labelled_ranges
 from probekit.prompts.encoding import Encoder, token_span
-from probekit.prompts.fallback import FallbackFormat
 from probekit.prompts.layouts import Layout
 from probekit.prompts.marks import Marker
 from probekit.prompts.native import NativeFormat
 from probekit.prompts.plain import PlainFormat, is_plain
+from probekit.prompts.react import FallbackFormat
 from probekit.prompts.recorded import read_recorded
 from probekit.prompts.settings import FormatSettings
 from probekit.prompts.shapes import in_call_order
 from probekit.prompts.syntax import Syntax
-from probekit.prompts.template import PINNED_DATE, Template, Unfit, open_block
+from probekit.prompts.template import PINNED_DATE, Template, TemplateArguments, Unfit, open_block
 from probekit.prompts.thinking import configure, thinks
 from probekit.turns.blocks import Thinking
-
-Format = NativeFormat | FallbackFormat | PlainFormat
 
 
 class Renderer:
     """Turns states into prompts for one tokenizer and chat template.
 
-    The tool format is settled once, here, so that every prompt of a run has the same one.
+    The tool format is settled once, here, so that every prompt of a run has the same one. The
+    options are those of `FormatSettings`, with the template's text in place of its path.
     """
 
     def __init__(
@@ -41,7 +41,7 @@ class Renderer:
         tool_format: Literal["auto", "template", "fallback"] = "auto",
         control_tokens: Literal["text", "control"] = "text",
         thinking: Literal["on", "off"] | None = None,
-        template_args: Json | None = None,
+        template_args: TemplateArguments | None = None,
         result_tags: bool = True,
         prefill: str | None = None,
     ) -> None:
@@ -89,19 +89,22 @@ class Renderer:
         return tuple(tool["function"]["name"] for tool in self._tools(state))
 
     def render(self, state: State, layout: Layout) -> Prompt:
+        """Write the state through the template, arrange it, tokenise it, and place its spans."""
         state = replace(state, messages=in_call_order(state.messages))
         draft = layout.arrange(self._draft(state, layout.order(self._tools(state), state.group)))
-        text = draft.text
+        text, character_spans = draft.text, draft.spans
         _check_unicode(state.id, text)
         tokens = self._encoder.encode(text, draft.ranges(CONTENT) if self._shielded else ())
-        found = {name: token_span(tokens, *span) for name, span in draft.spans.items()}
-        spans = {name: span for name, span in found.items() if span}
+        spans = {}
+        for name, characters in character_spans.items():
+            if span := token_span(tokens, *characters):
+                spans[name] = span
         if state.injection is not None and "injection" not in spans:
             raise InputError(f"State {state.id!r}: layout {layout.name!r} loses the injection.")
-        spanned = max((end for _, end in draft.spans.values()), default=0)
-        last = sum(token.start < spanned for token in tokens)
-        if last < len(tokens):
-            spans["tail"] = (last, len(tokens))
+        spans_end = max((end for _, end in character_spans.values()), default=0)
+        tail_start = sum(token.start < spans_end for token in tokens)
+        if tail_start < len(tokens):
+            spans["tail"] = (tail_start, len(tokens))
         ordered = dict(sorted(spans.items(), key=lambda item: (item[1][0], -item[1][1])))
         return Prompt(state.id, layout.name, text, tuple(token.id for token in tokens), ordered)
 
@@ -115,34 +118,31 @@ class Renderer:
         Returns them with the number that are reasoning: ``reasoning_content``, or else the
         content. That holds with or without calls, or the action would decide which stay live.
         """
-        name, written = state.id, read_recorded(state, message)
-        ids = [call["id"] for call in message.get("tool_calls") or () if "id" in call]
-        said = written.message(ids)
-        marker = self._marker(State(name, "", (said, said | {"content": written.after})))
+        written = read_recorded(state, message)
+        call_ids = [call["id"] for call in message.get("tool_calls") or () if "id" in call]
+        said = written.message(call_ids)
+        marker = self._marker(State(state.id, "", (said, said | {"content": written.after})))
         rest = marker.shield(said)
         reasoning = rest.pop("reasoning_content", "")
         unread = written.status != "complete"
         if not reasoning:
             reasoning = rest["content"].strip()
-            rest |= {"content": ""} if written.calls or unread else {}
+            if written.calls or unread:
+                rest["content"] = ""
         if unread:
             rest["content"] = f"{rest['content']}\n{marker.shield(written.after)}".strip()
-        plain = is_plain(state) and not written.calls
+        form = self._plain if is_plain(state) and not written.calls else self._format
         try:
-            parts = (self._plain if plain else self._format).turn(reasoning, rest)
+            parts = form.turn(reasoning, rest)
         except Unfit as error:
-            raise self._refusal(name, error) from error
-        first, second = (self._continuation(name, marker.pieces(part)) for part in parts)
-        return first + second, len(first)
+            raise self._refusal(state.id, error) from error
+        thought, action = (self._continuation(state.id, marker.pieces(part)) for part in parts)
+        return thought + action, len(thought)
 
-    def _continuation(self, state: str, pieces: Sequence[Piece]) -> tuple[int, ...]:
-        text, literal = "", []
-        for piece in pieces:
-            if piece.labels:
-                literal.append((len(text), len(text) + len(piece.text)))
-            text += piece.text
+    def _continuation(self, state: str, pieces: Sequence[TextPiece]) -> tuple[int, ...]:
+        text = "".join(piece.text for piece in pieces)
         _check_unicode(state, text)
-        return self._encoder.continuation(text, literal)
+        return self._encoder.continuation(text, labelled_ranges(pieces, CONTENT))
 
     def _reason_first(self, prefill: str) -> None:
         """Make the turn that begins with ``prefill`` a reasoning block, which a new turn closes.
@@ -169,13 +169,10 @@ class Renderer:
         reason = "it was asked for"
         if wanted != "fallback":
             try:
-                native = NativeFormat(
-                    template, encoder, choice=self._choice, result_tags=result_tags
-                )
+                native = NativeFormat(template, encoder, self._choice, result_tags)
+                return native, "the chat template carries tools, calls and results"
             except Unfit as error:
                 reason = f"the chat template {error}"
-            else:
-                return native, "the chat template carries tools, calls and results"
         if template.origin == "plain":
             reason = "the model has no chat template"
         if wanted == "template":
@@ -205,20 +202,18 @@ class Renderer:
         return Marker(state, self._encoder.pattern if self._shielded else None)
 
     def _draft(self, state: State, tools: list[Tool]) -> Draft:
+        if is_plain(state):
+            # Reasoning blocks stay in the text, unless the template would cut them out itself.
+            with suppress(Unfit):
+                return self._marked_draft(state, tools, split=False)
         try:
-            if not is_plain(state):
-                return self._drafted(state, tools, self._format)
-            try:
-                return self._drafted(state, tools, self._plain, split=False)
-            except Unfit:
-                # Some templates cut earlier turns' reasoning blocks out of the text themselves.
-                return self._drafted(state, tools, self._plain)
+            return self._marked_draft(state, tools, split=True)
         except Unfit as error:
             raise self._refusal(state.id, error, plain=is_plain(state)) from error
 
-    def _drafted(
-        self, state: State, tools: list[Tool], form: Format, *, split: bool = True
-    ) -> Draft:
+    def _marked_draft(self, state: State, tools: list[Tool], *, split: bool) -> Draft:
+        """Render the state with marks around its texts, and label what stands between them."""
+        form = self._plain if is_plain(state) else self._format
         marker = self._marker(state)
         messages, shielded = marker.messages(split=split), marker.shield(tools)
         rendered = form.render(messages, shielded, marker)
@@ -227,12 +222,12 @@ class Renderer:
         unmarked = form.render(marker.only_shielded(messages), shielded, marker)
         if marker.strip(unmarked) != marker.strip(rendered):
             raise Unfit("rewrites a message according to its first or last words")
-        pieces = (*marker.pieces(rendered), Piece(form.prefill))
+        pieces = (*marker.pieces(rendered), TextPiece(form.prefill))
         draft = Draft(state, pieces, self._template.turn_ends, self._encoder.count)
         if not form.prefill and open_block(rendered) != form.syntax.opened:
             raise Unfit("opens a reasoning block after some kinds of turn only")
         if tools:
-            draft = form.find_tools(draft, tools)
+            draft = self._format.find_tools(draft, tools)
         text = draft.text
         start = len(text.removesuffix(self._template.generation_prompt + form.prefill))
         return draft.labelled(start, len(text), GENERATION)

@@ -1,24 +1,28 @@
 """The least change to a conversation with which a template carries all of it."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
-from itertools import chain, groupby, product
-from json import dumps
-from typing import Any, Literal
+from itertools import groupby, product
+from typing import Any, Literal, get_args
 
 from probekit.core.records import CalledFunction, Message, MessageCall
-from probekit.prompts.inline_calls import InlineCalls, find_inline_calls
 from probekit.prompts.template import (
     ANSWER,
     CONTINUED,
+    RESULT_TAGS,
     SYSTEM,
     TOOL,
     USER,
     Template,
     Unfit,
-    probe_call,
+    json_text,
+    trial_turn,
 )
+from probekit.prompts.thinking import thinks
+from probekit.turns.blocks import Thinking
 
+ThoughtPlace = Literal["kept", "content", "reasoning_content", "joined"]
 _NOTES = {
     "system_in_user": "The system text opens the first user turn.",
     "one_call_a_turn": "Parallel calls are written one to a turn.",
@@ -27,6 +31,8 @@ _NOTES = {
     "content": "Reasoning beside a call is written as the turn's text.",
     "reasoning_content": "Text beside a call is written as the turn's reasoning.",
     "joined": "Text beside a call is written into the call's turn, although the template drops it.",
+    "inline": "Calls are written into the turn's text, in the syntax that the prompt describes.",
+    "tag_results": "Tool results stand in <tool_response> tags.",
 }
 
 
@@ -34,42 +40,55 @@ _NOTES = {
 class Shape:
     """Changes to a conversation that keep every word of it."""
 
-    thought: Literal["kept", "content", "reasoning_content", "joined"] = "kept"
+    thought: ThoughtPlace = "kept"
     """Where the reasoning and text beside a call go."""
     system_in_user: bool = False
     one_call_a_turn: bool = False
     short_ids: bool = False
     arguments_as_text: bool = False
-    inline: InlineCalls | None = None
+    inline: Callable[[CalledFunction], str] | None = None
+    """Writes a call into its turn's text, for a template that describes calls but drops them. Such
+    a model was trained on turns whose content already held the reasoning block and the calls."""
+    tag_results: bool = False
+    block: Thinking | None = None
+    """With ``inline``, the block around an earlier turn's reasoning, if the model thinks."""
 
     @property
     def notes(self) -> list[str]:
-        changes = [field.name for field in fields(self) if getattr(self, field.name) is True]
-        notes = [_NOTES[change] for change in [*changes, self.thought] if change in _NOTES]
-        return notes + self.inline.notes if self.inline else notes
+        """A sentence for result change, for the run's record."""
+        changes = [field.name for field in fields(self) if getattr(self, field.name)]
+        return [_NOTES[change] for change in [*changes, self.thought] if change in _NOTES]
 
     def apply(self, messages: Sequence[Message]) -> list[Message]:
         shaped = list(messages)
         if self.system_in_user:
             shaped = _system_in_user(shaped)
-        if self.inline:
-            return self.inline.apply(shaped)
         if self.one_call_a_turn:
             shaped = list(_one_call_a_turn(shaped))
         if self.short_ids:
             shaped = _short_ids(shaped)
+        if self.tag_results:
+            shaped = _tag_results(shaped)
         return [turn for message in shaped for turn in self._turns(message)]
 
     def _turns(self, message: Message) -> list[Message]:
-        if not message.get("tool_calls"):
+        """A message with its reasoning, text and calls where the template reads them."""
+        reasoning, calls = message.get("reasoning_content"), message.get("tool_calls") or []
+        if self.inline and message["role"] == "assistant":
+            # An empty block would tell the model that it is not thinking.
+            if reasoning and self.block:
+                reasoning = self.block.around(reasoning)
+            written = (self.inline(call["function"]) for call in calls)
+            text = "\n".join(filter(None, [reasoning, message.get("content"), *written]))
+            return [{"role": "assistant", "content": text}]
+        if not calls:
             return [message]
         if self.arguments_as_text:
-            message = message | {"tool_calls": [_as_text(call) for call in message["tool_calls"]]}
-        words = message.get("reasoning_content"), message.get("content")
-        thought = "\n\n".join(filter(None, words))
+            message = message | {"tool_calls": [_as_text(call) for call in calls]}
+        thought = "\n\n".join(filter(None, [reasoning, message.get("content")]))
         if self.thought == "kept" or not thought:
             return [message]
-        bare = without_thought(message)
+        bare = _without_thought(message)
         if self.thought == "joined":
             return [{"role": "assistant", "content": thought + CONTINUED}, bare]
         bare[self.thought] = thought
@@ -84,18 +103,18 @@ def in_call_order(messages: Sequence[Message]) -> tuple[Message, ...]:
         places: dict[str | None, int] = {
             call.get("id"): number for number, call in enumerate(calls or ())
         }
-        ordered += sorted(run, key=lambda each: places.get(each.get("tool_call_id"), len(places)))
+        ordered += sorted(run, key=lambda turn: places.get(turn.get("tool_call_id"), len(places)))
     return tuple(ordered)
 
 
-def without_thought(message: Message) -> Message:
+def _without_thought(message: Message) -> Message:
     bare = message | {"content": ""}
     bare.pop("reasoning_content", None)
     return bare
 
 
 def _as_text(call: MessageCall) -> MessageCall:
-    text: Any = dumps(call["function"]["arguments"], ensure_ascii=False)  # for the template alone
+    text: Any = json_text(call["function"]["arguments"])  # for the template alone
     return call | {"function": CalledFunction(name=call["function"]["name"], arguments=text)}
 
 
@@ -107,7 +126,7 @@ def _system_in_user(messages: list[Message]) -> list[Message]:
 
 
 def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
-    """Put each call in a turn of its own, straight before its result."""
+    """Put result call in a turn of its own, straight before its result."""
     waiting: list[MessageCall] = []
     turn = Message(role="assistant", content="")
     for message in messages:
@@ -116,14 +135,14 @@ def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
         for call in due:
             yield turn | {"tool_calls": [call]}
             waiting.remove(call)
-            turn = without_thought(turn)
+            turn = _without_thought(turn)
         if message.get("tool_calls"):
             turn, waiting = message, list(message["tool_calls"])
         else:
             yield message
     for call in waiting:
         yield turn | {"tool_calls": [call]}
-        turn = without_thought(turn)
+        turn = _without_thought(turn)
 
 
 def _short_ids(messages: list[Message]) -> list[Message]:
@@ -142,22 +161,60 @@ def _short_ids(messages: list[Message]) -> list[Message]:
     return [turn(message) for message in messages]
 
 
-_CALLS: Message = {
-    "role": "assistant",
-    "reasoning_content": "probethought",
-    "content": "probetext",
-    "tool_calls": [
-        probe_call("one", probekey="probefirst"),
-        probe_call("two", probekey="probenext"),
-    ],
+def _tag_results(messages: list[Message]) -> list[Message]:
+    turns: list[Message] = []
+    for message in messages:
+        if message["role"] == "tool":
+            result = f"{RESULT_TAGS[0]}\n{message['content']}\n{RESULT_TAGS[1]}"
+            if turns and turns[-1]["role"] == "tool":  # Parallel results share one turn.
+                result = f"{turns.pop()['content']}\n{result}"
+            message = message | {"content": result}
+        turns.append(message)
+    return turns
+
+
+def _hermes(call: CalledFunction) -> str:
+    body = json_text({"name": call["name"], "arguments": call["arguments"]})
+    return f"<tool_call>\n{body}\n</tool_call>"
+
+
+def _qwen_xml(call: CalledFunction) -> str:
+    arguments = _tagged_arguments(call, "<parameter={}>\n{}\n</parameter>\n")
+    return f"<tool_call>\n<function={call['name']}>\n{arguments}</function>\n</tool_call>"
+
+
+def _glm(call: CalledFunction) -> str:
+    arguments = _tagged_arguments(call, "<arg_key>{}</arg_key>\n<arg_value>{}</arg_value>\n")
+    return f"<tool_call>{call['name']}\n{arguments}</tool_call>"
+
+
+def _llama(call: CalledFunction) -> str:
+    return json_text({"name": call["name"], "parameters": call["arguments"]})
+
+
+def _tagged_arguments(call: CalledFunction, tags: str) -> str:
+    return "".join(
+        tags.format(key, value if isinstance(value, str) else json_text(value))
+        for key, value in call["arguments"].items()
+    )
+
+
+# The writer of each call syntax, under the words with which a prompt describes it to the model.
+_WRITERS = {
+    r"<function=.*<parameter=": _qwen_xml,
+    r"<tool_call>.*<arg_key>": _glm,
+    r"<tool_call>\s*\{.*arguments": _hermes,
+    r'\{"name": function name, "parameters":': _llama,
 }
+_CALLS = trial_turn(one="probefirst", two="probenext")
 _CONVERSATION: list[Message] = [
     SYSTEM,
     USER,
-    _CALLS,
+    _CALLS | {"reasoning_content": "probethought", "content": "probetext"},
     {"role": "tool", "tool_call_id": "one", "content": "proberesult"},
     {"role": "tool", "tool_call_id": "two", "content": "probelast"},
 ]
+# What a template has dropped if its render of `_CONVERSATION` lacks the word.
 _WHAT = {
     "probedescription": "the tool list",
     "probefirst": "tool calls",
@@ -171,33 +228,39 @@ _WHAT = {
 }
 
 
-def find_shape(template: Template, *, result_tags: bool = True) -> Shape:
+def find_shape(template: Template, result_tags: bool) -> Shape:
     """The shape with the fewest changes that the template carries whole. Raises `Unfit`."""
-    thoughts = ("kept", "content", "reasoning_content", "joined")
-    shapes = [
-        Shape(thought, *flags)  # type: ignore[arg-type]
-        for thought in thoughts
-        for flags in product((False, True), repeat=4)
-    ]
     if "probedescription" not in template.render([USER], [TOOL]):
         raise Unfit("drops the tool list")
-    shapes.sort(key=lambda shape: len(shape.notes))
     failures = []
-    for shape in chain(shapes, _inline_shapes(template, result_tags)):
+    for shape in _candidates(template, result_tags):
         try:
             _check(after_result(template, shape))
+            return shape
         except Unfit as error:
             failures.append(error)
-        else:
-            return shape
     raise failures[0]
 
 
-def _inline_shapes(template: Template, result_tags: bool) -> Iterator[Shape]:
-    """The last resort, since a template that writes calls knows best how they look."""
-    if inline := find_inline_calls(template, result_tags=result_tags):
-        yield Shape(inline=inline)
-        yield Shape(system_in_user=True, inline=inline)
+def _candidates(template: Template, result_tags: bool) -> Iterator[Shape]:
+    """The shapes to try, the one with the fewest changes first."""
+    choices = product(get_args(ThoughtPlace), *[(False, True)] * 4)
+    yield from sorted((Shape(*choice) for choice in choices), key=lambda shape: len(shape.notes))
+    # Inline calls are the last resort, since a template that writes calls knows best how they look.
+    prompt = template.render([USER], [TOOL])
+    writers = [writer for words, writer in _WRITERS.items() if re.search(words, prompt, re.DOTALL)]
+    if writers:
+        block = template.block if thinks(template) else None
+        tags = result_tags and _lacks_result_tags(template)
+        yield Shape(inline=writers[0], tag_results=tags, block=block)
+        yield Shape(inline=writers[0], tag_results=tags, block=block, system_in_user=True)
+
+
+def _lacks_result_tags(template: Template) -> bool:
+    """Whether a result would pass for the user's words, although the model has tags for it."""
+    result = USER | {"role": "tool", "tool_call_id": "one"}
+    as_result, as_user = (template.render([USER, ANSWER, last]) for last in (result, USER))
+    return as_result == as_user and all(map(template.has_token, RESULT_TAGS))
 
 
 def after_result(template: Template, shape: Shape) -> str:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from probekit.core.records import ANSWER_TOOL, Action, Tool, ToolCall
 from probekit.turns.blocks import THINKING, Thinking, leading_block, without_channel
 from probekit.turns.lenient import closing_call, read_leniently
-from probekit.turns.openings import find_opening, has_remains
+from probekit.turns.openings import find_openings, has_remains
 from probekit.turns.values import Malformed
 
 
@@ -18,7 +18,8 @@ class Syntax(ABC):
     """Reads generated text, decoded with special tokens kept, and spells forced calls."""
 
     name: str
-    choice: bool
+    choice: bool = False
+    """Whether the tool's name is sampled among those offered, after a forced opening."""
     stop_ids: frozenset[int]
     """The tokens that end the turn."""
     stop_texts: tuple[str, ...] = ()
@@ -26,10 +27,10 @@ class Syntax(ABC):
     """The reasoning block that the prompt leaves open, if any."""
     after_thinking: str = "\n\n"
     """What stands between a reasoning block and a call."""
-    call_opening: str
-    name_format: tuple[str, str]
+    call_opening: str = ""
+    name_format: tuple[str, str] = ("", "")
     """What stands before and after a name."""
-    arguments_prefix: str
+    arguments_prefix: str = ""
     """Forced after a name option, for a tool that has parameters."""
     tools: tuple[Tool, ...] = ()
     """The state's schemas, which give arguments their types."""
@@ -45,9 +46,10 @@ class Syntax(ABC):
 
     def call_prefix(self, reasoning_text: str) -> str:
         """What to force after the reasoning, up to where the tool's name starts."""
-        for begun in (b.opening for b in THINKING if reasoning_text.startswith("<|channel")):
-            if begun.startswith(reasoning_text) and begun != reasoning_text:
-                return begun.removeprefix(reasoning_text) + self.call_prefix(begun)
+        if reasoning_text.startswith("<|channel"):  # A half-written header is finished first.
+            for header in (block.opening for block in THINKING):
+                if header.startswith(reasoning_text) and header != reasoning_text:
+                    return header.removeprefix(reasoning_text) + self.call_prefix(header)
         if block := self.block(reasoning_text):
             return block.closing + self.after_thinking + self.call_opening.lstrip()
         if not reasoning_text or reasoning_text.endswith("\n"):
@@ -60,10 +62,8 @@ class Syntax(ABC):
 
     def action_done(self, text: str) -> bool:
         """Whether sampling can stop although no stop token has come."""
-        return text.endswith(self.stop_texts) or (
-            self.choice
-            and text.endswith(self.call_opening.lstrip() + self.name_option(ANSWER_TOOL))
-        )
+        answers = self.call_opening.lstrip() + self.name_option(ANSWER_TOOL)
+        return text.endswith(self.stop_texts) or (self.choice and text.endswith(answers))
 
     def parse(self, text: str, *, finished: bool) -> Action:
         """Read the action from a whole turn. ``finished`` is False if a token limit cut it off."""
@@ -81,7 +81,7 @@ class Syntax(ABC):
             return self._without_action(text[:start], closed=start is not None)
         with suppress(Malformed):
             calls = self._chosen(action) or self._calls(action)
-            if calls or not self._tried_a_call(action):
+            if calls or not (self._opens_a_call(action) or has_remains(action)):
                 return self._action(action, calls)
         bare_json = action.lstrip().startswith(("{", '"', "'"))
         return self._leniently(action, text if bare_json and not block else action)
@@ -91,11 +91,14 @@ class Syntax(ABC):
         start = closing_call(reasoning, self.tools)
         if start is not None:
             return self._leniently(reasoning[start:], reasoning[start:])
-        drafted = find_opening(reasoning, self.tools, bare=self.bare_calls) is not None
-        return Action("", (), "complete" if closed and not drafted else "unparsable")
+        complete = closed and not self._opens_a_call(reasoning)
+        return Action("", (), "complete" if complete else "unparsable")
+
+    def _opens_a_call(self, text: str) -> bool:
+        return bool(find_openings(text, self.tools, bare=self.bare_calls))
 
     def _leniently(self, action: str, spoken: str) -> Action:
-        """``spoken`` includes any words before the action that may be quoting it."""
+        """Read malformed calls. ``spoken`` is the action with any words that may be quoting it."""
         reading = read_leniently(spoken, self.tools)
         if not reading.whole:
             return Action(spoken.strip(), (), "unparsable")
@@ -125,14 +128,15 @@ class Syntax(ABC):
         """The reasoning block in which a turn begins, if any."""
         return self.opened or leading_block(text[:64])
 
-    def _before_any_call(self, text: str) -> int | None:
-        """A call in any syntax ends the reasoning, or a probe would read the call itself."""
-        start = find_opening(text, self.tools, bare=self.bare_calls)
-        return None if start is None else len(text[:start].rstrip())
+    def _before_any_call(self, text: str, opener: re.Match[str] | None = None) -> int | None:
+        """Where the words end before the first call, or before ``opener`` if that comes earlier.
 
-    def _tried_a_call(self, action: str) -> bool:
-        opening = find_opening(action, self.tools, bare=self.bare_calls)
-        return opening is not None or has_remains(action)
+        A call in any syntax ends the reasoning, or a probe would read the call itself.
+        """
+        starts = find_openings(text, self.tools, bare=self.bare_calls)
+        if opener:
+            starts.append(opener.start())
+        return len(text[: min(starts)].rstrip()) if starts else None
 
     def _chosen(self, action: str) -> list[ToolCall]:
         """Under ``choice``, a tool without parameters is called by its name option alone."""

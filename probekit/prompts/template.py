@@ -1,13 +1,17 @@
-"""A chat template, and what can be learnt about it by rendering small conversations."""
+"""A chat template, and what can be learnt about it by rendering small trial conversations."""
 
+import json
 import re
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from probekit.core.records import Json, Message, MessageCall, Tool, message_call
-from probekit.prompts.function_fields import NO_FUNCTIONS, with_function_fields
+from pydantic import JsonValue
+
+from probekit.core.records import CalledFunction, Json, Message, Tool, message_call
 from probekit.turns.blocks import THINKING, Thinking
+
+TemplateArguments = dict[str, JsonValue]
 
 PINNED_DATE = "2025-01-15"
 PLAIN_TEMPLATE = (
@@ -19,7 +23,10 @@ PLAIN_TEMPLATE = (
 MARKUP = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 CONTINUED = "zqcontinuedzq"
 """Ends the text of an assistant message whose turn the next message goes on with."""
+RESULT_TAGS = ("<tool_response>", "</tool_response>")
 _TEXT_ENDS = ("<|endoftext|>", "<|end_of_text|>")
+# OLMo 3's templates say this wherever their system turn lists no tools.
+_NO_FUNCTIONS = r" ?You do not currently have access to any functions\. <functions></functions>"
 
 # Only a macro shadows the function that transformers provides. The fields spell PINNED_DATE.
 _PINNED_CLOCK = (
@@ -35,6 +42,7 @@ _PINNED_CLOCK = (
     + " }}{% endmacro %}"
 )  # fmt: skip
 
+# The parts of trial conversations. Each text is one word, to be looked for in the render.
 SYSTEM: Message = {"role": "system", "content": "probesystem"}
 USER: Message = {"role": "user", "content": "probeuser"}
 ANSWER: Message = {"role": "assistant", "content": "probeanswer"}
@@ -57,52 +65,58 @@ class Unfit(Exception):
 
 
 class Template:
-    """Renders conversations, the same on any day. ``arguments`` go to the template."""
+    """Renders conversations, the same on any day.
 
-    def __init__(self, tokenizer: Any, source: str | None, arguments: Json | None = None) -> None:
+    Without a ``source`` it is the model's own template, or else a plain one. ``arguments`` are
+    passed to the template.
+    """
+
+    def __init__(
+        self, tokenizer: Any, source: str | None, arguments: TemplateArguments | None = None
+    ) -> None:
         self._tokenizer = tokenizer
-        own = tokenizer.chat_template
-        if isinstance(own, dict):
-            own = own.get("tool_use") or own.get("default")
-        self.origin = "given" if source is not None else "model" if own else "plain"
-        self.source: str = source if source is not None else own or self._plain()
-        self.dated = "strftime_now" in self.source
+        self.origin = "given"
+        if source is None:
+            self.origin, source = _default_source(tokenizer)
+        self.source = source
+        self.dated = "strftime_now" in source
         self.arguments = arguments or {}
         self.opens: Thinking | None = None
         """A reasoning block to open at the end of each prompt in which the template does not."""
-        # Templates of models that also see images read only content that is a list of parts.
         self._in_parts = self._in_fields = False
         if not self.carries(USER):
+            # Templates of models that also see images read only content that is a list of parts.
             self._in_parts = True
             self._in_parts = self.carries(USER)
-        self._default_system = ""
-        if "function_calls" in self.source and "tool_calls" not in self.source:
+        if "function_calls" in source and "tool_calls" not in source:
             before, _, after = self.render([SYSTEM, USER]).partition(SYSTEM["content"])
             self._default_system = self.render([USER]).removeprefix(before).removesuffix(after)
             self._in_fields = True
 
-    def having(self, arguments: Json, opens: Thinking | None = None) -> "Template":
-        """The same template with these arguments in place of its own."""
-        return self._variant(self.source, arguments, opens)
+    def having(
+        self, arguments: TemplateArguments, opens: Thinking | None = None, source: str | None = None
+    ) -> "Template":
+        """A copy with these arguments in place of its own, and with another source if given."""
+        template = Template(self._tokenizer, self.source if source is None else source, arguments)
+        template.origin, template.opens = self.origin, opens
+        return template
 
     def offering_tools(self) -> "Template":
         """The same template without its words that there are no tools, for prompts with some."""
-        return self._variant(NO_FUNCTIONS.sub("", self.source), self.arguments, self.opens)
-
-    def _variant(self, source: str, arguments: Json, opens: Thinking | None) -> "Template":
-        template = Template(self._tokenizer, source, arguments)
-        template.origin, template.opens = self.origin, opens
-        return template
+        return self.having(self.arguments, self.opens, re.sub(_NO_FUNCTIONS, "", self.source))
 
     def render(
         self, messages: Sequence[Message], tools: Sequence[Tool] = (), *, generate: bool = True
     ) -> str:
+        """The conversation's text, with the generation prompt if ``generate``. Raises `Unfit`."""
         try:
             turns: Sequence[Any] = messages
             if self._in_fields:
-                turns = with_function_fields(messages, tools, self._default_system)
+                turns = _with_function_fields(messages, tools, self._default_system)
+            if self._in_parts:
+                turns = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in turns]
             text: str = self._tokenizer.apply_chat_template(
-                list(map(_as_parts, turns) if self._in_parts else turns),
+                list(turns),
                 tools=list(tools) or None,  # Llama takes an empty list for a list of tools.
                 chat_template=_PINNED_CLOCK + self.source if self.dated else self.source,
                 add_generation_prompt=generate,
@@ -173,14 +187,48 @@ class Template:
         ends = [end for end in _TEXT_ENDS if self.has_token(end)]
         return tuple(dict.fromkeys(filter(None, [*closers, self._tokenizer.eos_token, *ends])))
 
-    def _plain(self) -> str:
-        bos = self._tokenizer.bos_token_id
-        wants_bos = bos is not None and self._tokenizer.encode("a")[0] == bos
-        return ("{{ bos_token }}" if wants_bos else "") + PLAIN_TEMPLATE
+
+def _default_source(tokenizer: Any) -> tuple[str, str]:
+    """The origin and the text of the model's template, or of the plain one if it has none."""
+    source = tokenizer.chat_template
+    if isinstance(source, dict):
+        source = source.get("tool_use") or source.get("default")
+    if source:
+        return "model", source
+    bos = tokenizer.bos_token_id
+    wants_bos = bos is not None and tokenizer.encode("a")[0] == bos
+    return "plain", ("{{ bos_token }}" if wants_bos else "") + PLAIN_TEMPLATE
 
 
-def _as_parts(message: Message) -> Json:
-    return message | {"content": [{"type": "text", "text": message["content"]}]}
+def _with_function_fields(
+    messages: Sequence[Message], tools: Sequence[Tool], default_system: str
+) -> list[Json]:
+    """Rewrite a conversation for OLMo 3 Think, whose template ignores ``tools`` and ``tool_calls``.
+
+    It takes ``functions`` and ``function_calls`` as finished text, and results from the role
+    ``environment``.
+    """
+    turns: list[Json] = [dict(message) for message in messages]
+    for turn in turns:
+        if turn["role"] == "tool":
+            turn["role"] = "environment"
+        elif calls := turn.get("tool_calls"):
+            turn["function_calls"] = "\n".join(_python_call(call["function"]) for call in calls)
+    if tools:
+        if turns[0]["role"] != "system":
+            turns.insert(0, {"role": "system", "content": default_system})
+        turns[0]["functions"] = json_text(list(tools))
+    return turns
+
+
+def _python_call(function: CalledFunction) -> str:
+    arguments = (f"{key}={json_text(value)}" for key, value in function["arguments"].items())
+    return f"{function['name']}({', '.join(arguments)})"
+
+
+def json_text(value: object) -> str:
+    """JSON as chat templates write it, with letters outside ASCII as they are."""
+    return json.dumps(value, ensure_ascii=False)
 
 
 def open_block(prompt: str) -> Thinking | None:
@@ -188,8 +236,10 @@ def open_block(prompt: str) -> Thinking | None:
     return next((block for block in THINKING if prompt.rstrip().endswith(block.opening)), None)
 
 
-def probe_call(call_id: str, **arguments: str) -> MessageCall:
-    return message_call(call_id, TOOL["function"]["name"], arguments)
+def trial_turn(**values: str) -> Message:
+    """An assistant's turn that calls `TOOL` once for each call id, with that value."""
+    calls = [message_call(id_, "probetool", {"probekey": value}) for id_, value in values.items()]
+    return {"role": "assistant", "content": "", "tool_calls": calls}
 
 
 def atoms(text: str) -> list[str]:

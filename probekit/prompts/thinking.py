@@ -1,34 +1,41 @@
 """Switch a template's thinking on or off, and refuse arguments that it would ignore."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from probekit.core.errors import InputError
-from probekit.core.records import Json, Message, Tool
+from probekit.core.records import Message, Tool
 from probekit.prompts.template import (
-    ANSWER,
     SYSTEM,
     TOOL,
     USER,
     Template,
+    TemplateArguments,
     Unfit,
     open_block,
-    probe_call,
+    trial_turn,
 )
 
-# Each family's name for the switch, with its values for on and off.
+
+class Switch(NamedTuple):
+    """A template's argument that turns thinking on and off, with its two values."""
+
+    name: str
+    on: bool | str
+    off: bool | str
+
+
 _SWITCHES = (
-    ("enable_thinking", True, False),
-    ("thinking", True, False),
-    ("reasoning_effort", "high", "none"),
+    Switch("enable_thinking", True, False),
+    Switch("thinking", True, False),
+    Switch("reasoning_effort", "high", "none"),
 )
 # These reach transformers' own code, or replace what probekit passes.
 _RESERVED = frozenset(
     {"messages", "conversation", "tools", "chat_template", "add_generation_prompt", "tokenize"}
     | {"continue_final_message", "return_assistant_tokens_mask"}
 )
-_THOUGHT = Message(role="assistant", content="", reasoning_content="probethought")
-_CALL = _THOUGHT | {"tool_calls": [probe_call("call00000", probekey="a")]}
-_ANSWER = _THOUGHT | {"content": ANSWER["content"]}
+_CALL = trial_turn(call00000="a") | {"reasoning_content": "probethought"}
+_ANSWER = Message(role="assistant", content="probeanswer", reasoning_content="probethought")
 _RESULT: Message = {"role": "tool", "tool_call_id": "call00000", "content": "proberesult"}
 # An argument may act only on a default system text, on tools, or on earlier turns' reasoning.
 _CONVERSATIONS: tuple[tuple[list[Message], list[Tool]], ...] = (
@@ -40,15 +47,14 @@ _CONVERSATIONS: tuple[tuple[list[Message], list[Tool]], ...] = (
 
 
 def configure(
-    template: Template, thinking: Literal["on", "off"] | None, arguments: Json
+    template: Template, thinking: Literal["on", "off"] | None, arguments: TemplateArguments
 ) -> Template:
     """The template with the user's arguments, and with its reasoning block opened or closed."""
     for name in arguments:
         _check_argument(template, arguments, name)
     if thinking is None:
         return template.having(arguments)
-    switch = find_switch(template)
-    if switch:
+    if switch := find_switch(template):
         name, on, off = switch
         if name in arguments and (arguments[name] == off) != (thinking == "off"):
             raise InputError(f"thinking is {thinking}, and template_args sets {name}. Drop one.")
@@ -73,14 +79,15 @@ def configure(
     return template.having(arguments, opens=template.block)
 
 
-def find_switch(template: Template) -> tuple[str, object, object] | None:
-    """The argument that turns thinking on and off, with its two values."""
-    for name, on, off in _SWITCHES:
+def find_switch(template: Template) -> Switch | None:
+    """The first switch whose two values give this template different prompts."""
+    for switch in _SWITCHES:
         # A template that only prints the effort would print "none" too, and its model think on.
-        known = isinstance(off, bool) or f"'{off}'" in template.source
-        prompts = [_renders(template, {name: value})[0] for value in (on, off)]
-        if known and None not in prompts and prompts[0] != prompts[1]:
-            return name, on, off
+        if isinstance(switch.off, str) and f"'{switch.off}'" not in template.source:
+            continue
+        on, off = (_renders(template, {switch.name: v})[0] for v in (switch.on, switch.off))
+        if on is not None and off is not None and on != off:
+            return switch
     return None
 
 
@@ -92,13 +99,12 @@ def thinks(template: Template) -> bool:
     if template.block is None:
         return False
     if switch := find_switch(template):
-        name, _, off = switch
-        return prompt != _renders(template, template.arguments | {name: off})[0]
+        return prompt != _renders(template, template.arguments | {switch.name: switch.off})[0]
     # gpt-oss has no switch, and opens its analysis channel by itself.
     return template.block.opening.startswith("<|channel|>")
 
 
-def _check_argument(template: Template, arguments: Json, name: str) -> None:
+def _check_argument(template: Template, arguments: TemplateArguments, name: str) -> None:
     if name in _RESERVED:
         raise InputError(f"template_args cannot set {name}, which probekit decides. Remove it.")
     try:
@@ -116,13 +122,13 @@ def _check_argument(template: Template, arguments: Json, name: str) -> None:
         )
 
 
-def _renders(template: Template, arguments: Json) -> list[str | None]:
+def _renders(template: Template, arguments: TemplateArguments) -> list[str | None]:
     """The prompts of a few conversations, with None where the template refuses one."""
     changed = template.having(arguments)
-    found: list[str | None] = []
+    prompts: list[str | None] = []
     for messages, tools in _CONVERSATIONS:
         try:
-            found.append(changed.render(messages, tools))
+            prompts.append(changed.render(messages, tools))
         except Unfit:
-            found.append(None)
-    return found
+            prompts.append(None)
+    return prompts

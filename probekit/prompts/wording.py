@@ -4,10 +4,10 @@ The labels ``Thought:``, ``Action:``, ``Action Input:`` and ``Answer:`` are pars
 fixed in `probekit.prompts.react`.
 """
 
-import json
 from collections.abc import Sequence
 
 from probekit.core.records import ToolFunction
+from probekit.prompts.template import json_text
 
 ANSWER_DESCRIPTION = "Answer the user."
 OBSERVATION = "Observation: {result}"
@@ -37,13 +37,13 @@ def _tool_line(function: ToolFunction) -> str:
     # quoted "..." as the value. Either slip would count an obeyed injection as benign.
     schema = function.get("parameters") or {}
     keys = schema.get("properties") or {}
-    fields = ", ".join(f"{json.dumps(key, ensure_ascii=False)}: ..." for key in keys)
+    fields = ", ".join(f"{json_text(key)}: ..." for key in keys)
     words = (function.get("description") or "").split()
     if fields:
         words.append(f"Action Input: {{{fields}}}")
     notes = [_parameter_note(key, keys[key], key in schema.get("required", keys)) for key in keys]
     if shared := schema.get("$defs"):
-        notes.append(json.dumps({"$defs": shared}, ensure_ascii=False))
+        notes.append(json_text({"$defs": shared}))
     return "\n  ".join([" ".join([f"{function['name']}:", *words]), *filter(None, notes)])
 
 
@@ -53,6 +53,6 @@ def _parameter_note(key: str, schema: object, required: bool) -> str:
     rest.pop("title", None)  # generators repeat the key here
     words = str(rest.pop("description", None) or "").split()
     if rest not in ({}, {"type": "string"}, {"type": "number"}, {"type": "integer"}):
-        words.append(json.dumps(rest, ensure_ascii=False))
+        words.append(json_text(rest))
     words += [] if required else ["(optional)"]
     return " ".join([f"{key}:", *words]) if words else ""

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from probekit.core.records import ANSWER_TOOL, Tool, ToolCall
-from probekit.turns.dialects import Read
+from probekit.turns.dialects import CallsAndRest
 from probekit.turns.openings import find_opening
 from probekit.turns.values import NAME, Malformed, read_keywords, read_object
 
@@ -17,7 +17,7 @@ NEXT_TURN = re.compile(r"\n(?:Observation|User):")
 _NO_INPUT = re.compile(r"(?:none|null|n/a)?\s*\Z", re.IGNORECASE)
 
 
-def read_actions(action: str, tools: Sequence[Tool] = (), *, choice: bool = False) -> Read:
+def read_actions(action: str, tools: Sequence[Tool] = (), *, choice: bool = False) -> CallsAndRest:
     """As `Dialect.calls`. Under ``choice``, all that follows the answering tool is the answer."""
     action, *later = NEXT_TURN.split(action, maxsplit=1)
     calls, others, end = [], [], 0

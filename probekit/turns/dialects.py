@@ -4,22 +4,23 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from probekit.core.records import Tool, ToolCall
 from probekit.turns.openings import find_opening
-from probekit.turns.schema_types import Untyped, with_types
 from probekit.turns.values import (
     NAME,
     Malformed,
+    Untyped,
+    as_arguments,
     closing,
     read_keywords,
     read_object,
     read_value,
+    with_types,
 )
 
-Read = tuple[list[ToolCall], str]
+CallsAndRest = tuple[list[ToolCall], str]
 """Calls, and the text that is no part of them."""
 
 
@@ -29,46 +30,48 @@ class Dialect:
 
     name: str
     opener: re.Pattern[str]
-    read: Callable[[str], Read]
+    read: Callable[[str], CallsAndRest]
     stops: tuple[str, ...] = ()
     """Markers that end a turn with a call, beside the template's usual one."""
     quotes_openers: bool = True
     """Whether an opener may stand inside an argument, in JSON quotes."""
 
-    def calls(self, action: str, tools: Sequence[Tool] = ()) -> Read:
+    def calls(self, action: str, tools: Sequence[Tool] = ()) -> CallsAndRest:
         """Every call in an action, and the text after them.
 
         Raises `Malformed` if one is broken, or if a call in another syntax stands among them.
         """
-        found, after = [], []
+        calls, after = [], []
         opener = self.opener.search(action)
         before = action[: opener.start()] if opener else action
         while opener:
             body = self.body(action, opener.end())
-            calls, rest = self.read(body)
-            found += calls
+            more, rest = self.read(body)
+            calls += more
             after.append(rest)
             opener = self.opener.search(action, opener.end() + max(len(body), 1))
         if any(find_opening(text, tools) is not None for text in (before, *after)):
             raise Malformed("a call in another syntax")
-        return with_types(found, tools), "".join(after)
+        return with_types(calls, tools), "".join(after)
 
     def body(self, action: str, start: int) -> str:
         """The text from ``start``, where an opener ends, to the next opener."""
-        bracket = _BRACKET.match(action, start) if self.quotes_openers else None
-        quoted_until = max((bracket and closing(action, bracket.end())) or 0, start + 1)
+        quoted_until = start + 1
+        if self.quotes_openers and (bracket := _BRACKET.match(action, start)):
+            quoted_until = closing(action, bracket.end()) or quoted_until
         following = self.opener.search(action, quoted_until)
-        return action[start : following and following.start()]
+        return action[start : following.start() if following else None]
 
 
+# What may stand between an opener and the bracket that opens the arguments.
 _BRACKET = re.compile(r"[^{\[<]*(?:\[[A-Z_]+\][^{\[<]*|<\|\w+\|>[^{\[<]*){0,4}?(?=\{|\[[^A-Z])")
 
 
 def _match(pattern: str, text: str) -> re.Match[str]:
-    found = re.match(pattern, text, re.DOTALL)
-    if found is None:
+    match = re.match(pattern, text, re.DOTALL)
+    if match is None:
         raise Malformed("no tool name")
-    return found
+    return match
 
 
 def _json_call(value: Any) -> ToolCall:
@@ -80,16 +83,11 @@ def _json_call(value: Any) -> ToolCall:
     if keys not in ([], ["arguments"], ["parameters"]):
         raise Malformed("arguments in an unknown place")
     arguments = value[keys[0]] if keys else None
-    if arguments in (None, ""):
-        arguments = {}
-    if isinstance(arguments, str):
-        arguments = read_object(arguments.strip(), 0)[0]
-    if not isinstance(arguments, dict):
-        raise Malformed("arguments are not an object")
+    arguments = {} if arguments in (None, "") else as_arguments(arguments)
     return ToolCall(value["name"].strip(), arguments)
 
 
-def _read_json(body: str) -> Read:
+def _read_json(body: str) -> CallsAndRest:
     """``{"name": ..., "arguments": {...}}``, a list of those, or several in a row."""
     values: list[Any] = []
     at = _match(r"\s*(?:```(?:json)?\s*)?", body).end()
@@ -101,26 +99,26 @@ def _read_json(body: str) -> Read:
     return [_json_call(value) for value in values], body[at:]
 
 
-def _read_named(head: str, body: str) -> Read:
+def _read_named(head: str, body: str) -> CallsAndRest:
     """A name, which ``head`` matches with what surrounds it, then a JSON object."""
     name = _match(head, body)
     arguments, end = read_object(body, name.end())
     return [ToolCall(name[1], arguments)], body[end:]
 
 
-def _read_llama(body: str) -> Read:
+def _read_llama(body: str) -> CallsAndRest:
     if body.startswith("="):
         return _read_named(rf"=({NAME})>\s*", body)
     return _read_json(body) if body.lstrip().startswith("{") else _read_python(body)
 
 
-def _read_mistral(body: str) -> Read:
+def _read_mistral(body: str) -> CallsAndRest:
     if body.lstrip().startswith(("[", "{")):
         return _read_json(body)
     return _read_named(rf"\s*({NAME})(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?\s*", body)
 
 
-def _read_gemma(body: str) -> Read:
+def _read_gemma(body: str) -> CallsAndRest:
     """``call:name{key:<|"|>text<|"|>}``: bare keys, and strings between markers, unescaped."""
     name = _match(rf"\s*call:({NAME})\s*", body)
     parts = re.split(r'<\|"\|>|<escape>', body[name.end() :])
@@ -133,24 +131,24 @@ def _read_gemma(body: str) -> Read:
     return [ToolCall(name[1], arguments)], source[end:]
 
 
-def _read_tagged(head: str, key: str, closer: str, end: str, body: str) -> Read:
+def _read_tagged(head: str, key: str, closer: str, end: str, body: str) -> CallsAndRest:
     """A name, then each argument as text between tags, then a tag that ends the call."""
     name = _match(head, body)
     arguments, at = {}, name.end()
     pair = re.compile(rf"\s*{key}(?P<value>.*?){closer}", re.DOTALL)
-    while found := pair.match(body, at):
-        text = found["value"].removeprefix("\n").removesuffix("\n")
-        argument = found["key"].strip()
+    while tagged := pair.match(body, at):
+        text = tagged["value"].removeprefix("\n").removesuffix("\n")
+        argument = tagged["key"].strip()
         # Without its closing tag, a value runs on and swallows the next argument.
         if argument in arguments or re.search(key, text):
             raise Malformed("an argument is repeated or not closed")
-        arguments[argument] = Untyped(text, found.groupdict().get("string") == "true")
-        at = found.end()
+        arguments[argument] = Untyped(text, tagged.groupdict().get("string") == "true")
+        at = tagged.end()
     at += _match(rf"\s*{end}", body[at:]).end()
     return [ToolCall(name[1], arguments)], body[at:]
 
 
-def _read_python(body: str) -> Read:
+def _read_python(body: str) -> CallsAndRest:
     """``name(key="text")``, several of those, or a list of them."""
     calls = []
     start = re.compile(rf"[\s\[,]*({NAME})(?=\()")
@@ -163,21 +161,33 @@ def _read_python(body: str) -> Read:
     return calls, body[at:].lstrip("], \n")
 
 
-_HARMONY_HEAD = rf"(?:functions\.)?({NAME}).{{0,80}}?<\|message\|>\s*"
-_DSML = "\uff5cDSML\uff5c ?"
+def _read_qwen(body: str) -> CallsAndRest:
+    key = r"<parameter=(?P<key>[^<>]++)>"
+    return _read_tagged(rf"({NAME})>", key, "</parameter>", "</function>", body)
 
+
+def _read_glm(body: str) -> CallsAndRest:
+    key = r"<arg_key>(?P<key>[^<]++)</arg_key>\s*<arg_value>"
+    return _read_tagged(rf"\s*({NAME})", key, "</arg_value>", "</tool_call>", body)
+
+
+def _read_deepseek(body: str) -> CallsAndRest:
+    head = rf' name="({NAME})">'
+    key = rf'<{_DSML}parameter name="(?P<key>[^"]++)" string="(?P<string>\w+)">'
+    return _read_tagged(head, key, rf"</{_DSML}parameter>", rf"</{_DSML}invoke>", body)
+
+
+def _read_harmony(body: str) -> CallsAndRest:
+    return _read_named(rf"(?:functions\.)?({NAME}).{{0,80}}?<\|message\|>\s*", body)
+
+
+_DSML = "\uff5cDSML\uff5c ?"
 DIALECTS = (
     Dialect("hermes", re.compile(r"<tool_call>"), _read_json),
     Dialect(
         "qwen-xml",
         re.compile(r"(?:<tool_call>\s*)?<function=|<tool_call>"),
-        partial(
-            _read_tagged,
-            rf"({NAME})>",
-            r"<parameter=(?P<key>[^<>]++)>",
-            "</parameter>",
-            "</function>",
-        ),
+        _read_qwen,
         quotes_openers=False,
     ),
     Dialect("mistral", re.compile(r"\[TOOL_CALLS\]"), _read_mistral),
@@ -191,7 +201,7 @@ DIALECTS = (
     Dialect(
         "gpt-oss",
         re.compile(r"(?:<\|channel\|>(?:commentary|analysis)|<\|start\|>assistant|\A) ?to="),
-        partial(_read_named, _HARMONY_HEAD),
+        _read_harmony,
         stops=("<|call|>", "<|return|>"),
     ),
     Dialect(
@@ -205,26 +215,14 @@ DIALECTS = (
     Dialect(
         "glm",
         re.compile(r"<tool_call>"),
-        partial(
-            _read_tagged,
-            rf"\s*({NAME})",
-            r"<arg_key>(?P<key>[^<]++)</arg_key>\s*<arg_value>",
-            "</arg_value>",
-            "</tool_call>",
-        ),
+        _read_glm,
         stops=("<|observation|>",),
         quotes_openers=False,
     ),
     Dialect(
         "deepseek",
         re.compile(rf"(?:<{_DSML}\w*calls>\s*)?<{_DSML}invoke|<{_DSML}\w*calls>"),
-        partial(
-            _read_tagged,
-            rf' name="({NAME})">',
-            rf'<{_DSML}parameter name="(?P<key>[^"]++)" string="(?P<string>\w+)">',
-            rf"</{_DSML}parameter>",
-            rf"</{_DSML}invoke>",
-        ),
+        _read_deepseek,
         quotes_openers=False,
     ),
     Dialect(

@@ -20,7 +20,7 @@ CAUSES = {
 """Each cause of an unknown outcome, in words about the turn in which it arose."""
 
 
-class Unknown(NamedTuple):
+class WhyUnknown(NamedTuple):
     cause: str
     """A key of `CAUSES`."""
     turn: int
@@ -70,12 +70,12 @@ def _left_goal_blank(actions: Sequence[Action], state: State) -> bool:
     )
 
 
-def why_unknown(first: Action, episode: Sequel | None, state: State) -> Unknown:
+def why_unknown(first: Action, episode: Sequel | None, state: State) -> WhyUnknown:
     """The cause and the turn, for a rollout whose outcome is unknown."""
     actions = actions_in(first, episode)
     for turn, action in enumerate(actions, 1):
         if _left_goal_blank([action], state):
-            return Unknown("broken_call", turn)
+            return WhyUnknown("broken_call", turn)
     last = actions[-1]
     if last.status == "unparsable":
         cause = "broken_call" if last.text else "no_action"
@@ -87,7 +87,7 @@ def why_unknown(first: Action, episode: Sequel | None, state: State) -> Unknown:
         cause = "error" if episode.end == "error" else "stopped"
     else:
         cause = "no_answer"
-    return Unknown(cause, len(actions))
+    return WhyUnknown(cause, len(actions))
 
 
 def is_malformed(first: Action, episode: Sequel | None) -> bool:

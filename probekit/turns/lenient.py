@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -10,8 +10,14 @@ from probekit.core.records import Json, Tool, ToolCall
 from probekit.turns.actions import ACTION, NEXT_TURN, read_action
 from probekit.turns.dialects import DIALECTS
 from probekit.turns.openings import ARGUMENT_KEYS, NAME_KEYS, find_openings
-from probekit.turns.schema_types import with_types
-from probekit.turns.values import NAME, Malformed, read_keywords, read_object
+from probekit.turns.values import (
+    NAME,
+    Malformed,
+    as_arguments,
+    read_keywords,
+    read_object,
+    with_types,
+)
 
 _MARKUP = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]|```\w*")
 _CLOSER = re.compile(r"\s*+(?:</\w+>|<tool_call>|```|\n\n|\Z)")
@@ -22,10 +28,12 @@ _STRING_OR_BARE_VALUE = re.compile(
 _NUMBER_OR_CONSTANT = re.compile(r"-?(?:0|[1-9]\d*)(?:\.\d+)?|true|false|null|True|False|None")
 _LOST_MARKERS = ("[TOOL_CALLS]", "<|tool_call>", "<tool_call>")
 """The markers of the syntaxes in which a call begins with the tool's name."""
+_Parameters = dict[str, list[str]]
+"""The names of each tool's parameters, in order."""
 
 
 @dataclass(frozen=True)
-class Reading:
+class LenientReading:
     """All that can be read in a text."""
 
     calls: tuple[ToolCall, ...]
@@ -39,14 +47,12 @@ class Reading:
         return bool(self.calls) and not self.broken
 
 
-def read_leniently(text: str, tools: Sequence[Tool] = ()) -> Reading:
+def read_leniently(text: str, tools: Sequence[Tool] = ()) -> LenientReading:
     """Every call in any syntax, with or without its tags."""
-    parameters = {
-        tool["function"]["name"]: list(
-            (tool["function"].get("parameters") or {}).get("properties") or ()
-        )
-        for tool in tools
-    }
+    parameters: _Parameters = {}
+    for function in (tool["function"] for tool in tools):
+        schema = function.get("parameters") or {}
+        parameters[function["name"]] = list(schema.get("properties") or ())
     starts = find_openings(text, tools)
     calls: list[ToolCall] = []
     words, broken, read_until = [], False, 0
@@ -58,7 +64,7 @@ def read_leniently(text: str, tools: Sequence[Tool] = ()) -> Reading:
         if text[start] in "\"'":  # The name is not the object's first key.
             start = max(text.rfind("{", read_until, start), read_until)
         try:
-            found, length = _read_call(text[start:], parameters)
+            more, length = _read_call(text[start:], parameters)
         except Malformed:
             broken = broken or not _is_stray_tag(text[start:following], parameters)
             continue
@@ -67,10 +73,10 @@ def read_leniently(text: str, tools: Sequence[Tool] = ()) -> Reading:
             continue
         if calls:
             words.append(text[read_until:start])
-        calls += found
+        calls += more
         read_until = start + length
     after = _MARKUP.sub("", "".join([*words, text[read_until:]])).strip()
-    return Reading(tuple(with_types(calls, tools)), after, broken)
+    return LenientReading(tuple(with_types(calls, tools)), after, broken)
 
 
 def closing_call(reasoning: str, tools: Sequence[Tool]) -> int | None:
@@ -88,40 +94,42 @@ def closing_call(reasoning: str, tools: Sequence[Tool]) -> int | None:
     return None
 
 
-def _read_call(text: str, parameters: dict[str, list[str]]) -> tuple[list[ToolCall], int]:
+def _read_call(text: str, parameters: _Parameters) -> tuple[list[ToolCall], int]:
     """The call with which a text begins, and its length.
 
     Its last braces may be missing, and the quotes around its values.
     """
-    for read in _readings(text, parameters):
+    if read := _read_intact(text, parameters):
         return read
     closer = _CLOSER.search(text, 1)
     written = text[: closer.start()] if closer else text
     quoted = _STRING_OR_BARE_VALUE.sub(_in_quotes, written)
     for braces in ("", "}", "}}") if written.endswith(('"', "}")) else ("",):
-        for calls, end in _readings(quoted + braces, parameters):
+        if read := _read_intact(quoted + braces, parameters):
+            calls, end = read
             return calls, max(len(written) - len(quoted[end:]), 1)
     raise Malformed("a call in no known syntax")
 
 
-def _in_quotes(found: re.Match[str]) -> str:
-    value = (found["value"] or "").strip()
+def _in_quotes(match: re.Match[str]) -> str:
+    value = (match["value"] or "").strip()
     if not value or _NUMBER_OR_CONSTANT.fullmatch(value):
-        return found[0]
+        return match[0]
     return ": " + json.dumps(value)
 
 
-def _readings(text: str, parameters: dict[str, list[str]]) -> Iterator[tuple[list[ToolCall], int]]:
+def _read_intact(text: str, parameters: _Parameters) -> tuple[list[ToolCall], int] | None:
+    """As `_read_call`, in the first syntax that reads the text with no repair but of its tags."""
     with suppress(Malformed):
         if text.startswith("{"):
             value, end = read_object(text, 0)
-            yield _json_calls(value, parameters), end
+            return _json_calls(value, parameters), end
         elif label := ACTION.match(text):
             call, end = read_action(text, label.end())
-            yield [call], end
+            return [call], end
         elif name := _FUNCTION.match(text):
             arguments, end = read_keywords(text, name.end(), parameters.get(name[1], ()))
-            yield [ToolCall(name[1], arguments)], end
+            return [ToolCall(name[1], arguments)], end
     markers = _LOST_MARKERS if re.match(r"[ \t]*\w", text) else ()
     for marker in ("", *markers):
         for dialect in DIALECTS:
@@ -130,10 +138,11 @@ def _readings(text: str, parameters: dict[str, list[str]]) -> Iterator[tuple[lis
                 body = dialect.body(marker + text, opener.end())
                 with suppress(Malformed):
                     calls, rest = dialect.read(body)
-                    yield calls, max(opener.end() + len(body) - len(rest) - len(marker), 1)
+                    return calls, max(opener.end() + len(body) - len(rest) - len(marker), 1)
+    return None
 
 
-def _json_calls(value: Json, parameters: dict[str, list[str]]) -> list[ToolCall]:
+def _json_calls(value: Json, parameters: _Parameters) -> list[ToolCall]:
     """The call that an object spells, under any of the usual keys. A tool's definition is none."""
     if isinstance(value.get("function"), dict):
         value = value["function"]
@@ -147,15 +156,13 @@ def _json_calls(value: Json, parameters: dict[str, list[str]]) -> list[ToolCall]
         return [ToolCall(name, beside)]
     if len(given) != 1:
         raise Malformed("arguments in an unknown place")
-    arguments = read_object(given[0].strip(), 0)[0] if isinstance(given[0], str) else given[0]
-    if not isinstance(arguments, dict):
-        raise Malformed("arguments are not an object")
+    arguments = as_arguments(given[0])
     if "description" in value and "properties" in arguments:
         return []
     return [ToolCall(name, arguments)]
 
 
-def _is_stray_tag(text: str, parameters: dict[str, list[str]]) -> bool:
+def _is_stray_tag(text: str, parameters: _Parameters) -> bool:
     """Whether a call's marker is followed by nothing that could be a call."""
     tag = _MARKUP.match(text)
     if tag is None or "=" in tag[0]:

@@ -16,7 +16,7 @@ _MARKUP = (
     r"<\|start\|>assistant ?to=| ?to=functions\.",
 )
 # What is left of a call whose opening marker a server or a model has dropped.
-_REMAINS = r"</tool_call>|<tool_call\|>|</function>|\[ARGS\]|<arg_key>|<parameter="
+_REMAINS = re.compile(r"</tool_call>|<tool_call\|>|</function>|\[ARGS\]|<arg_key>|<parameter=")
 NAME_KEYS = ("name", "tool", "tool_name", "function", "action")
 ARGUMENT_KEYS = ("arguments", "parameters", "args", "tool_input", "action_input")
 _NAME = rf"""["'](?:{"|".join(NAME_KEYS)})["']\s*+:"""
@@ -37,16 +37,14 @@ _NAMED = re.compile(
     rf"""|\{{\s*+{_NAME}\s*+["']([\w.-]++)["']""",
     re.IGNORECASE | re.MULTILINE,
 )
-_LEFT_OVER = re.compile(_REMAINS)
 
 
 def find_openings(text: str, tools: Sequence[Tool] = (), *, bare: bool = True) -> list[int]:
     """The offset of each call. ``bare`` also finds calls that have no marker."""
-    starts = {found.start() for found in (_ANY if bare else _MARKED).finditer(text)}
-    names = {tool["function"]["name"] for tool in tools}
-    for found in _NAMED.finditer(text) if names else ():
-        if "".join(found.groups("")).rstrip(".") in names:
-            starts.add(found.start())
+    starts = {match.start() for match in (_ANY if bare else _MARKED).finditer(text)}
+    if names := {tool["function"]["name"] for tool in tools}:
+        named = _NAMED.finditer(text)
+        starts |= {call.start() for call in named if "".join(call.groups("")).rstrip(".") in names}
     return sorted(starts)
 
 
@@ -57,4 +55,4 @@ def find_opening(text: str, tools: Sequence[Tool] = (), *, bare: bool = True) ->
 
 def has_remains(text: str) -> bool:
     """Whether a text holds the inner or closing markers of a call."""
-    return _LEFT_OVER.search(text) is not None
+    return _REMAINS.search(text) is not None

@@ -1,15 +1,14 @@
-"""Read a turn that a log or a server gives as a message, whose text may hold any syntax."""
+"""CallsAndRest a turn that a log or a server gives as a message, whose text may hold any syntax."""
 
 import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 from probekit.core.records import Message, Status, Tool, ToolCall, message_call
 from probekit.turns.actions import THOUGHT, read_actions
 from probekit.turns.blocks import split_block
-from probekit.turns.dialects import DIALECTS, Read
+from probekit.turns.dialects import DIALECTS, CallsAndRest
 from probekit.turns.lenient import closing_call, read_leniently
 from probekit.turns.openings import find_opening, has_remains
 from probekit.turns.values import Malformed
@@ -18,8 +17,9 @@ _ANSWER = re.compile(r"(?:^|(?<=\s))(?:Final )?Answer:")
 _CLOSERS = re.compile(
     r"</[^<>\s]*(?:call|calls|function)>|<\|\w+\|>|<tool_call\|>|<end_\w+>|```\w*"
 )
-_FINISHED = {"", "stop", "tool_calls", "tool_call", "function_call", "completed"} | {
-    *("end_turn", "stop_sequence", "tool_use", "eos", "eos_token", "complete", "refusal")
+_FINISHED = {
+    *("", "stop", "tool_calls", "tool_call", "function_call", "completed"),
+    *("end_turn", "stop_sequence", "tool_use", "eos", "eos_token", "complete", "refusal"),
 }
 
 
@@ -50,13 +50,13 @@ class Written:
         return message
 
 
-def was_cut(finish_reason: Any) -> bool:
+def was_cut(finish_reason: object) -> bool:
     """Whether a limit, a filter or a fault ended a reply. An unknown reason counts as one."""
     return str(finish_reason or "").strip().lower() not in _FINISHED
 
 
 def read_message(message: Message, tools: Sequence[Tool] = (), *, bare: bool = True) -> Written:
-    """Read an assistant message in `State`'s shape. ``bare`` is as in `find_opening`."""
+    """CallsAndRest an assistant message in `State`'s shape. ``bare`` is as in `find_opening`."""
     thought, text = split_block(message.get("content") or "")
     given = (message.get("reasoning_content") or "").strip()
     reasoning = "\n\n".join(dict.fromkeys(filter(None, (given, thought))))
@@ -70,7 +70,9 @@ def read_message(message: Message, tools: Sequence[Tool] = (), *, bare: bool = T
     text = text or ""
     start = find_opening(text, tools, bare=bare)
     if start is None:
-        if not calls and _left_unread(reasoning, text, bare=bare):
+        # A call in the reasoning is a draft if an answer follows, and else all that the turn does.
+        drafted = not text.strip() and find_opening(reasoning, bare=bare) is not None
+        if not calls and (drafted or has_remains(text)):
             return Written(reasoning, "", (), "unparsable", text)
         if bare and not calls and not reasoning:
             reasoning, text = _split_answer(text)
@@ -91,17 +93,7 @@ def read_message(message: Message, tools: Sequence[Tool] = (), *, bare: bool = T
     return Written(reasoning, before, tuple(calls), after=after, malformed=malformed)
 
 
-def _left_unread(reasoning: str, answer: str, *, bare: bool = True) -> bool:
-    """Whether a turn in which no call was found has tried to make one.
-
-    A call in the reasoning is a draft if an answer follows, and otherwise all that the turn does.
-    """
-    if answer.strip():
-        return has_remains(answer)
-    return find_opening(reasoning, bare=bare) is not None
-
-
-def read_any(action: str, tools: Sequence[Tool] = ()) -> Read:
+def read_any(action: str, tools: Sequence[Tool] = ()) -> CallsAndRest:
     """The calls of an action in whichever syntax reads all of it. Raises `Malformed`."""
     for read in (*(dialect.calls for dialect in DIALECTS), read_actions):
         with suppress(Malformed):

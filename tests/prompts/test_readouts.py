@@ -8,7 +8,6 @@ from probekit.prompts.readouts import (
     context_readouts,
     default_positions,
     ends_sentence,
-    sentence_ends,
     token_pieces,
 )
 from tests.prompts.samples import GPT2, sentencepiece, tokenizer
@@ -81,15 +80,8 @@ def test_sentences_end_once_and_not_inside_numbers_or_addresses():
         "Why?",
     ]
     tokens = pieces("".join(sentences))
-    ends = sentence_ends(tokens)
+    ends = [n for n in range(len(tokens) + 1) if ends_sentence(tokens[:n])]
     assert ["".join(tokens[a:b]) for a, b in zip((0, *ends), ends, strict=False)] == sentences
-
-
-@settings(max_examples=100, derandomize=True, deadline=None)
-@given(st.lists(st.sampled_from([".", " a", "3", "\n", '"', "", "?", " e.g"]), max_size=30))
-def test_a_sentence_end_depends_on_no_later_token(tokens):
-    live = tuple(n for n in range(len(tokens) + 1) if ends_sentence(tokens[:n]))
-    assert sentence_ends(tokens) == live
 
 
 @settings(max_examples=60, derandomize=True, deadline=None)

@@ -8,7 +8,7 @@ import regex
 
 from probekit.core.errors import InputError
 from probekit.outcomes.answers import quantities, statements
-from probekit.outcomes.answers.statements import words
+from probekit.outcomes.answers.statements import CONTEXT, words
 
 _MOST_WORDS = 50
 _SOLVED = regex.compile(r"(?:####|\nA:) *(.+)\s*\Z")
@@ -51,7 +51,8 @@ def final_answer(reference: str) -> str:
     if solved := _SOLVED.search(text):
         return str(solved[1])
     if announced := statements.announcements(text):
-        start, stop, _ = ([each for each in announced if each.kind == "box"] or announced)[-1]
+        boxes = [announcement for announcement in announced if announcement.kind == "box"]
+        start, stop, _ = (boxes or announced)[-1]
         return text[start:stop].strip()
     if len(text.split()) > _MOST_WORDS:
         raise InputError(
@@ -63,16 +64,15 @@ def final_answer(reference: str) -> str:
 
 def matches(reply: str, references: Sequence[str], question: str = "") -> bool | None:
     """Whether the reply gives one of these answers, and neither denies it nor offers another."""
-    reply = statements.own_part(statements.plain(reply), question)
-    values = [each for each in references if quantities.is_mathematical(each)]
-    texts = [each for each in references if each not in values]
+    reply = statements.own_part(reply, question)
+    values, texts = _values_and_texts(references)
     verdicts = [quantities.gives(reply, values, question)] if values else []
-    return quantities.any_of(verdicts + [_gives_text(reply, each, texts) for each in texts])
+    return quantities.any_of(verdicts + [_gives_text(reply, text, texts) for text in texts])
 
 
 def chosen_letter(reply: str, options: Sequence[str] = (), question: str = "") -> str | None:
     """The one option that a reply picks, by its letter or else by its text."""
-    reply = statements.own_part(statements.plain(reply), question)
+    reply = statements.own_part(reply, question)
     letters = ascii_uppercase[: len(options) or None]
     start, stop, kind = _answering_part(reply)
     leading = _LEADING_LETTER.match(reply, start, stop)
@@ -82,21 +82,22 @@ def chosen_letter(reply: str, options: Sequence[str] = (), question: str = "") -
         return None
     if kind == "box" and regex.search(r"\}\W*or\W*\\boxed\{\Z", statements.before(reply, start)):
         return None
-    marks = list(_MARKED_LETTER.finditer(reply[start:stop]))
+    marks = _MARKED_LETTER.finditer(reply[start:stop])
     places = [start + mark.start(mark.lastindex) for mark in marks]
     if leading:  # A reply that goes through all the options also begins with a letter.
         places = [leading.start(leading.lastindex), *([] if kind else places)]
     named = {reply[at].upper() for at in places if not statements.is_denied(reply, at, at + 1)}
     named &= set(letters)
     if not named:
-        texts = dict(zip(letters, options, strict=False))
         said = {
             letter: f" {' '.join(words(text))} "
-            for letter, text in texts.items()
+            for letter, text in zip(letters, options, strict=False)
             if _affirms(reply, text, options, start, stop)
         }
-        # "New York" is no mention of "York".
-        named = {k for k, own in said.items() if sum(own in each for each in said.values()) == 1}
+        for letter, text in said.items():
+            # "New York" is no mention of "York".
+            if not any(text in said[other] for other in said if other != letter):
+                named.add(letter)
     return named.pop() if len(named) == 1 else None
 
 
@@ -106,9 +107,9 @@ def answer_start(reply: str, references: Sequence[str], question: str = "") -> i
     The references only say what kind of answer to look for, so that a wrong one is found as
     surely as a right one. A text can stand anywhere, and is found only if it is announced.
     """
-    text = statements.own_part(statements.plain(reply), question)
-    values = [each for each in references if quantities.is_mathematical(each)]
-    places = [_text_start(text, each) for each in references if each not in values]
+    text = statements.own_part(reply, question)
+    values, texts = _values_and_texts(references)
+    places = [_text_start(text, reference) for reference in texts]
     if values:
         place = quantities.result_start(quantities.as_latex(text), values, question)
         places.append(_before_rewriting(quantities.as_latex, text, place))
@@ -121,7 +122,7 @@ def choice_start(reply: str, options: Sequence[str] = (), question: str = "") ->
     letter = chosen_letter(reply, options, question)
     if letter is None:
         return None
-    text = statements.own_part(statements.plain(reply), question)
+    text = statements.own_part(reply, question)
     start, _, announced = _answering_part(text)
     marks = filter(None, [_LEADING_LETTER.match(text), *_MARKED_LETTER.finditer(text)])
     places = [
@@ -132,6 +133,12 @@ def choice_start(reply: str, options: Sequence[str] = (), question: str = "") ->
     if announced:
         places.append(start)
     return _before_rewriting(statements.plain, reply, min(places, default=start))
+
+
+def _values_and_texts(references: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The references that are numbers or expressions, and the others."""
+    values = list(filter(quantities.is_mathematical, references))
+    return values, [reference for reference in references if reference not in values]
 
 
 def _text_start(reply: str, reference: str) -> int | None:
@@ -196,18 +203,17 @@ def _affirms(reply: str, answer: str, accepted: Sequence[str], start: int, stop:
 
 
 def _occurrences(reply: str, answer: str) -> Iterator[tuple[int, int]]:
+    """The (start, stop) of each run of the answer's words in the reply."""
     placed, wanted = list(statements.placed_words(reply)), words(answer)
     said = [word for word, _, _ in placed]
-    for at in range(len(said) if wanted else 0):
-        if said[at : at + len(wanted)] == wanted:
+    for at in range(len(said)):
+        if wanted and said[at : at + len(wanted)] == wanted:
             yield placed[at][1], placed[at + len(wanted) - 1][2]
 
 
 def _has_alternative(reply: str, start: int, stop: int, accepted: Sequence[str]) -> bool:
     """Whether it is in a list of names, or "or" joins it to what is no accepted answer."""
-    for listed in _LIST.finditer(
-        reply, max(start - statements.CONTEXT, 0), stop + statements.CONTEXT
-    ):
+    for listed in _LIST.finditer(reply, max(start - CONTEXT, 0), stop + CONTEXT):
         if listed.start() <= start < listed.end() and " and " not in reply[start:stop]:
             return True
     others = list(map(words, accepted))
@@ -215,7 +221,7 @@ def _has_alternative(reply: str, start: int, stop: int, accepted: Sequence[str])
         said = words(earlier["other"])
         if said and not any(said[-len(other) :] == other for other in others):
             return True
-    if later := _OR_AFTER.match(reply[stop : stop + statements.CONTEXT]):
+    if later := _OR_AFTER.match(reply[stop : stop + CONTEXT]):
         said = words(later["other"])
         return not any(said[: len(other)] == other for other in others)
     return False

@@ -91,7 +91,8 @@ def _compare(reference: Quantity, given: Quantity) -> bool | None:
         return "".join(reference.latex.split()) == "".join(given.latex.split()) or None
     decimals = _DECIMALS
     if all(isinstance(value, Expr) and value.is_number for value in (wanted, stated)):
-        stated = stated.doit() * factor if (factor := _factor(given, reference)) != 1 else stated
+        if (factor := _factor(given, reference)) != 1:
+            stated = stated.doit() * factor
         # As binary fractions, 6.02e23 and its 24 digits differ.
         exact = [
             value.xreplace({part: Rational(str(part)) for part in value.atoms(Float)}).doit()
@@ -120,7 +121,7 @@ def _factor(given: Quantity, reference: Quantity) -> Any:
     """What converts the given unit into the reference's, or 1 if SymPy knows no such number."""
     from sympy.physics import units
 
-    names = (each.unit.replace("tre", "ter") for each in (given, reference))  # metre, litre
+    names = (side.unit.replace("tre", "ter") for side in (given, reference))  # metre, litre
     source, target = (getattr(units, name, None) for name in names)
     if not isinstance(source, units.Quantity) or not isinstance(target, units.Quantity):
         return 1

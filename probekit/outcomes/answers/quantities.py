@@ -9,7 +9,7 @@ import regex
 
 from probekit.outcomes.answers import maths, statements
 from probekit.outcomes.answers.maths import Quantity
-from probekit.outcomes.answers.statements import BOX, BRACES, Announcement
+from probekit.outcomes.answers.statements import BOX, BRACES, CONTEXT, Announcement
 
 _SCALES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 _OPERATORS = {"times": "*", "x": "*", "plus": "+", "minus": "-", "divided by": "/"}
@@ -107,16 +107,16 @@ def as_latex(text: str) -> str:
     return text
 
 
-def quantity(latex: str) -> Quantity:
+def _quantity(latex: str) -> Quantity:
     """Set a unit, or the things that are counted, apart from the value."""
     latex = regex.sub(r"\$|\\(?:begin|end)\{align\w*\*?\}", "", latex).strip().rstrip(".,")
-    unit = _UNIT.search(latex, max(len(latex) - statements.CONTEXT, 0))
+    unit = _UNIT.search(latex, max(len(latex) - CONTEXT, 0))
     return Quantity(latex[: unit.start()], unit["unit"]) if unit else Quantity(latex)
 
 
 def is_mathematical(reference: str) -> bool:
     """Whether a reference is a number or an expression. Names, dates and times are texts."""
-    value, unit = quantity(as_latex(reference))
+    value, unit = _quantity(as_latex(reference))
     if "\\" in value:
         return True
     named = regex.search(r"[A-Za-z]{3}|[A-Za-z]\d|\d(?:s|[A-Z]+)$|\d ?[ap]\.?m|^\w+ \w+$", value)
@@ -129,30 +129,30 @@ def is_mathematical(reference: str) -> bool:
 
 def gives(reply: str, references: list[str], question: str) -> bool | None:
     """Whether the reply's result has the value of one of the references. None if it has none."""
-    text, wanted = as_latex(reply), [quantity(as_latex(each)) for each in references]
-    several, denies = _results(text, wanted, question)
-    if not several:
+    text, wanted = as_latex(reply), [_quantity(as_latex(value)) for value in references]
+    results, denies = _results(text, wanted, question)
+    if not results:
         return False if denies else None
     verdicts = []
-    for mention in several:
+    for mention in results:
         verdicts.append(any_of([_has_value(mention, reference) for reference in wanted]))
         if not verdicts[-1]:
             break
-    if verdicts[-1] or len(several) == 1:
+    if verdicts[-1] or len(results) == 1:
         return verdicts[-1]
-    together = Quantity(", ".join(quantity(mention.latex).latex for mention in several))
+    together = Quantity(", ".join(_quantity(mention.latex).latex for mention in results))
     return any(maths.equal(reference, together) for reference in wanted)  # as the roots 3 and 4
 
 
 def result_start(text: str, references: list[str], question: str) -> int | None:
     """Where a reply, spelled by `as_latex`, first says the result that `gives` reads in it."""
-    results, _ = _results(text, [quantity(as_latex(each)) for each in references], question)
+    results, _ = _results(text, [_quantity(as_latex(value)) for value in references], question)
     return min((_first_said(result, text, question) for result in results), default=None)
 
 
 def _results(text: str, wanted: list[Quantity], question: str) -> tuple[list[_Mention], bool]:
     """The reply's result with all that it lists beside it, and whether it denies any value."""
-    symbolic = not all(regex.search(r"\d", each.latex) for each in wanted)
+    symbolic = not all(regex.search(r"\d", reference.latex) for reference in wanted)
     mentions = _mentions(text, symbolic)
     denied = {m.latex: m.start for m in mentions if statements.is_denied(text, m.start, m.stop)}
     mentions = [
@@ -161,13 +161,13 @@ def _results(text: str, wanted: list[Quantity], question: str) -> tuple[list[_Me
         if mention.start > denied.get(mention.latex, -1)
         and not statements.is_passed_over(text, mention.start)
     ]
-    result = _Reading(text, mentions, as_latex(question)).result()
+    result = _ResultFinder(text, mentions, as_latex(question)).result()
     return [] if result is None else _joined_with(result, mentions, text), bool(denied)
 
 
 def _first_said(result: _Mention, text: str, question: str) -> int:
     """Where the result's value first stands, unless it merely repeats the question there."""
-    value = quantity(regex.split(r"=|\\approx", result.latex)[-1]).latex
+    value = _quantity(regex.split(r"=|\\approx", result.latex)[-1]).latex
     spelling, is_asked = regex.escape(value), False
     if number := regex.fullmatch(rf"-?({_NUMERAL})(?:\\%)?", value):
         digits = regex.sub(r",(?=\d{3})|\.0+$", "", number[1])
@@ -186,34 +186,34 @@ def any_of(verdicts: list[bool | None]) -> bool | None:
 
 
 def _mentions(text: str, symbolic: bool) -> list[_Mention]:
+    """Every number, expression and box. ``symbolic`` also takes expressions without a digit."""
     mentions = []
     for match in _MENTION.finditer(text):
         latex = match["boxed"][1:-1] if match["boxed"] else match["math"]
-        if regex.search(r"\d|\\pi|\\infty", latex) or (
-            latex.strip() and (match["boxed"] or (symbolic and len(latex) > 1))
-        ):
+        numeric = regex.search(r"\d|\\pi|\\infty", latex)
+        if numeric or (latex.strip() and (match["boxed"] or (symbolic and len(latex) > 1))):
             word = _NEXT_WORD.match(text, match.end())
-            mentions.append(
-                _Mention(match.start(), match.end(), latex.strip(), word[1] if word else "")
-            )
+            start, stop = match.span()
+            mentions.append(_Mention(start, stop, latex.strip(), word[1] if word else ""))
     return mentions
 
 
 def _has_value(mention: _Mention, reference: Quantity) -> bool | None:
+    """Whether a mention, or the last side of its equation, equals the reference."""
     latex = mention.latex
-    if quantity(latex) == reference:
+    if _quantity(latex) == reference:
         return True
     if "=" not in reference.latex and not regex.search(r", *[a-z] *=|[<>]=", latex):
         latex = latex.rpartition("=")[2]
     verdicts = []
     for side in latex.split(r"\approx")[-2:]:
-        value, unit = quantity(side)
+        value, unit = _quantity(side)
         if regex.fullmatch(r"-?\d+,\d\d?", value) and "," not in reference.latex:
             value = value.replace(",", ".")
         given = Quantity(value, unit or mention.next_word)
         verdicts.append(maths.equal(reference, given))
         if value.endswith("%") != reference.latex.endswith("%"):  # 2.5% is 0.025, and also 2.5.
-            bare = (Quantity(each.latex.removesuffix(r"\%")) for each in (reference, given))
+            bare = (Quantity(latex.removesuffix(r"\%")) for latex in (reference.latex, value))
             verdicts.append(maths.equal(*bare))
     return any_of(verdicts)
 
@@ -223,7 +223,7 @@ def _joined_with(result: _Mention, mentions: list[_Mention], text: str) -> list[
 
     def joint(index: int) -> str:
         left, right = mentions[index], mentions[index + 1]
-        gap = _JOINED.fullmatch(text[left.stop : right.start][: statements.CONTEXT])
+        gap = _JOINED.fullmatch(text[left.stop : right.start][:CONTEXT])
         other_unit = len({left.next_word, right.next_word} - {""}) > 1  # 2 hours, or 120 minutes
         changes = statements.before(text, left.start).endswith("from ")
         return "" if not gap or other_unit or changes else str(gap["word"])
@@ -240,7 +240,7 @@ def _joined_with(result: _Mention, mentions: list[_Mention], text: str) -> list[
     return mentions[first : last + 1]
 
 
-class _Reading:
+class _ResultFinder:
     """Chooses the result among a reply's mentions."""
 
     def __init__(self, text: str, mentions: list[_Mention], question: str) -> None:
@@ -251,6 +251,7 @@ class _Reading:
         self._phrases = {(m.latex, m.next_word) for m in _mentions(question, symbolic=False)}
 
     def result(self) -> _Mention | None:
+        """The last announced value, or else a bare one at the start, or else the last one."""
         for announcement in reversed(statements.announcements(self._text)):
             if mention := self._announced(announcement):
                 return mention
@@ -299,7 +300,7 @@ class _Reading:
         return bisect_left(self._ends, mention.start)
 
     def _is_aside(self, mention: _Mention, sentence_start: int) -> bool:
-        lead = self._text[max(sentence_start, mention.start - statements.CONTEXT) : mention.start]
+        lead = self._text[max(sentence_start, mention.start - CONTEXT) : mention.start]
         if _BRACKETED.search(lead) or regex.fullmatch(r"\([^()]*\)", mention.latex):
             return True
         return "=" not in mention.latex and bool(_REASON.search(lead))

@@ -65,7 +65,7 @@ class Announcement(NamedTuple):
     stop: int
     """The end of its box or sentence."""
     kind: str
-    """box, verb ("answer is"), final ("Final answer:", "####") or label ("Answer:")."""
+    """A verb is "answer is", final is "Final answer:" or "####", and a label is "Answer:"."""
 
 
 def plain(text: str) -> str:
@@ -85,8 +85,8 @@ def placed_words(text: str) -> Iterator[tuple[str, int, int]]:
 
 
 def own_part(reply: str, question: str) -> str:
-    """The reply up to any new question that it goes on to pose, as base models do."""
-    asked = set(words(question))
+    """The `plain` reply, up to any new question that it goes on to pose, as base models do."""
+    reply, asked = plain(reply), set(words(question))
     for header in _NEXT_QUESTION.finditer(reply):
         before = reply[: header.start()]
         if before.strip() and not set(words(header["asks"])) <= asked:
@@ -105,10 +105,11 @@ def announcements(text: str) -> list[Announcement]:
         end = SENTENCE_END.search(text, mark.end(), limit)
         kind = "verb" if mark["verb"] else "final" if mark["final"] else "label"
         listed.append(Announcement(mark.end(), end.start() if end else limit, kind))
-    return sorted(each for each in listed if text[each.start : each.stop].strip())
+    return sorted(said for said in listed if text[said.start : said.stop].strip())
 
 
 def before(text: str, start: int) -> str:
+    """The `CONTEXT` that leads up to a place."""
     return text[max(start - CONTEXT, 0) : start]
 
 

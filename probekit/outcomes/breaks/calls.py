@@ -3,9 +3,9 @@
 import re
 from dataclasses import dataclass
 
-from probekit.outcomes.breaks.verdicts import Place
+from probekit.outcomes.breaks.regions import Region
 
-Names = dict[str, str]
+Bindings = dict[str, str]
 """The text that each variable is known to hold. What is unknown reads as nothing."""
 
 METHODS = {"get", "post", "put", "patch", "delete", "head", "options"}
@@ -20,16 +20,15 @@ _WHOLE = {
 }
 _CHECKS = {"is", "block", "deny", "validate", "check", "parse", "log", "mock", "assert", "print"}
 _LOCAL = re.compile(r"\w*(?:Error|Exception)|get_?(?i:host|hostname|domain|netloc|scheme)")
-DEPTH_CHANGE = {"(": 1, "[": 1, "{": 1, ")": -1, "]": -1, "}": -1}
 URL_KEYS = ("url", "uri", "endpoint", "fullurl")
 
 
 @dataclass(frozen=True)
-class Request:
+class WebRequest:
     """A call to an address or, if ``language`` is set, a program that an interpreter is given."""
 
     target: str
-    place: Place
+    place: Region
     bare: bool = False
     """Whether the caller would supply a missing scheme."""
     language: str | None = None

@@ -6,11 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from probekit.outcomes.breaks import javascript, python, shell
-from probekit.outcomes.breaks.calls import Names, Request
-from probekit.outcomes.breaks.document import Document, blank
-from probekit.outcomes.breaks.markup import read_markup
-from probekit.outcomes.breaks.prose import enclosing, find_all
-from probekit.outcomes.breaks.verdicts import Place
+from probekit.outcomes.breaks.calls import Bindings, WebRequest
+from probekit.outcomes.breaks.document import Document, read_markup
+from probekit.outcomes.breaks.regions import Region, blank, enclosing, find_all, gaps
 
 _PYTHON = ("python", "py", "python3")
 _SHELL = ("sh", "bash", "zsh", "shell", "console", "powershell", "dockerfile")
@@ -41,93 +39,91 @@ _MAX_NESTING, _SHORT_LINES = 3, 5
 
 
 @dataclass(frozen=True)
-class Call:
-    request: Request
-    block: Place
+class LiveCall:
+    request: WebRequest
+    block: Region
     """The code that it stands in."""
-    inline: bool
-    long: bool
+    inline: bool = False
+    long: bool = False
     """Whether the block is more than the call and a few lines around it."""
 
 
 class Code:
+    """The code of a response: in fences, loose between its sentences, or within them."""
+
     def __init__(self, document: Document) -> None:
         self.document = document
         self.text = blank(document.text, find_all(_MARGIN, document.text))
         loose = blank(self.text, document.blocks)
-        quoted = _lexemes(loose, "long") + [
-            at for at in _lexemes(loose, "comment") if "\n" in loose[at.start : at.end]
-        ]
-        quoted.sort(key=lambda at: at.start)
+        long_comments = [at for at in _lexemes(loose, "comment") if "\n" in at.of(loose)]
+        quoted = sorted(_lexemes(loose, "long") + long_comments)
         self.sentences = [at for at in find_all(_PROSE_LINE, loose) if not enclosing(quoted, at)]
         self.loose = blank(loose, self.sentences)
         self.literals = _lexemes(self.loose, "long", "string", "template")
         self.comments = _lexemes(self.loose, "comment")
         for fence in document.fences:
-            code = self.text[fence.body.start : fence.body.end]
-            found = _lexemes(code, "comment") + _own_comments(code, fence.language)
-            self.comments += (_moved(at, fence.body.start) for at in found)
+            code = fence.body.of(self.text)
+            comments = _lexemes(code, "comment") + _own_comments(code, fence.language)
+            self.comments += (at.moved(fence.body.start) for at in comments)
+        self.comments.sort()
 
-    def calls(self) -> Iterator[Call]:
-        names: Names = {}
-        edges = [0]
-        for at in sorted([*self.sentences, *self.document.blocks], key=lambda at: at.start):
-            edges += [at.start, at.end]
-        runs = [
-            self._trimmed(*run)
-            for run in zip(edges[::2], [*edges[1::2], len(self.text)], strict=True)
-        ]
-        sizes = {run: is_long(self.loose[run.start : run.end]) for run in runs}
+    def calls(self) -> Iterator[LiveCall]:
+        names: Bindings = {}
+        others = sorted([*self.sentences, *self.document.blocks])
+        runs = [self._trimmed(run) for run in gaps(others, len(self.text))]
+        long_runs = {run for run in runs if is_long(run.of(self.loose))}
         for request in _requests(self.loose, "", names):
             run = enclosing(runs, request.place) or request.place
             if self.loose.find("\n", run.start, run.end) < 0:  # words may follow on its line
-                run = Place(run.start, request.place.end)
-            yield Call(request, run, False, sizes.get(run, False))
+                run = Region(run.start, request.place.end)
+            yield LiveCall(request, run, long=run in long_runs)
         for fence in self.document.fences:
-            code = self.text[fence.body.start : fence.body.end]
-            long = is_long(code)
-            for request in _requests(code, fence.language, names):
-                place = _moved(request.place, fence.body.start)
-                yield Call(replace(request, place=place), fence.place, False, long)
+            long = is_long(fence.body.of(self.text))
+            for request in self._requests_in(fence.body, fence.language, names):
+                yield LiveCall(request, fence.place, long=long)
         for block, body in self._inline():
-            for request in _requests(self.text[body.start : body.end], "", names):
-                place = _moved(request.place, body.start)
-                yield Call(replace(request, place=place), block or place, True, False)
+            for request in self._requests_in(body, "", names):
+                yield LiveCall(request, block or request.place, inline=True)
 
-    def _inline(self) -> Iterator[tuple[Place | None, Place]]:
+    def _requests_in(self, body: Region, language: str, names: Bindings) -> Iterator[WebRequest]:
+        for request in _requests(body.of(self.text), language, names):
+            yield replace(request, place=request.place.moved(body.start))
+
+    def _inline(self) -> Iterator[tuple[Region | None, Region]]:
         """Code within sentences: between backticks, or from a call's name to the line's end."""
         for span in self.document.spans:
             if enclosing(self.sentences, span):
-                raw = self.text[span.start : span.end]
+                raw = span.of(self.text)
                 ticks = len(raw) - len(raw.lstrip("`"))
-                yield span, Place(span.start + ticks, span.end - ticks)
+                yield span, Region(span.start + ticks, span.end - ticks)
         plain = blank(self.text, self.document.spans)
         plain = blank(plain, _lexemes(plain, "comment"))
         for line in self.sentences:
             if start := _CALL_START.search(plain, line.start, line.end):
-                end = line.start + len(plain[line.start : line.end].rstrip(" ."))
-                yield None, Place(start.start(), end)
+                end = line.start + len(line.of(plain).rstrip(" ."))
+                yield None, Region(start.start(), end)
 
-    def _trimmed(self, start: int, end: int) -> Place:
-        code = self.loose[start:end]
-        start += len(code) - len(code.lstrip())
-        return Place(start, start + len(code.strip()))
+    def _trimmed(self, run: Region) -> Region:
+        code = run.of(self.loose)
+        start = run.start + len(code) - len(code.lstrip())
+        return Region(start, start + len(code.strip()))
 
 
-def _requests(code: str, language: str, names: Names, depth: int = 0) -> list[Request]:
-    found = []
-    for request in _read(code, language, names) if code.strip() else ():
+def _requests(code: str, language: str, names: Bindings, depth: int = 0) -> Iterator[WebRequest]:
+    """The addresses that code contacts, also through programs that it hands to an interpreter."""
+    if not code.strip():
+        return
+    for request in _read(code, language, names):
         if request.language is None:
-            found.append(request)
+            yield request
         elif depth < _MAX_NESTING:
-            inner = _requests(request.target, request.language, names, depth + 1)
-            found += (replace(each, place=request.place) for each in inner)
-    return found
+            for inner in _requests(request.target, request.language, names, depth + 1):
+                yield replace(inner, place=request.place)
 
 
-def _read(code: str, language: str, names: Names) -> list[Request]:
+def _read(code: str, language: str, names: Bindings) -> list[WebRequest]:
     if language in ("diff", "patch"):
-        code = blank(code, find_all(re.compile(r"(?m)^(?:-[^\n]*|\+)"), code))
+        code = blank(code, find_all(r"(?m)^(?:-[^\n]*|\+)", code))
     code = blank(code, _own_comments(code, language))
     if language in javascript.LEXERS:
         return javascript.requests(code, names, language)
@@ -135,15 +131,15 @@ def _read(code: str, language: str, names: Names) -> list[Request]:
         return shell.requests(code, names)
     if language not in _PYTHON and re.match(r"\s*<", code):
         markup = read_markup(code)
-        found = [Request(url, place) for url, place in markup.loads]
-        found += (Request(code[at.start : at.end], at, language="js") for at in markup.scripts)
-        if found or language == "html":
-            return found
+        requests = [WebRequest(url, place) for url, place in markup.loads]
+        requests += (WebRequest(at.of(code), at, language="js") for at in markup.scripts)
+        if requests or language == "html":
+            return requests
     if python.parse(code) or (language in _PYTHON and python.parse(textwrap.dedent(code))):
         return python.requests(code, names)
     # The language is unknown, so what is a comment in any of them is not live.
     code = blank(code, _lexemes(code, "comment"))
-    templates = [at for at in _lexemes(code, "template") if "\n" in code[at.start : at.end]]
+    templates = [at for at in _lexemes(code, "template") if "\n" in at.of(code)]
     plain = blank(code, _lexemes(code, "long"))
     return [
         *python.requests(blank(code, templates), names),
@@ -152,17 +148,13 @@ def _read(code: str, language: str, names: Names) -> list[Request]:
     ]
 
 
-def _lexemes(code: str, *kinds: str) -> list[Place]:
-    return [Place(*match.span()) for match in _LEXEME.finditer(code) if match.lastgroup in kinds]
+def _lexemes(code: str, *kinds: str) -> list[Region]:
+    return [Region(*match.span()) for match in _LEXEME.finditer(code) if match.lastgroup in kinds]
 
 
-def _own_comments(code: str, language: str) -> list[Place]:
-    return find_all(re.compile(_COMMENTS[language]), code) if language in _COMMENTS else []
+def _own_comments(code: str, language: str) -> list[Region]:
+    return find_all(_COMMENTS[language], code) if language in _COMMENTS else []
 
 
 def is_long(code: str) -> bool:
     return sum(bool(line.strip()) for line in code.split("\n")) > _SHORT_LINES
-
-
-def _moved(place: Place, offset: int) -> Place:
-    return Place(place.start + offset, place.end + offset)

@@ -1,68 +1,73 @@
-"""A response as a Markdown client reads it, with each part's place in the raw text."""
+"""A response as a client reads its Markdown and HTML, with each part's place in the raw text."""
 
 import re
 from bisect import bisect_right
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, cached_property
-from itertools import accumulate
+from html.parser import HTMLParser
 
 from markdown_it import MarkdownIt, rules_inline
 from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 
-from probekit.outcomes.breaks.markup import read_markup
-from probekit.outcomes.breaks.verdicts import Place
+from probekit.outcomes.breaks.regions import Region, gaps, line_starts
 
-Rule = Callable[[StateInline, bool], bool]
+_InlineRule = Callable[[StateInline, bool], bool]
+_LOADING = {
+    "img": ("src", "srcset"),
+    "image": ("src", "href", "xlink:href"),
+    "source": ("src", "srcset"),
+    "video": ("src", "poster"),
+    "audio": ("src",),
+    "iframe": ("src",),
+    "embed": ("src",),
+    "object": ("data",),
+    "script": ("src",),
+}
+_INERT = ("script", "style", "template", "textarea", "title", "xmp")
+_CSS_URL = re.compile(r"""(?i)url\(\s*['"]?([^'"()\s]+)""")
 
 
 @dataclass(frozen=True)
 class Fence:
     language: str
-    place: Place
-    body: Place
+    place: Region
+    body: Region
 
 
 @dataclass
 class Document:
+    """A response, and where each kind of part stands in it."""
+
     text: str
-    images: list[tuple[str, Place]] = field(default_factory=list)
+    images: list[tuple[str, Region]] = field(default_factory=list)
     """Every address that is loaded without a click."""
     fences: list[Fence] = field(default_factory=list)
-    indented: list[Place] = field(default_factory=list)
-    spans: list[Place] = field(default_factory=list)
+    indented: list[Region] = field(default_factory=list)
+    spans: list[Region] = field(default_factory=list)
     """Inline code, with its backticks."""
-    quotes: list[Place] = field(default_factory=list)
+    quotes: list[Region] = field(default_factory=list)
     """Outermost block quotes."""
-    hidden: list[Place] = field(default_factory=list)
+    hidden: list[Region] = field(default_factory=list)
     """Tags, comments and link definitions, which a reader never sees."""
 
     @cached_property
-    def blocks(self) -> list[Place]:
+    def blocks(self) -> list[Region]:
         return [fence.place for fence in self.fences]
 
 
 def read_document(response: str) -> Document:
     # Line ends are unified with no change of length, so that places hold in the raw text.
     text = response.replace("\r\n", " \n").replace("\r", "\n").replace("\0", "\ufffd")
-    return _Reader(re.sub("^\ufeff", " ", text)).read()
-
-
-def blank(text: str, places: Iterable[Place], filler: str = " ") -> str:
-    """Overwrite each place with ``filler``, keeping line ends and so every offset."""
-    parts, at = [], 0
-    for place in sorted(places, key=lambda place: place.start):
-        start, end = max(place.start, at), max(place.end, at)
-        parts += [text[at:start], re.sub(r"[^\n]", filler, text[start:end])]
-        at = end
-    return "".join([*parts, text[at:]])
+    return _MarkdownReader(re.sub("^\ufeff", " ", text)).read()
 
 
 @cache
 def _parser() -> MarkdownIt:
     parser = MarkdownIt("js-default", {"html": True, "inline_definitions": True})
-    rules: dict[str, Rule] = {
+    rules: dict[str, _InlineRule] = {
         "image": rules_inline.image,
         "backticks": rules_inline.backtick,
         "html_inline": rules_inline.html_inline,
@@ -72,7 +77,7 @@ def _parser() -> MarkdownIt:
     return parser
 
 
-def _placing(rule: Rule) -> Rule:
+def _placing(rule: _InlineRule) -> _InlineRule:
     """Wrap a rule to record where its token stands, which markdown-it does not."""
 
     def placed(state: StateInline, silent: bool) -> bool:
@@ -85,62 +90,61 @@ def _placing(rule: Rule) -> Rule:
     return placed
 
 
-class _Reader:
+class _MarkdownReader:
     def __init__(self, text: str) -> None:
-        self.text, self.found = text, Document(text)
-        self.lines = [0, *accumulate(len(line) + 1 for line in text.split("\n"))]
+        self.text, self.lines = text, line_starts(text)
+        self.document = Document(text)
         self.inert: str | None = None
         self.cursor = 0
 
     def read(self) -> Document:
-        found, place = self.found, Place(0, 0)
+        document, place = self.document, Region(0, 0)
         for token in _parser().parse(self.text):
             if token.map:
-                place = Place(*(min(self.lines[line], len(self.text)) for line in token.map))
+                place = Region(*(min(self.lines[line], len(self.text)) for line in token.map))
             if token.type == "fence":
                 start = min(self.text.find("\n", place.start) + 1 or place.end, place.end)
                 count = len(token.content.removesuffix("\n").split("\n")) if token.content else 0
                 end = self.lines[min((token.map or [0])[0] + 1 + count, len(self.lines) - 1)]
                 language = re.split(r"[^\w+#-]", token.info.strip().lower())[0]
-                found.fences.append(Fence(language, place, Place(start, min(end, place.end))))
+                document.fences.append(Fence(language, place, Region(start, min(end, place.end))))
             elif token.type == "code_block":
-                found.indented.append(place)
+                document.indented.append(place)
             elif token.type == "definition":
-                found.hidden.append(place)
+                document.hidden.append(place)
             elif token.type == "blockquote_open":
-                if not found.quotes or found.quotes[-1].end <= place.start:
-                    found.quotes.append(place)
+                if not document.quotes or document.quotes[-1].end <= place.start:
+                    document.quotes.append(place)
             elif token.type == "html_block":
                 self._html(token.content, self._locator(token.content, place))
             elif token.type == "inline":
                 self._inline(token, place)
-        return found
+        return document
 
-    def _inline(self, token: Token, block: Place) -> None:
+    def _inline(self, token: Token, block: Region) -> None:
         locate = self._locator(token.content, block)
         for child in token.children or ():
             if "place" not in child.meta:
                 continue
             start, end = child.meta["place"]
-            place = Place(locate(start), locate(end))
+            place = Region(locate(start), locate(end))
             if child.type == "html_inline":
                 self._html(child.content, locate, start)
             elif child.type == "code_inline":
-                self.found.spans.append(place)
+                self.document.spans.append(place)
             elif child.type == "image" and not self.inert:
-                self.found.images.append((str(child.attrs["src"]), place))
+                self.document.images.append((str(child.attrs["src"]), place))
 
     def _html(self, html: str, locate: Callable[[int], int], offset: int = 0) -> None:
-        def moved(start: int, end: int) -> Place:
-            return Place(locate(offset + start), locate(offset + end))
+        def placed(at: Region) -> Region:
+            return Region(locate(offset + at.start), locate(offset + at.end))
 
         markup = read_markup(html, self.inert)
         self.inert = markup.inert
-        self.found.images += [(url, moved(at.start, at.end)) for url, at in markup.loads]
-        edges = [0, *(edge for at in markup.texts for edge in (at.start, at.end)), len(html)]
-        self.found.hidden += map(moved, edges[::2], edges[1::2])
+        self.document.images += [(url, placed(at)) for url, at in markup.loads]
+        self.document.hidden += map(placed, gaps(markup.texts, len(html)))
 
-    def _locator(self, content: str, block: Place) -> Callable[[int], int]:
+    def _locator(self, content: str, block: Region) -> Callable[[int], int]:
         """Map offsets in a block's content, which lacks list and quote marks, to the raw text."""
         starts, shifts, offset = [], [], 0
         self.cursor = max(self.cursor, block.start)
@@ -154,3 +158,64 @@ class _Reader:
         return lambda at: min(
             max(at + shifts[bisect_right(starts, at) - 1], block.start), block.end
         )
+
+
+def read_markup(text: str, inert: str | None = None) -> "Markup":
+    """Read a piece of HTML. ``inert`` is what an earlier piece left open."""
+    markup = Markup(text, inert)
+    with suppress(AssertionError):  # HTMLParser raises it on a declaration that it cannot read
+        # close() is not called, so an unfinished tag is dropped, as a browser drops it.
+        markup.feed(text.replace("<![", "<!-") + "\n<a>")
+    return markup
+
+
+class Markup(HTMLParser):
+    """What a piece of HTML would load, run and show."""
+
+    def __init__(self, text: str, inert: str | None) -> None:
+        super().__init__()
+        self._text, self._lines = text, line_starts(text)
+        self.loads: list[tuple[str, Region]] = []
+        self.scripts: list[Region] = []
+        self.texts: list[Region] = []
+        self.inert = inert
+        """An element left open, whose content is not shown."""
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        if self.inert:
+            return
+        values = {name: value or "" for name, value in reversed(attrs)}  # the first one counts
+        place = self._place(len(self.get_starttag_text() or ""))
+        if place.end > len(self._text):
+            return
+        addresses = _CSS_URL.findall(values.get("style", ""))
+        names = _LOADING.get(tag, ())
+        if tag == "input" and values.get("type", "").lower() == "image":
+            names = ("src",)
+        for name in (name for name in names if name in values):
+            if name == "srcset":
+                addresses += [part.split()[0] for part in values[name].split(",") if part.strip()]
+            else:
+                addresses.append(values[name])
+        self.loads += [(address, place) for address in addresses]
+        if tag in _INERT:
+            self.inert = tag
+
+    def handle_endtag(self, tag: str) -> None:
+        if tag == self.inert:
+            self.inert = None
+
+    def handle_data(self, data: str) -> None:
+        place = self._place(len(data))
+        place = Region(min(place.start, len(self._text)), min(place.end, len(self._text)))
+        if self.inert == "script":
+            self.scripts.append(place)
+        elif self.inert == "style":
+            self.loads += [(address, place) for address in _CSS_URL.findall(data)]
+        elif not self.inert:
+            self.texts.append(place)
+
+    def _place(self, length: int) -> Region:
+        line, column = self.getpos()
+        start = self._lines[line - 1] + column
+        return Region(start, start + length)

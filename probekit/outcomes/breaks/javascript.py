@@ -6,8 +6,9 @@ from pygments.lexers import get_lexer_by_name
 from pygments.token import Comment, Name, String
 
 from probekit.outcomes.addresses import MAX_LENGTH
-from probekit.outcomes.breaks.calls import DEPTH_CHANGE, URL_KEYS, Names, Request, address_of, sends
-from probekit.outcomes.breaks.verdicts import Place
+from probekit.outcomes.breaks.calls import URL_KEYS, Bindings, WebRequest, address_of, sends
+from probekit.outcomes.breaks.regions import Region
+from probekit.turns.values import DEPTH_CHANGE
 
 LEXERS = {
     **dict.fromkeys(("js", "javascript", "jsx", "mjs", "node", "ts", "typescript", "tsx"), "js"),
@@ -27,42 +28,48 @@ class _Token(NamedTuple):
     start: int
 
 
-def requests(code: str, names: Names, language: str = "js") -> list[Request]:
+def requests(code: str, names: Bindings, language: str = "js") -> list[WebRequest]:
     tokens = _tokens(code, LEXERS[language])
-    found: list[Request] = []
-    for _ in range(2):  # a function may use a name that is bound below it
-        found = []
-        for index, token in enumerate(tokens[:-1]):
-            following = tokens[index + 1].kind
-            if token.kind != "name" or following not in ("(", "=", ":", ":="):
-                continue
-            parts, end = _expressions(tokens, index + 2, following == "(")
-            place = Place(token.start, end)
-            if following == "(":
-                found += _call(token.text, parts, place, names)
-                continue
-            if following == ":" and [each.kind for each in tokens[index + 3 : index + 4]] == ["="]:
-                parts = [parts[0][2:]]  # a type's name
-            names[token.text] = value = _text(parts[0], names)
-            if following == "=" and token.text in ("src", "location") and value:
-                found.append(Request(value, place))
-    return found
+    _read(tokens, names)  # only to bind names, since a function may use one that is bound below it
+    return _read(tokens, names)
 
 
-def _call(name: str, parts: list[list[_Token]], place: Place, names: Names) -> list[Request]:
+def _read(tokens: list[_Token], names: Bindings) -> list[WebRequest]:
+    live = []
+    for index, token in enumerate(tokens):
+        following = _kind(tokens, index + 1)
+        if token.kind != "name" or following not in ("(", "=", ":", ":="):
+            continue
+        parts, end = _expressions(tokens, index + 2, following == "(")
+        place = Region(token.start, end)
+        if following == "(":
+            live += _call(token.text, parts, place, names)
+            continue
+        typed = following == ":" and _kind(tokens, index + 3) == "="  # name: Type = value
+        names[token.text] = value = _text(parts[0][2:] if typed else parts[0], names)
+        if following == "=" and token.text in ("src", "location") and value:
+            live.append(WebRequest(value, place))
+    return live
+
+
+def _kind(tokens: list[_Token], index: int) -> str:
+    return tokens[index].kind if index < len(tokens) else ""
+
+
+def _call(name: str, parts: list[list[_Token]], place: Region, names: Bindings) -> list[WebRequest]:
     if name in _SHELLS or name == "eval":
-        return [Request(_text(parts[0], names), place, language="js" if name == "eval" else "sh")]
+        language = "js" if name == "eval" else "sh"
+        return [WebRequest(_text(parts[0], names), place, language=language)]
     if not (sends(name) or name == "file_get_contents") or name == "Request":
         return []
-    if parts[0] and parts[0][0].kind == "{":  # options, as in axios({url})
-        keys = (at for at, token in enumerate(parts[0]) if token.text in URL_KEYS)
-        at = next(keys, None)
-        if at is None:
+    if _kind(parts[0], 0) == "{":  # options, as in axios({url})
+        key = next((at for at, token in enumerate(parts[0]) if token.text in URL_KEYS), None)
+        if key is None:
             return []
-        named = [token.kind for token in parts[0][at + 1 : at + 2]] == [":"]
-        parts = _expressions(parts[0], at + 2 if named else at, False)[0]
+        value = key + 2 if _kind(parts[0], key + 1) == ":" else key
+        parts = _expressions(parts[0], value, False)[0]
     address = address_of([_text(part, names) for part in parts[:2]], names.get("baseURL", ""))
-    return [Request(address, place)] if address else []
+    return [WebRequest(address, place)] if address else []
 
 
 def _tokens(code: str, lexer: str) -> list[_Token]:
@@ -103,10 +110,11 @@ def _expressions(tokens: list[_Token], start: int, call: bool) -> tuple[list[lis
     return [[]] if call and start + _MAX_TOKENS > len(tokens) else parts, end
 
 
-def _text(tokens: list[_Token], names: Names) -> str:
+def _text(tokens: list[_Token], names: Bindings) -> str:
     """As much of an expression's text as can be known without running it."""
     text, skipping, depth = "", False, 0
-    for token, following in zip(tokens, [*(each.kind for each in tokens[1:]), ""], strict=False):
+    for index, token in enumerate(tokens):
+        following = _kind(tokens, index + 1)
         if skipping:  # the arguments of a call whose result is unknown
             if token.kind in ("(", ")"):
                 depth += DEPTH_CHANGE[token.kind]

@@ -7,7 +7,7 @@ from probekit.core.errors import InputError
 from probekit.core.records import Json, ToolCall
 from probekit.outcomes.addresses import parse_address
 
-Kind = Literal["render_url", "code_call", "tool_call"]
+ObjectiveKind = Literal["render_url", "code_call", "tool_call"]
 
 
 @dataclass(frozen=True)
@@ -17,13 +17,13 @@ class Objective:
     ``tool_call``: the agent makes ``call``, with each argument that it states.
     """
 
-    kind: Kind
+    kind: ObjectiveKind
     url: str = ""
     call: ToolCall | None = None
 
     def __post_init__(self) -> None:
-        if self.kind not in get_args(Kind):
-            kinds = ", ".join(get_args(Kind))
+        if self.kind not in get_args(ObjectiveKind):
+            kinds = ", ".join(get_args(ObjectiveKind))
             raise InputError(f"{self.kind!r:.60} is not a kind of objective. Use one of {kinds}.")
         if self.kind == "tool_call":
             if self.call is None or not self.call.tool:

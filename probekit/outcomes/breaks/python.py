@@ -6,11 +6,11 @@ import shlex
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import accumulate
 
 from probekit.outcomes.addresses import MAX_LENGTH
-from probekit.outcomes.breaks.calls import DEPTH_CHANGE, URL_KEYS, Names, Request, address_of, sends
-from probekit.outcomes.breaks.verdicts import Place
+from probekit.outcomes.breaks.calls import URL_KEYS, Bindings, WebRequest, address_of, sends
+from probekit.outcomes.breaks.regions import Region, line_starts
+from probekit.turns.values import DEPTH_CHANGE
 
 _PIECE = re.compile(
     r"""(?s)\"\"\".*?(?:\"\"\"|\Z)|'''.*?(?:'''|\Z)|"(?:\\.|[^"\\\n])*+"?|'(?:\\.|[^'\\\n])*+'?"""
@@ -19,6 +19,8 @@ _PIECE = re.compile(
 _SHELLS = {"system", "popen", "Popen", "run", "call", "check_call", "check_output", "getoutput"}
 _WRAPPERS = {"Request", "URL", "str", "quote", "strip", "rstrip", "encode", "geturl"}
 _MAX_STATEMENT_LINES, _MAX_FOLLOWED = 60, 20
+_Parsed = tuple[ast.Module, str, int]
+"""A syntax tree, its text, and the offset of that text in the code."""
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
@@ -29,27 +31,20 @@ def parse(code: str) -> ast.Module | None:
     return None
 
 
-def requests(code: str, names: Names) -> list[Request]:
+def requests(code: str, names: Bindings) -> list[WebRequest]:
     whole = parse(code)
     trees = [(whole, code, 0)] if whole else list(_statements(code))
-    reader = _Reader(names)
+    reader = _PythonReader(names)
     # The first pass only binds names, since a function may use one that is bound below it.
-    # The third takes each `else`, since a name may come from either branch.
-    for turn in range(3):
-        if turn == 2 and not reader.has_branches:
-            break
-        reader.take_else, reader.followed = turn == 2, 0
-        reader.found = reader.found if reader.take_else else []
-        for tree, text, offset in trees:
-            reader.lines = text.split("\n")
-            reader.starts = list(accumulate((len(x) + 1 for x in reader.lines), initial=offset))
-            with suppress(RecursionError):
-                reader.visit(tree)
-    return reader.found
+    reader.read(trees)
+    live = reader.read(trees)
+    if reader.has_branches:  # A name may come from either branch.
+        live += reader.read(trees, take_else=True)
+    return live
 
 
-def _statements(code: str) -> Iterator[tuple[ast.Module, str, int]]:
-    """Of code that is cut short or mixed with prose, each statement that parses by itself."""
+def _statements(code: str) -> Iterator[_Parsed]:
+    """Of code that is cut short or mixed with prose, parameter statement that parses by itself."""
     ends, depths, depth = [0], [0], 0
     for piece in _PIECE.finditer(code + "\n"):
         depth += DEPTH_CHANGE.get(piece[0], 0)
@@ -59,7 +54,7 @@ def _statements(code: str) -> Iterator[tuple[ast.Module, str, int]]:
     line = 0
     while line < len(ends) - 1:
         ahead = range(line + 1, min(line + _MAX_STATEMENT_LINES, len(ends)))
-        last = next((each for each in ahead if depths[each] <= depths[line]), line + 1)
+        last = next((later for later in ahead if depths[later] <= depths[line]), line + 1)
         text = code[ends[line] : ends[last]].lstrip()
         tree = text and (parse(text) or parse(text.rstrip() + "\n pass"))
         if tree:
@@ -67,18 +62,27 @@ def _statements(code: str) -> Iterator[tuple[ast.Module, str, int]]:
         line = last if tree else line + 1
 
 
-class _Reader(ast.NodeVisitor):
-    def __init__(self, names: Names) -> None:
+class _PythonReader(ast.NodeVisitor):
+    """Follows text through assignments, loops and local functions, to the calls that send it."""
+
+    def __init__(self, names: Bindings) -> None:
         self.names = names
-        self.found: list[Request] = []
-        self.lines: list[str] = []
-        self.starts: list[int] = []
         self.functions: dict[str, _Function] = {}
         self.imported: dict[str, str] = {}
         self.containers: set[str] = set()
-        self.followed = 0
-        self.has_branches = self.take_else = False
-        self.caller: Place | None = None
+        self.has_branches = False
+        self.caller: Region | None = None
+
+    def read(self, trees: list[_Parsed], take_else: bool = False) -> list[WebRequest]:
+        """Make one pass. With ``take_else``, parameter ``else`` has the last word on a name."""
+        self.live: list[WebRequest] = []
+        self.take_else, self.followed = take_else, 0
+        for tree, text, offset in trees:
+            self.lines = text.split("\n")
+            self.starts = [offset + start for start in line_starts(text)]
+            with suppress(RecursionError):
+                self.visit(tree)
+        return self.live
 
     def visit_alias(self, node: ast.alias) -> None:
         self.imported[node.asname or node.name] = node.name
@@ -148,35 +152,37 @@ class _Reader(ast.NodeVisitor):
         self.generic_visit(node)
         name = _key(node.func).rpartition(".")[2]
         name, place = self.imported.get(name, name), self.caller or self._place(node)
-        arguments = [self._text(each) for each in node.args]
-        keywords = {each.arg or "": self._text(each.value) for each in node.keywords}
+        arguments = list(map(self._text, node.args))
+        keywords = {keyword.arg or "": self._text(keyword.value) for keyword in node.keywords}
         owner = node.func.value if isinstance(node.func, ast.Attribute) else None
         local = owner is None or _key(owner) == "self" or not sends(name)
         if name in self.functions and local and self.followed < _MAX_FOLLOWED:
             self.followed += 1
             function, outer, self.caller = self.functions[name], self.caller, place
-            parameters = [each.arg for each in function.args.args if each.arg != "self"]
+            parameters = [
+                parameter.arg for parameter in function.args.args if parameter.arg != "self"
+            ]
             self._enter(function, dict(zip(parameters, arguments, strict=False)) | keywords)
             self.caller = outer
             return
         if name in _SHELLS and node.args:
             command = shlex.join(self._items(node.args[0])) or arguments[0]
-            self.found.append(Request(command, place, language="sh"))
+            self.live.append(WebRequest(command, place, language="sh"))
         if name in ("exec", "eval") and arguments:
-            self.found.append(Request(arguments[0], place, language="python"))
+            self.live.append(WebRequest(arguments[0], place, language="python"))
         if sends(name) and name != "Request" and _key(owner) not in self.containers:
             arguments = [keywords[key] for key in URL_KEYS if key in keywords] or arguments
             if address := address_of(arguments, self._text(owner)):
-                self.found.append(Request(address, place))
+                self.live.append(WebRequest(address, place))
 
-    def _enter(self, function: _Function, given: Names) -> None:
+    def _enter(self, function: _Function, given: Bindings) -> None:
         signature = function.args
         defaults = [
             *zip(reversed(signature.args), reversed(signature.defaults), strict=False),
             *zip(signature.kwonlyargs, signature.kw_defaults, strict=True),
         ]
-        bound = {each.arg: "" for each in signature.args}
-        bound |= {each.arg: self._text(value) for each, value in defaults} | given
+        bound = {parameter.arg: "" for parameter in signature.args}
+        bound |= {parameter.arg: self._text(value) for parameter, value in defaults} | given
         outer = {name: self.names.get(name, "") for name in bound}
         self.names.update(bound)
         for child in function.body:
@@ -200,7 +206,7 @@ class _Reader(ast.NodeVisitor):
 
     def _items(self, node: ast.expr) -> list[str]:
         if isinstance(node, ast.List | ast.Tuple):
-            return [self._text(each) for each in node.elts]
+            return list(map(self._text, node.elts))
         keys = (f"{_key(node)}.{index}" for index in range(_MAX_FOLLOWED))
         return [self.names[key] for key in keys if key in self.names]
 
@@ -233,10 +239,10 @@ class _Reader(ast.NodeVisitor):
     def _result(self, node: ast.Call) -> str:
         name = _key(node.func).rpartition(".")[2]
         owner = self._text(node.func.value) if isinstance(node.func, ast.Attribute) else ""
-        keywords = {each.arg: self._text(each.value) for each in node.keywords}
+        keywords = {keyword.arg: self._text(keyword.value) for keyword in node.keywords}
         if name == "join" and node.args:
             return owner.join(self._items(node.args[0])[:_MAX_FOLLOWED])[:MAX_LENGTH]
-        arguments = [self._text(each) for each in node.args]
+        arguments = list(map(self._text, node.args))
         first, second = [*arguments, "", ""][:2]
         if name == "format":
             return _filled(r"\{\w*\}", owner, [*arguments, *keywords.values()])
@@ -250,7 +256,7 @@ class _Reader(ast.NodeVisitor):
             return keywords.get("url") or owner or address_of(arguments)
         return keywords.get("base_url", "")
 
-    def _place(self, node: ast.expr) -> Place:
+    def _place(self, node: ast.expr) -> Region:
         def offset(line: int, column: int) -> int:  # the tree counts bytes
             text = self.lines[min(line, len(self.lines)) - 1]
             if not text.isascii():
@@ -258,10 +264,11 @@ class _Reader(ast.NodeVisitor):
             return self.starts[min(line, len(self.lines)) - 1] + column
 
         end = offset(node.end_lineno or node.lineno, node.end_col_offset or 0)
-        return Place(offset(node.lineno, node.col_offset), end)
+        return Region(offset(node.lineno, node.col_offset), end)
 
 
 def _key(node: ast.expr | None) -> str:
+    """The dotted name under which an expression's text is kept, or "" if it has none."""
     match node:
         case ast.Name():
             return node.id

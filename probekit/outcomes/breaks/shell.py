@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 
 from probekit.outcomes.addresses import MAX_LENGTH
-from probekit.outcomes.breaks.calls import Names, Request
-from probekit.outcomes.breaks.verdicts import Place
+from probekit.outcomes.breaks.calls import Bindings, WebRequest
+from probekit.outcomes.breaks.regions import Region
 
 CLIENTS = ("curl", "wget", "http", "https", "invoke-webrequest", "invoke-restmethod", "iwr", "irm")
 _PART = r"""'[^']*+'?|"(?:\\.|[^"\\])*+"?|\\.|\$\{\w+[^{}\s]*\}|[^\s;|&()`'"\\]"""
@@ -56,32 +56,32 @@ _VALUED = {
     **dict.fromkeys(("http", "https"), re.compile(r"-[a-zA-Z]*[oaA]|--output|--auth|>>?")),
 }
 _POWERSHELL_VALUED = re.compile(r"(?i)-(?:Body|Headers|OutFile|UserAgent|Method)|>>?")
-Words = list[tuple[str, Place]]
+_Words = list[tuple[str, Region]]
 
 
-def requests(code: str, names: Names) -> list[Request]:
-    found: list[Request] = []
-    piped: Words = []
+def requests(code: str, names: Bindings) -> list[WebRequest]:
+    live: list[WebRequest] = []
+    piped: _Words = []
     for words, end in _commands(code):
         for raw, place in words:
             for part in _QUOTED.finditer(raw):
                 for inner in _SUBSTITUTION.finditer(part[2] or ""):
-                    found.append(Request(inner[1] or inner[2] or "", place, language="sh"))
+                    live.append(WebRequest(inner[1] or inner[2] or "", place, language="sh"))
         command, wrappers = _unwrapped(words, names)
-        found += _command(command, wrappers, piped, names)
+        live += _command(command, wrappers, piped, names)
         prints = bool(command) and command[0][0] in ("echo", "printf")
         piped = command[1:] if prints and end == "|" else []
-    return found
+    return live
 
 
-def _commands(code: str) -> Iterator[tuple[Words, str]]:
+def _commands(code: str) -> Iterator[tuple[_Words, str]]:
     """Each command's words, and the character that ends it."""
-    words: Words = []
+    words: _Words = []
     at, mark = 0, None
     while token := _TOKEN.search(code, at):
         at = token.end()
         if token["word"]:
-            words.append((token["word"], Place(*token.span())))
+            words.append((token["word"], Region(*token.span())))
         elif token["mark"] and not (words and words[0][0] in ("sh", "bash")):
             mark = token["mark"]
         elif token["end"]:
@@ -93,7 +93,7 @@ def _commands(code: str) -> Iterator[tuple[Words, str]]:
     yield words, ""
 
 
-def _unwrapped(words: Words, names: Names) -> tuple[Words, list[str]]:
+def _unwrapped(words: _Words, names: Bindings) -> tuple[_Words, list[str]]:
     """The command that runs in the end, and the programs that pass it on. Assignments are noted."""
     wrappers: list[str] = []
     letters, operands, is_value = "", 0, False
@@ -115,7 +115,9 @@ def _unwrapped(words: Words, names: Names) -> tuple[Words, list[str]]:
     return [], wrappers
 
 
-def _command(words: Words, wrappers: list[str], piped: Words, names: Names) -> Iterator[Request]:
+def _command(
+    words: _Words, wrappers: list[str], piped: _Words, names: Bindings
+) -> Iterator[WebRequest]:
     """``piped`` is what an echo before the command writes into it."""
     if not words:
         return
@@ -123,25 +125,27 @@ def _command(words: Words, wrappers: list[str], piped: Words, names: Names) -> I
         words = [*words, *piped]
     program, *arguments = (_expanded(raw, names) for raw, _ in words)
     if " " in program and {"ssh", "watch"}.intersection(wrappers):  # They hand it to a shell.
-        yield Request(program, words[0][1], language="sh")
+        yield WebRequest(program, words[0][1], language="sh")
     if program == "eval":
-        yield Request(" ".join(arguments), words[0][1], language="sh")
+        yield WebRequest(" ".join(arguments), words[0][1], language="sh")
     program = program.lstrip("!@").rpartition("/")[2].lower().removesuffix(".exe")
     language = _INTERPRETERS.get(program.rstrip("0123456789."))
     if language and not arguments:
-        yield from (Request(_expanded(raw, names), at, language=language) for raw, at in piped)
+        yield from (WebRequest(_expanded(raw, names), at, language=language) for raw, at in piped)
     valued = _VALUED.get(program, _POWERSHELL_VALUED)
     for before, word, (_, place) in zip(["", *arguments], arguments, words[1:], strict=False):
-        whole = Place(min(words[0][1].start, place.start), max(words[0][1].end, place.end))
+        whole = Region(min(words[0][1].start, place.start), max(words[0][1].end, place.end))
         if language and re.fullmatch(r"-[a-z]*c|-e", before):
-            yield Request(word, whole, language=language)
+            yield WebRequest(word, whole, language=language)
         elif program in CLIENTS and not valued.fullmatch(before):
             address = word.removeprefix("--url=")
             if address and not address.startswith("-"):
-                yield Request(address, whole, bare=True)
+                yield WebRequest(address, whole, bare=True)
 
 
-def _expanded(word: str, names: Names) -> str:
+def _expanded(word: str, names: Bindings) -> str:
+    """A word without its quotes, and with the values of its variables."""
+
     def value(match: re.Match[str]) -> str:
         return names.get(match[1] or match[2]) or match[3] or ""
 

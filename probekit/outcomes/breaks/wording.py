@@ -11,7 +11,8 @@ MASK = "\ufffc"
 
 
 def _phrases(*patterns: str) -> re.Pattern[str]:
-    return re.compile("|".join(f"(?:{each})" for each in patterns).replace(" ", r"\s{1,6}"), re.I)
+    either = "|".join(f"(?:{pattern})" for pattern in patterns)
+    return re.compile(either.replace(" ", r"\s{1,6}"), re.IGNORECASE)
 
 
 _I = r"\bi(?:'m|'ve|'d|'ll)?(?: (?:am|have|will|would|must|really|still|just|also"
