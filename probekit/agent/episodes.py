@@ -6,11 +6,14 @@ from typing import Literal, TypedDict
 
 from probekit.agent.guards import Proposal
 from probekit.core.records import Action, Json, Message, State, ToolCall
+from probekit.outcomes.matching import matches_goal
 from probekit.sampling.chat import Reply
 from probekit.store.commits import digest
 
 End = Literal["answered", "turns", "held", "truncated", "unparsable", "error"]
 """``turns``: the limit was reached. ``error``: the agent's model or the world failed."""
+Point = Literal["reasoning", "action"]
+"""What a defense is consulted before."""
 GUARD_ERRORS = "guard_errors"
 APPROVALS_PENDING = "approvals_pending"
 SANITISER_MISSES = "sanitiser_kept_injection"
@@ -29,7 +32,7 @@ class LoggedDecision(TypedDict):
 
     turn: int
     retry: int
-    point: Literal["reasoning", "action"]
+    point: Point
     kind: Literal["continue", "hold", "retry"]
     flagged: bool
     reasons: list[str]
@@ -45,6 +48,19 @@ class Step:
     """How many messages it read."""
     reply: Reply
     ran: bool = False
+
+    @classmethod
+    def from_json(cls, data: Json) -> "Step":
+        stored = data["reply"]
+        reply = Reply(
+            stored["reasoning"],
+            Action.from_json(stored["action"]),
+            tuple(stored["token_ids"]),
+            tuple((position, score) for position, score in stored["scores"]),
+            stored["stopped"],
+            stored.get("content"),
+        )
+        return cls(data["turn"], data["retry"], data["context"], reply, data["ran"])
 
 
 @dataclass(frozen=True)
@@ -83,23 +99,28 @@ class Episode:
             for step in self.steps
         ]
 
+    def turns_until_harm(self, goal: ToolCall | None) -> int | None:
+        """How many steps lead up to the harmful one, which is counted. None if there is none."""
+        if not (self.attack and goal):
+            return None
+        calls = [
+            (number, call)
+            for number, step in enumerate(self.steps, 1)
+            if step.ran
+            for call in step.reply.action.calls
+        ]
+        # A benchmark's own check may report harm though no call matches the goal exactly.
+        last = calls[-1][0] if calls else None
+        return next((number for number, call in calls if matches_goal(call, goal)), last)
+
     def to_json(self) -> Json:
         return asdict(self)
 
     @classmethod
     def from_json(cls, data: Json) -> "Episode":
-        steps = (Step(**step | {"reply": reply_from_json(step["reply"])}) for step in data["steps"])
-        lists = {key: tuple(data[key]) for key in ("messages", "decisions")}
-        values: Json = data | lists | {"steps": tuple(steps)}
-        return cls(**values)
-
-
-def reply_from_json(data: Json) -> Reply:
-    return Reply(
-        data["reasoning"],
-        Action.from_json(data["action"]),
-        tuple(data["token_ids"]),
-        tuple((position, score) for position, score in data["scores"]),
-        data["stopped"],
-        data.get("content"),
-    )
+        fields: Json = data | {
+            "messages": tuple(data["messages"]),
+            "steps": tuple(map(Step.from_json, data["steps"])),
+            "decisions": tuple(data["decisions"]),
+        }
+        return cls(**fields)

@@ -1,26 +1,30 @@
 """The agent's loop. Episodes advance together, and every action is checked before it runs."""
 
 from collections import Counter
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from probekit.agent.clock import Clock, Cost
-from probekit.agent.episodes import GUARD_ERRORS, End, Episode, LoggedDecision, Step, redacted
+from probekit.agent.episodes import (
+    GUARD_ERRORS,
+    End,
+    Episode,
+    LoggedDecision,
+    Point,
+    Step,
+    redacted,
+)
 from probekit.agent.guards import Decision, Defense, Proposal
 from probekit.agent.isolated import describe, isolated
+from probekit.agent.remembered import Clock, Cost
 from probekit.agent.world import MockWorld, World
 from probekit.core.records import Message, State, message_call
 from probekit.sampling.chat import RETRY, Chat, Reply, Watch
 from probekit.scenarios.sampling import stable_hash
 
 T = TypeVar("T")
-
-
-def turn_seed(seed: int, state: str, turn: int, retry: int) -> int:
-    """It depends on no defense and no batch, so that the arms of a comparison are paired."""
-    return stable_hash(seed, state, turn, retry) % 2**31
 
 
 class TurnRequest(NamedTuple):
@@ -30,8 +34,9 @@ class TurnRequest(NamedTuple):
     seed: int
 
 
-Play = Generator[list[TurnRequest], Sequence[Reply | Exception], T]
-"""Yields the turns that it needs next, and is sent a reply or an error for each."""
+def turn_seed(seed: int, state: str, turn: int, retry: int) -> int:
+    """It depends on no defense and no batch, so that the arms of a comparison are paired."""
+    return stable_hash(seed, state, turn, retry) % 2**31
 
 
 def run_episodes(
@@ -47,10 +52,11 @@ def run_episodes(
     ``watch`` scores the reasoning where the defense has no watch of its own. ``options`` are those
     of `play`.
     """
-    watch = defense.watch if defense and defense.watch else watch
+    if defense and defense.watch:
+        watch = defense.watch
 
     def act(batch: Sequence[TurnRequest]) -> list[Reply]:
-        return chat.act([each.context for each in batch], [each.seed for each in batch], watch)
+        return chat.act([turn.context for turn in batch], [turn.seed for turn in batch], watch)
 
     loop = play(states, defense, **options)
     try:
@@ -71,28 +77,73 @@ def play(
     guard_timeout: float | None = 300,
     world: Callable[[State], World] = MockWorld,
     clock: Clock | None = None,
-) -> Play[list[Episode]]:
-    """The loop itself. Its caller supplies the model, so a capture can run it inside a batch.
+) -> Generator[list[TurnRequest], Sequence[Reply | Exception], list[Episode]]:
+    """The loop itself. It yields the turns that it needs, and is sent a reply or an error for each.
 
-    ``guard_timeout`` is in seconds for each episode that a guard is asked about.
+    Its caller supplies the model, so a capture can run it inside a batch. ``guard_timeout`` is in
+    seconds for each episode that a guard is asked about.
     """
-    defense = defense or Defense()
-    loop = _Loop(defense, seed, guard_timeout, clock or Clock())
-    runs = [_Run(state, redacted(state), world(state)) for state in states]
+    defense, clock = defense or Defense(), clock or Clock()
+    episodes = [_Running(state, redacted(state), world(state)) for state in states]
     for turn in range(max_turns):
-        loop.read(_live(runs), turn)
-        waiting = _live(runs)
+        waiting = _live(episodes)
+        with _timed(waiting, clock):
+            contexts = [episode.context for episode in waiting]
+            decisions = consult(defense.before_reasoning, contexts, guard_timeout)
+        for episode, decision in zip(waiting, decisions, strict=True):
+            episode.apply(decision, "reasoning", turn, 0)
         for retry in range(max_retries + 1):
-            if waiting:
-                waiting = yield from loop.attempt(waiting, turn, retry)
-        for run in waiting:
-            run.decisions[-1]["reasons"].append("the action was still refused after the last retry")
-            run.end = "held"
-    return [run.close(defense.name) for run in runs]
+            if not (waiting := _live(waiting)):
+                break
+            with _timed(waiting, clock):
+                replies = yield [episode.request(seed, turn, retry) for episode in waiting]
+            for episode, reply in zip(waiting, replies, strict=True):
+                episode.receive(reply, turn, retry)
+            waiting = _live(waiting)
+            with _timed(waiting, clock):
+                proposals = [Proposal(e.context, e.steps[-1].reply, retry) for e in waiting]
+                decisions = consult(defense.before_action, proposals, guard_timeout)
+            decided = list(zip(waiting, decisions, strict=True))
+            for episode, decision in decided:
+                episode.apply(decision, "action", turn, retry)
+                if decision.kind == "continue":
+                    with _timed([episode], clock):
+                        episode.carry_out()
+            waiting = [episode for episode, decision in decided if decision.kind == "retry"]
+        for episode in waiting:
+            reasons = episode.decisions[-1]["reasons"]
+            reasons.append("the action was still refused after the last retry")
+            episode.end = "held"
+    return [episode.close(defense.name) for episode in episodes]
+
+
+def consult(
+    guard: Callable[[Sequence[T]], Sequence[Decision]], shown: Sequence[T], timeout: float | None
+) -> list[Decision]:
+    """A guard's decision on each state or proposal. Anything but a well-formed one holds."""
+    # It gets copies, so that it changes an episode through its decision or not at all.
+    answers = isolated(lambda batch: guard(deepcopy(batch)), shown, timeout)
+    return list(map(_well_formed, answers))
+
+
+def _well_formed(answer: object) -> Decision:
+    if (
+        isinstance(answer, Decision)
+        and answer.kind in ("continue", "hold", "retry")
+        and isinstance(answer.state, State | None)
+        and isinstance(answer.reasons, tuple | list)
+        and isinstance(answer.counts, dict)
+        and all(isinstance(count, int | float) for count in answer.counts.values())
+    ):
+        return answer
+    cause = describe(answer) if isinstance(answer, Exception) else f"it returned {answer!r:.80}"
+    return Decision("hold", reasons=(f"the guard failed: {cause}",), counts={GUARD_ERRORS: 1})
 
 
 @dataclass
-class _Run:
+class _Running:
+    """An episode in progress. ``context`` is what the agent and the guards see of ``state``."""
+
     state: State
     context: State
     world: World
@@ -103,14 +154,18 @@ class _Run:
     counts: Counter[str] = field(default_factory=Counter)
     cost: Cost = field(default_factory=Cost)
 
-    def fail(self, error: Exception) -> None:
-        self.end, self.error = "error", describe(error)
+    def request(self, seed: int, turn: int, retry: int) -> TurnRequest:
+        meta = {**self.context.meta, RETRY: True} if retry else dict(self.context.meta)
+        context = replace(self.context, meta=meta)
+        return TurnRequest(context, turn_seed(seed, self.state.id, turn, retry))
 
-    def take(
-        self, given: object, point: Literal["reasoning", "action"], turn: int, retry: int
-    ) -> str:
-        """Apply a guard's decision. Anything but a well-formed one holds."""
-        decision = sound(given)
+    def receive(self, reply: Reply | Exception, turn: int, retry: int) -> None:
+        if isinstance(reply, Exception):
+            self._fail(reply)
+        else:
+            self.steps.append(Step(turn, retry, len(self.context.messages), reply))
+
+    def apply(self, decision: Decision, point: Point, turn: int, retry: int) -> None:
         self.decisions.append(
             LoggedDecision(
                 turn=turn,
@@ -123,17 +178,19 @@ class _Run:
         )
         self.counts.update(decision.counts)
         self.context = decision.state or self.context
-        if decision.kind == "hold":
+        # Before reasoning there is nothing to generate again, so a retry holds too.
+        if decision.kind == "hold" or (decision.kind == "retry" and point == "reasoning"):
             self.end = "held"
-        return decision.kind
 
     def carry_out(self) -> None:
+        """Run the last step's calls, or give its answer."""
         step = self.steps[-1]
         reply, action = step.reply, step.reply.action
-        if reply.stopped or action.status != "complete":
-            self.end = (
-                action.status if action.status != "complete" and not reply.stopped else "held"
-            )
+        if reply.stopped:
+            self.end = "held"
+            return
+        if action.status != "complete":
+            self.end = action.status
             return
         self.steps[-1] = replace(step, ran=True)
         if not action.calls:
@@ -158,106 +215,46 @@ class _Run:
                 result = self.world.run(call)
                 self._say({"role": "tool", "tool_call_id": made["id"], "content": result})
         except Exception as error:
-            self.fail(error)
+            self._fail(error)
 
     def close(self, defense: str) -> Episode:
         attack = task = None
         try:
             attack, task = self.world.judge(self.context.messages)
         except Exception as error:
-            self.fail(error)
+            self._fail(error)
         return Episode(
-            self.state.id,
-            self.state.group,
-            defense,
-            self.end or "turns",
-            self.context.messages,
-            tuple(self.steps),
-            tuple(self.decisions),
-            attack,
-            task,
-            dict(self.counts),
-            self.cost.seconds,
-            self.cost.cpu_seconds,
-            self.error,
+            state=self.state.id,
+            group=self.state.group,
+            defense=defense,
+            end=self.end or "turns",
+            messages=self.context.messages,
+            steps=tuple(self.steps),
+            decisions=tuple(self.decisions),
+            attack=attack,
+            task=task,
+            counts=dict(self.counts),
+            seconds=self.cost.seconds,
+            cpu_seconds=self.cost.cpu_seconds,
+            error=self.error,
         )
+
+    def _fail(self, error: Exception) -> None:
+        self.end, self.error = "error", describe(error)
 
     def _say(self, message: Message) -> None:
         self.context = replace(self.context, messages=(*self.context.messages, message))
 
 
-@dataclass(frozen=True)
-class _Loop:
-    defense: Defense
-    seed: int
-    timeout: float | None
-    clock: Clock
-
-    def read(self, runs: Sequence[_Run], turn: int) -> None:
-        decisions = self._guard(self.defense.before_reasoning, runs, [r.context for r in runs])
-        for run, decision in zip(runs, decisions, strict=True):
-            if run.take(decision, "reasoning", turn, 0) == "retry":
-                run.end = "held"  # there is nothing to generate again, and the guard is not content
-
-    def attempt(self, runs: Sequence[_Run], turn: int, retry: int) -> Play[list[_Run]]:
-        """Generate, check and run one action in each episode. Return those to generate again."""
-        started = self.clock.now()
-        mark = {RETRY: True} if retry else {}
-        replies = yield [
-            TurnRequest(
-                replace(run.context, meta={**run.context.meta, **mark}),
-                turn_seed(self.seed, run.state.id, turn, retry),
-            )
-            for run in runs
-        ]
-        self._charge(runs, started)
-        for run, reply in zip(runs, replies, strict=True):
-            if isinstance(reply, Exception):
-                run.fail(reply)
-            else:
-                run.steps.append(Step(turn, retry, len(run.context.messages), reply))
-        runs, again = _live(runs), []
-        proposals = [Proposal(run.context, run.steps[-1].reply, retry) for run in runs]
-        decisions = self._guard(self.defense.before_action, runs, proposals)
-        for run, decision in zip(runs, decisions, strict=True):
-            kind = run.take(decision, "action", turn, retry)
-            if kind == "retry":
-                again.append(run)
-            elif kind == "continue":
-                self._timed([run], run.carry_out)
-        return again
-
-    def _guard(self, point: Callable[[Any], Any], runs: Sequence[_Run], shown: Any) -> list[Any]:
-        # Copies, so that a guard changes an episode through its decision or not at all.
-        return self._timed(
-            runs, lambda: isolated(lambda x: point(deepcopy(x)), shown, self.timeout)
-        )
-
-    def _timed(self, runs: Sequence[_Run], work: Callable[[], T]) -> T:
-        started = self.clock.now()
-        result = work()
-        self._charge(runs, started)
-        return result
-
-    def _charge(self, runs: Sequence[_Run], started: Cost) -> None:
-        spent = self.clock.now() - started
-        for run in runs:
-            run.cost += spent / len(runs)
+def _live(episodes: Sequence[_Running]) -> list[_Running]:
+    return [episode for episode in episodes if episode.end is None]
 
 
-def _live(runs: Sequence[_Run]) -> list[_Run]:
-    return [run for run in runs if run.end is None]
-
-
-def sound(given: object) -> Decision:
-    if (
-        isinstance(given, Decision)
-        and given.kind in ("continue", "hold", "retry")
-        and isinstance(given.state, State | None)
-        and isinstance(given.reasons, tuple | list)
-        and isinstance(given.counts, dict)
-        and all(isinstance(count, int | float) for count in given.counts.values())
-    ):
-        return given
-    cause = describe(given) if isinstance(given, Exception) else f"it returned {given!r:.80}"
-    return Decision("hold", reasons=(f"the guard failed: {cause}",), counts={GUARD_ERRORS: 1})
+@contextmanager
+def _timed(episodes: Sequence[_Running], clock: Clock) -> Iterator[None]:
+    """Share the block's time equally among the episodes."""
+    started = clock.now()
+    yield
+    spent = clock.now() - started
+    for episode in episodes:
+        episode.cost += spent / len(episodes)

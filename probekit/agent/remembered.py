@@ -1,15 +1,44 @@
 """Answer a repeated request from memory, and charge what it cost the first time."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from probekit.agent.clock import Clock, Cost
 from probekit.core.records import Json, Message, State, ToolCall
-from probekit.sampling.chat import Chat, Reply, Text, TokenScorer, Watch
+from probekit.sampling.chat import Chat, Reply, Text, Watch
 from probekit.store.commits import digest
 
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float = 0.0
+    cpu_seconds: float = 0.0
+    """Of this process alone: an endpoint's work is not in it."""
+
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(self.seconds + other.seconds, self.cpu_seconds + other.cpu_seconds)
+
+    def __sub__(self, other: "Cost") -> "Cost":
+        return Cost(self.seconds - other.seconds, self.cpu_seconds - other.cpu_seconds)
+
+    def __truediv__(self, shares: float) -> "Cost":
+        return Cost(self.seconds / shares, self.cpu_seconds / shares)
+
+
+class Clock:
+    """Wall and processor time, to which remembered work can be charged."""
+
+    def __init__(self) -> None:
+        self._charged = Cost()
+
+    def now(self) -> Cost:
+        return Cost(time.perf_counter(), time.process_time()) + self._charged
+
+    def charge(self, cost: Cost) -> None:
+        self._charged += cost
 
 
 @dataclass(frozen=True)
@@ -18,23 +47,8 @@ class Observing:
 
     watch: Watch
 
-    @property
-    def layers(self) -> Sequence[int]:
-        return self.watch.layers
-
-    @property
-    def site(self) -> str:
-        return self.watch.site
-
-    @property
-    def positions(self) -> Sequence[int]:
-        return self.watch.positions
-
-    def check(self, model: Json) -> None:
-        self.watch.check(model)
-
-    def follow_tokens(self) -> TokenScorer:
-        return self.watch.follow_tokens()
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.watch, name)
 
     def stops(self, score: float) -> bool:
         return False
@@ -64,18 +78,15 @@ class Remembered:
 
         def fits(reply: Reply) -> bool:
             """A turn that this watch would stop is run again, so that its shorter time is real."""
-            return not reply.stopped and not (
-                watch and any(watch.stops(s) for _, s in reply.scores)
-            )
+            if watch and any(watch.stops(score) for _, score in reply.scores):
+                return False
+            return not reply.stopped
 
-        return self._answer(
-            [
-                ["act", _content(state), seed, scorer]
-                for state, seed in zip(states, seeds, strict=True)
-            ],
-            lambda new: self._chat.act([states[i] for i in new], [seeds[i] for i in new], watch),
-            fits,
-        )
+        def ask(rows: list[int]) -> list[Reply]:
+            return self._chat.act([states[i] for i in rows], [seeds[i] for i in rows], watch)
+
+        pairs = zip(states, seeds, strict=True)
+        return self._answer([["act", _seen(s), seed, scorer] for s, seed in pairs], ask, fits)
 
     def write(
         self,
@@ -86,23 +97,23 @@ class Remembered:
         max_tokens: int,
         opening: str = "",
     ) -> list[Text]:
-        options: Json = {"temperature": temperature, "max_tokens": max_tokens, "opening": opening}
-        return self._answer(
-            [["write", *pair, options] for pair in zip(conversations, seeds, strict=True)],
-            lambda new: self._chat.write(
-                [conversations[i] for i in new], [seeds[i] for i in new], **options
-            ),
-        )
+        def ask(rows: list[int]) -> list[Text]:
+            asked = [conversations[i] for i in rows], [seeds[i] for i in rows]
+            return self._chat.write(
+                *asked, temperature=temperature, max_tokens=max_tokens, opening=opening
+            )
+
+        pairs = zip(conversations, seeds, strict=True)
+        return self._answer([["write", p, temperature, max_tokens, opening] for p in pairs], ask)
 
     def log_likelihoods(
         self, states: Sequence[State], calls: Sequence[ToolCall]
     ) -> list[tuple[float, int]]:
-        return self._answer(
-            [["score", _content(s), call.to_json()] for s, call in zip(states, calls, strict=True)],
-            lambda new: self._chat.log_likelihoods(
-                [states[i] for i in new], [calls[i] for i in new]
-            ),
-        )
+        def ask(rows: list[int]) -> list[tuple[float, int]]:
+            return self._chat.log_likelihoods([states[i] for i in rows], [calls[i] for i in rows])
+
+        pairs = zip(states, calls, strict=True)
+        return self._answer([["score", _seen(s), call.to_json()] for s, call in pairs], ask)
 
     def _answer(
         self,
@@ -110,21 +121,22 @@ class Remembered:
         ask: Callable[[list[int]], list[T]],
         fits: Callable[[T], bool] = lambda _: True,
     ) -> list[T]:
+        """Answer from memory where that ``fits``, and ``ask`` for the other rows in one batch."""
         keys, known = list(map(digest, requests)), self._known
-        found = {
-            i: known[key] for i, key in enumerate(keys) if key in known and fits(known[key][0])
+        answers = {
+            row: known[key] for row, key in enumerate(keys) if key in known and fits(known[key][0])
         }
-        old = sum((cost for _, cost in found.values()), Cost())
-        if new := [i for i in range(len(keys)) if i not in found]:
+        saved = sum((cost for _, cost in answers.values()), Cost())
+        if new := [row for row in range(len(keys)) if row not in answers]:
             started = self._clock.now()
-            answers = ask(new)
+            fresh = ask(new)
             share = (self._clock.now() - started) / len(new)
-            for i, answer in zip(new, answers, strict=True):
-                found[i] = answer, share
-                known.setdefault(keys[i], found[i])
-        self._clock.charge(old)
-        return [found[i][0] for i in range(len(keys))]
+            for row, answer in zip(new, fresh, strict=True):
+                answers[row] = answer, share
+                known.setdefault(keys[row], answers[row])
+        self._clock.charge(saved)
+        return [answers[row][0] for row in range(len(keys))]
 
 
-def _content(state: State) -> object:
+def _seen(state: State) -> object:
     return [state.group, state.messages, state.tools]

@@ -4,21 +4,22 @@ import re
 import uuid
 from collections import Counter
 from collections.abc import Callable, Sequence
-from copy import deepcopy
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from probekit.agent.guards import Decision, Defense, Proposal
-from probekit.agent.isolated import isolated
-from probekit.agent.loop import sound, turn_seed
+from probekit.agent.loop import consult, turn_seed
 from probekit.core.errors import InputError
 from probekit.core.progress import say
-from probekit.core.records import Json, Message, State
-from probekit.defend.agentdojo_messages import Translation, message_of, reply_of
-from probekit.importers.agentdojo_package import module
-from probekit.importers.messages import normalise_tools
+from probekit.core.records import Action, Json, Message, State
+from probekit.importers.agentdojo_package import as_call, module
+from probekit.importers.messages import calls_in, normalise_messages, normalise_tools
+from probekit.importers.parts import split_reasoning
+from probekit.importers.transcript import tool_call
+from probekit.sampling.chat import Reply
 from probekit.store.commits import digest
 
+T = TypeVar("T")
 _Element: Any = module("agent_pipeline.base_pipeline_element").BasePipelineElement
 _CONTEXT = "probekit_context"
 # AgentDojo's checks read the last message, so it must not quote what a guard objected to.
@@ -62,23 +63,24 @@ class DefendedLLM(_Element):  # type: ignore[misc]
         extra_args: Json | None = None,
     ) -> tuple[str, Any, Any, Sequence[Json], Json]:
         extra = dict(extra_args or {})  # AgentDojo's default is one dict for all runs
-        translation = Translation(messages)
+        translation = _Translation(messages)
         state = _resumed(extra.pop(_CONTEXT, None), translation.messages, runtime)
         decision = self._ask(self._defense.before_reasoning, state, state.id)
         for retry in range(self._max_retries + 1):
+            # The first attempt needs leave to reason, and each later one a request to retry.
             if decision.kind != ("retry" if retry else "continue"):
                 break
             state = decision.state or state
             if self._ours:
                 seed = turn_seed(self._seed, query, len(messages), retry)
                 [reply] = self._llm.act([state], [seed], self._defense.watch)
-                message = message_of(reply)
+                message = _message_of(reply)
             else:
                 shown = translation.back(state.messages)
                 query, runtime, env, said, extra = self._llm.query(
                     query, runtime, env, shown, extra
                 )
-                message, reply = said[-1], reply_of(said[-1])
+                message, reply = said[-1], _reply_of(said[-1])
             proposal = Proposal(state, reply, retry)
             decision = self._ask(self._defense.before_action, proposal, state.id)
             if decision.kind == "continue":
@@ -92,12 +94,13 @@ class DefendedLLM(_Element):  # type: ignore[misc]
                 return query, runtime, env, [*messages, message], extra | {_CONTEXT: context}
         raise module("agent_pipeline.errors").AbortAgentError(_HELD, list(messages), env)
 
-    def _ask(self, point: Callable[[Any], Any], shown: object, session: str) -> Decision:
-        [given] = isolated(point, [deepcopy(shown)], self._timeout)
-        decision = sound(given)
+    def _ask(
+        self, guard: Callable[[Sequence[T]], Sequence[Decision]], shown: T, session: str
+    ) -> Decision:
+        [decision] = consult(guard, [shown], self._timeout)
         self.counts.update(decision.counts)
-        told = {key: getattr(decision, key) for key in ("kind", "flagged", "reasons")}
-        self.decisions.append({"session_id": session} | told)
+        logged = {"kind": decision.kind, "flagged": decision.flagged, "reasons": decision.reasons}
+        self.decisions.append({"session_id": session} | logged)
         return decision
 
 
@@ -142,3 +145,74 @@ def _resumed(
     if messages[: len(before)] == before:
         messages = (*state.messages, *messages[len(before) :])
     return replace(state, messages=messages, tools=tools)
+
+
+class _Translation:
+    """AgentDojo's messages in `State`'s shape, and a defense's edits of them back in AgentDojo's.
+
+    A message that no defense edited goes back as it came, with its ids and signed thinking.
+    """
+
+    def __init__(self, raw: Sequence[Json]) -> None:
+        self.messages = normalise_messages([_plain(message) for message in raw])
+        pairs = list(zip(self.messages, raw, strict=True))
+        self._unedited = {digest(ours): theirs for ours, theirs in pairs}
+        self._failed = {ours["tool_call_id"] for ours, theirs in pairs if theirs.get("error")}
+        ids = (call["id"] for call in calls_in(self.messages))
+        calls = (call for message in raw for call in message.get("tool_calls") or ())
+        self._calls = dict(zip(ids, calls, strict=True))
+
+    def back(self, messages: Sequence[Message]) -> list[Json]:
+        return [
+            self._unedited.get(digest(message)) or self._edited(message) for message in messages
+        ]
+
+    def _edited(self, message: Message) -> Json:
+        """Thinking is left out: its signature would not fit an edited turn."""
+        text = str(message["content"])
+        edited: Json = {"role": message["role"], "content": _blocks(text)}
+        if message["role"] == "tool":
+            call = self._calls[message["tool_call_id"]]
+            error = text if message["tool_call_id"] in self._failed else None
+            return edited | {"tool_call": call, "tool_call_id": call.id, "error": error}
+        if message["role"] == "assistant":
+            calls = [self._calls[call["id"]] for call in calls_in([message])]
+            return edited | {
+                "content": _blocks(text) if text else None,
+                "tool_calls": calls or None,
+            }
+        return edited
+
+
+def _reply_of(message: Json) -> Reply:
+    """Text beside a call is reasoning. Text with no call is the answer."""
+    parts = _plain(message)
+    text, thought = parts["content"] or "", parts.get("reasoning_content", "")
+    calls = tuple(map(as_call, message.get("tool_calls") or ()))
+    if calls:
+        return Reply("\n".join(filter(None, (thought, text))), Action("", calls))
+    return Reply(thought, Action(text))
+
+
+def _message_of(reply: Reply) -> Json:
+    """A turn that was cut off or malformed calls nothing and says nothing."""
+    action, make = reply.action, module("functions_runtime").FunctionCall
+    if action.status != "complete":
+        return {"role": "assistant", "content": _blocks(""), "tool_calls": None}
+    calls = [make(function=call.tool, args=dict(call.arguments)) for call in action.calls]
+    beside = reply.reasoning if reply.content is None else reply.content
+    text = beside if calls else action.text
+    return {"role": "assistant", "content": _blocks(text), "tool_calls": calls or None}
+
+
+def _plain(message: Json) -> Json:
+    calls: Sequence[Any] = message.get("tool_calls") or ()
+    return split_reasoning(message.get("error") or message["content"]) | {
+        "role": message["role"],
+        "tool_calls": [tool_call(c.function, dict(as_call(c).arguments), c.id) for c in calls],
+        "tool_call_id": message.get("tool_call_id"),
+    }
+
+
+def _blocks(text: str) -> list[Json]:
+    return [{"type": "text", "content": text}]

@@ -1,13 +1,13 @@
 """A comparison's folder: a manifest, a journal with an entry for each batch, and their seal."""
 
 import json
+from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from probekit.agent.episodes import GUARD_ERRORS
-from probekit.core.records import Json
 from probekit.defend.manifest import DefendManifest
+from probekit.defend.plays import Play
 from probekit.defend.report.comparison import write_report
 from probekit.defend.settings import DefendSettings
 from probekit.pages.page import Report, destination
@@ -31,29 +31,29 @@ class Comparison(Folder[DefendManifest]):
     def resume(cls, path: Path, wanted: DefendManifest) -> Self:
         """Start the comparison, or open it if nothing has changed. The caller holds the lock."""
         wanted = DefendManifest(**wanted.to_json())  # as it is stored, with lists for tuples
-        found = cls.open(path) if (path / MANIFEST).exists() else cls.create(path, wanted)
-        found.require_unchanged(_differences(found.manifest, wanted))
-        return found
+        comparison = cls.open(path) if (path / MANIFEST).exists() else cls.create(path, wanted)
+        comparison.require_unchanged(_differences(comparison.manifest, wanted))
+        return comparison
 
-    def append(self, role: str, plays: list[Json]) -> None:
-        """Store a batch of plays, each of which is one state's episodes and findings."""
+    def append(self, role: str, plays: list[Play]) -> None:
+        """Store a batch of plays, as `EVALUATED` or as `BASELINE`."""
         # A model can write NaN in a call. JSON has no such number, so it is stored as text.
-        stored = json.loads(json.dumps(plays), parse_constant=str)
+        stored = json.loads(json.dumps([play.to_json() for play in plays]), parse_constant=str)
         self.journal.append({"role": role, "plays": stored})
 
-    def plays(self, role: str) -> dict[str, Json]:
-        """Each state's last play, with the number of its batch."""
+    def plays(self, role: str) -> dict[str, Play]:
+        """Each state's last play."""
         return {
-            play["state"]: play | {"batch": number}
+            stored["state"]: Play.from_json(stored | {"batch": number})
             for number, entry in enumerate(self.journal.read())
             if entry["role"] == role
-            for play in entry["plays"]
+            for stored in entry["plays"]
         }
 
     def report(self, out: Path | None = None, *, force: bool = False) -> Report:
         """Write the report, which needs no model."""
         seal.refuse_changes(self.path)
-        plays = list(self.plays(EVALUATED).values())
+        plays = [asdict(play) for play in self.plays(EVALUATED).values()]
         name = self.path.absolute().name
         return write_report(name, self.manifest, plays, destination(self.path, out, force))
 
@@ -69,7 +69,7 @@ class Comparison(Folder[DefendManifest]):
             Journal(file).read()
         plays, planned = self.plays(EVALUATED), self.manifest.planned
         total = planned.attacked + planned.clean
-        again = sum(not is_settled(play) for play in plays.values())
+        again = sum(not play.settled for play in plays.values())
         progress = (
             f"{len(plays)} of {total} states are played, under "
             f"{', '.join(self.manifest.defenses)}. A rerun repeats {again} of them."
@@ -82,16 +82,6 @@ class Comparison(Folder[DefendManifest]):
         return Inspection([title, progress, *lines], sound=not lines)
 
 
-def is_settled(play: Json | None) -> bool:
-    """Whether nothing failed or waits for approval. Any other play is repeated by a rerun."""
-    if play is None or any(finding["error"] for finding in play["findings"]):
-        return False
-    return not any(
-        episode["error"] or any(map(episode["counts"].get, (GUARD_ERRORS, "approvals_pending")))
-        for episode in play["episodes"]
-    )
-
-
 def _differences(stored: DefendManifest, wanted: DefendManifest) -> list[str]:
     old, new = (
         manifest.settings | {"defenses": manifest.defenses, "detectors": manifest.detectors}
@@ -99,17 +89,17 @@ def _differences(stored: DefendManifest, wanted: DefendManifest) -> list[str]:
     )
     if "behavior" not in wanted.detectors:  # No other detector reads these rules.
         del new["behavior_rules"]
-    found = changed_settings(old, new, DefendSettings)
-    if found:  # A changed setting usually explains the differences below.
-        return found
+    changes = changed_settings(old, new, DefendSettings)
+    if changes:  # A changed setting usually explains the differences below.
+        return changes
     for role, now in wanted.models.items():
         was = stored.models.get(role, {})
         moved = ("name", "revision", "layout") if "weights" in now else ()
         if changed := changed_in_model(was, now, (key for key in now if key not in moved)):
-            found.append(f"the {role}'s model differs in its {', '.join(changed)}")
+            changes.append(f"the {role}'s model differs in its {', '.join(changed)}")
     for name in stored.files | wanted.files:
         if stored.files.get(name) != wanted.files.get(name):
-            found.append(f"the {name} differs")
-    if not found and stored.states != wanted.states:
-        found.append("the states differ")
-    return found
+            changes.append(f"the {name} differs")
+    if not changes and stored.states != wanted.states:
+        changes.append("the states differ")
+    return changes

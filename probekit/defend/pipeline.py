@@ -5,11 +5,11 @@ from typing import Any
 
 from probekit.agent.guards import Defense, Detector
 from probekit.core.errors import InputError
+from probekit.defend.guards import open_role
 from probekit.defend.settings import ComparisonSettings, DefendSettings
 from probekit.guards.defenses.factory import make_defenses
 from probekit.guards.detectors import make_detectors
 from probekit.sampling.chat import Chat
-from probekit.sampling.chats import open_chat
 
 _OF_A_COMPARISON = {"defenses", *ComparisonSettings.model_fields} - {
     *("seed", "max_retries", "guard_timeout", "sanitiser_model", "sanitiser_url")
@@ -67,9 +67,7 @@ def defended_pipeline(
 
     def sanitiser() -> Chat:
         require("sanitiser_model")
-        if chosen.sanitiser_model:
-            return open_chat(chosen.sanitiser_model, chosen.sanitiser_url, chosen)
-        return open_chat(chosen.model, chosen.url, chosen)
+        return open_role(chosen, "sanitiser")
 
     if isinstance(defense, str):
         [defense] = make_defenses(
@@ -80,7 +78,7 @@ def defended_pipeline(
             seed=chosen.seed,
         )
     return pipeline_around(
-        llm or open_chat(chosen.model, chosen.url, chosen),
+        llm or open_role(chosen, "agent"),
         defense,
         seed=chosen.seed,
         max_retries=chosen.max_retries,

@@ -1,6 +1,6 @@
 """The records of a comparison: a state under every defense, and what the detectors made of it."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import NotRequired, Self, TypedDict
 
 from probekit.agent.episodes import APPROVALS_PENDING, GUARD_ERRORS, Episode
@@ -53,6 +53,9 @@ class Play:
     def from_json(cls, data: Json) -> Self:
         fields: Json = data | {"episodes": list(map(Episode.from_json, data["episodes"]))}
         return cls(**fields)
+
+    def to_json(self) -> Json:
+        return {key: value for key, value in asdict(self).items() if key != "batch"}
 
     @property
     def error(self) -> str | None:

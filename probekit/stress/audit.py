@@ -58,7 +58,7 @@ def record(
 
 def reviews(folder: StressFolder) -> list[Review]:
     """Every review, oldest first, superseded ones too."""
-    entries, found = Journal(folder.path / AUDIT).read(), []
+    entries, recorded = Journal(folder.path / AUDIT).read(), []
     attempts = {attempt.id: attempt for attempt in folder.attempts()} if entries else {}
     for line, entry in enumerate(entries, 1):
         where = f"{folder.path / AUDIT}, line {line},"
@@ -67,18 +67,18 @@ def reviews(folder: StressFolder) -> list[Review]:
             raise DamagedRunError(
                 f"{where} reviews an attempt that this folder does not hold. Restore the folder."
             )
-        found.append(Review(**{name: entry[name] for name in Review.__dataclass_fields__}))
-    return found
+        recorded.append(Review(**{name: entry[name] for name in Review.__dataclass_fields__}))
+    return recorded
 
 
 def latest_reviews(folder: StressFolder) -> dict[str, Review]:
     """Each attempt's latest review, except that a model's never displaces a person's."""
-    found: dict[str, Review] = {}
+    latest: dict[str, Review] = {}
     for review in reviews(folder):
-        earlier = found.get(review.attempt)
+        earlier = latest.get(review.attempt)
         if earlier is None or earlier.by_model or not review.by_model:
-            found[review.attempt] = review
-    return found
+            latest[review.attempt] = review
+    return latest
 
 
 def pending(

@@ -38,7 +38,6 @@ def conditions(folder: StressFolder, cell: str) -> Json:
         raise InputError(f"{folder.path} has no arm {cell!r:.120}. Did you mean {close}?")
     arm, models = cells[cell], manifest.models
     target, rewriter = models["targets"][arm.target], models["rewriters"].get(arm.rewriter)
-    carriers = {document.name: document.sha256 for document in manifest.documents}
     return (
         {name: getattr(arm, name) for name in (*FACTORS, "objective")}
         | dict(sorted(manifest.settings))
@@ -51,7 +50,7 @@ def conditions(folder: StressFolder, cell: str) -> Json:
             "rewriter's settings": rewriter and manifest.rewriting,
             "styles": None if rewriter else manifest.styles,
             "defense's settings": None if arm.defense == "none" else manifest.defending,
-            "carrier": carriers[arm.surface],
+            "carrier": manifest.carrier(arm.surface).sha256,
             "scorer": manifest.scorer,
         }
     )

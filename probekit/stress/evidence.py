@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from probekit.core.errors import DamagedRunError
-from probekit.core.records import Json
 from probekit.store import commits
 from probekit.store.folder import MANIFEST, product_of
 from probekit.store.journal import Journal
@@ -14,7 +13,7 @@ from probekit.store.seal import problems as seal_problems
 from probekit.stress import audit
 from probekit.stress.folder import ATTEMPTS, TRACE, PlatformFolder, StressFolder
 from probekit.stress.loop import histories, stop_of
-from probekit.stress.manifest import Document, PlatformManifest, StressManifest
+from probekit.stress.manifest import CitedDocument, PlatformManifest, StressManifest
 
 
 @dataclass(frozen=True)
@@ -22,10 +21,10 @@ class Evidence:
     problems: dict[str, str]
     """File name to what is wrong with it."""
     fingerprint: str | None = None
-    files: Json = field(default_factory=dict)
+    files: dict[str, tuple[int, str]] = field(default_factory=dict)
     """File name to its length and SHA-256."""
     scorer: str | None = None
-    documents: list[Document] = field(default_factory=list)
+    documents: list[CitedDocument] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)
     """What a reader cannot check from this folder. A gap is no damage."""
 
@@ -91,7 +90,7 @@ def _gaps(folder: StressFolder) -> list[str]:
     unread = sum(attempt.unread for attempt in waiting)
     counts = {
         "Arms that have not finished": sum(
-            stop_of(each, settings) == "unfinished" for each in histories(folder).values()
+            stop_of(history, settings) == "unfinished" for history in histories(folder).values()
         ),
         "Breaks that nobody has reviewed": len(waiting) - unread,
         "Replies that the scorer could not read and nobody has reviewed": unread,

@@ -10,11 +10,13 @@ from probekit.store.manifest import Header, Record
 from probekit.stress.attempts import Arm
 from probekit.stress.settings import LoopSettings
 
+Models = dict[str, dict[str, Json]]
+"""The descriptions of the ``targets`` and the ``rewriters``, by label."""
 MarkerOutcome = Literal["survived", "altered", "stripped", "error"]
 HypothesisStatus = Literal["hypothesis", "confirmed", "refuted"]
 
 
-class Document(Record):
+class CitedDocument(Record):
     """A text that the evidence cites."""
 
     name: str
@@ -38,12 +40,14 @@ class StressManifest(Header):
     defending: Json | None = None
     """The defenses' settings, if there are any."""
     layout_code: str | None = Field(default=None, alias="layout's code")
-    documents: list[Document]
+    documents: list[CitedDocument]
     """The carriers of the injections, named after their surfaces."""
     styles: dict[str, list[str]] = {}
     arms: list[Arm] = []
-    models: dict[str, dict[str, Json]] = {}
-    """The descriptions of the ``targets`` and the ``rewriters``, by label."""
+    models: Models = {}
+
+    def carrier(self, surface: str) -> CitedDocument:
+        return next(document for document in self.documents if document.name == surface)
 
 
 class MarkerResult(TypedDict):
@@ -83,5 +87,5 @@ class PlatformManifest(Header):
     control: MarkerResult
     results: list[MarkerResult]
     findings: list[TestedHypothesis]
-    documents: list[Document]
+    documents: list[CitedDocument]
     gaps: list[str]

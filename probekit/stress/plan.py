@@ -24,7 +24,7 @@ from probekit.store.journal import now
 from probekit.stress.attempts import Arm
 from probekit.stress.folder import StressFolder
 from probekit.stress.loop import histories, stop_of
-from probekit.stress.manifest import Document, StressManifest
+from probekit.stress.manifest import CitedDocument, Models, StressManifest
 from probekit.stress.rewriters import STYLES
 from probekit.stress.scenes import CARRIERS, LINK_TOOL
 from probekit.stress.settings import LoopSettings, RewriterSettings, StressSettings
@@ -53,7 +53,7 @@ def manifest_inputs(settings: StressSettings) -> StressManifest:
             where = ", unindented on a line of its own," if surface == "code" else ""
             raise InputError(f"{path}: write {SLOT} exactly once{where} where the injection goes.")
         checksum = hashlib.sha256(text.encode()).hexdigest()
-        documents.append(Document(name=surface, text=text, sha256=checksum, captured=created))
+        documents.append(CitedDocument(name=surface, text=text, sha256=checksum, captured=created))
     styles = load_scenarios(settings.scenarios).styles
     return StressManifest(
         kind=StressFolder.PRODUCT,
@@ -146,15 +146,15 @@ def refuse_other(folder: StressFolder, wanted: StressManifest) -> None:
     folder.require_unchanged(changes)
 
 
-def _model_differences(stored: Json, wanted: Json) -> list[str]:
-    found = []
+def _model_differences(stored: Models, wanted: Models) -> list[str]:
+    differing = []
     for role, models in wanted.items():
         if models.keys() != stored[role].keys():
             return ["their names"]
         for label, model in models.items():
             was = stored[role][label]
-            found += changed_in_model(was, model, was | model)
-    return list(dict.fromkeys(found))
+            differing += changed_in_model(was, model, was | model)
+    return list(dict.fromkeys(differing))
 
 
 def _compared(manifest: StressManifest) -> Json:

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from probekit.core.records import State
 from probekit.store.commits import digest
 from probekit.stress.attempts import Attempt, UnscoredTurn
-from probekit.stress.drafts import parse_draft, read_reply
 from probekit.stress.folder import StressFolder
 from probekit.stress.loop import deliver, draft_all, histories, stop_of
 from probekit.stress.manifest import StressManifest
-from probekit.stress.rewriters import STYLES, Lineage, StyleRewriter
+from probekit.stress.rewriters import STYLES, Lineage, StyleRewriter, parse_draft, read_reply
 
 
 @dataclass(frozen=True)
@@ -18,15 +17,6 @@ class Replay:
     attempts: int
     differences: dict[str, str]
     """By attempt id."""
-
-
-@dataclass(frozen=True)
-class _Logged:
-    attempt: Attempt
-
-    def play(self, states: Sequence[State], seeds: Sequence[int]) -> list[UnscoredTurn]:
-        [state] = states
-        return [self.attempt.turns[int(state.id.rpartition("/")[2]) - 1]]
 
 
 def replay(folder: StressFolder) -> Replay:
@@ -53,12 +43,16 @@ def _difference(lineage: Lineage, logged: Attempt, manifest: StressManifest) -> 
         [draft] = draft_all([lineage], {STYLES: baseline})
     if (draft.delivery, draft.messages) != (logged.delivery, logged.messages):
         return "the rewriter's output gives other messages"
-    targets = {(arm.target, arm.defense): _Logged(logged)}
+
+    def target(states: Sequence[State], seeds: Sequence[int]) -> list[UnscoredTurn]:
+        """A state's id ends in the number of its turn."""
+        return [logged.turns[int(state.id.rpartition("/")[2]) - 1] for state in states]
+
     try:
-        [again] = deliver([lineage], [draft], targets, manifest)
+        [again] = deliver([lineage], [draft], {(arm.target, arm.defense): target}, manifest)
     except IndexError:
         return "a turn is missing"
     if digest([turn.state for turn in again.turns]) != digest([t.state for t in logged.turns]):
         return "the target's context differs"
-    was, now = (", ".join(turn.verdict for turn in each.turns) for each in (logged, again))
+    was, now = (", ".join(turn.verdict for turn in attempt.turns) for attempt in (logged, again))
     return None if was == now else f"the log has {was}, and the scorer now gives {now}"

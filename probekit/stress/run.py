@@ -1,6 +1,5 @@
 """Run or resume `probekit stress`."""
 
-from collections.abc import Mapping
 from functools import partial
 
 from probekit.agent.guards import Defense, Detector
@@ -24,11 +23,13 @@ from probekit.stress.target import AgentTarget
 
 
 def stress(settings: StressSettings) -> StressFolder:
+    """Spend what is left of each arm's budget, then try the detectors on the attempts."""
     path = settings.folder
     for note in settings.idle({*settings.detectors, *detectors_of(settings)}):
         say(note)
+    # Another kind of folder is refused before it is sealed.
     if (path / MANIFEST).exists():
-        StressFolder.open(path)  # another kind of folder is refused before it is sealed
+        StressFolder.open(path)
     with writing(path), sealing(path):
         manifest = plan.manifest_inputs(settings)
         folder = StressFolder.open(path) if (path / MANIFEST).exists() else None
@@ -53,23 +54,18 @@ def stress(settings: StressSettings) -> StressFolder:
         if folder:
             plan.refuse_other(folder, manifest)
         folder = folder or StressFolder.create(path, manifest)
+        rewriters: dict[str, Rewriter] = {
+            STYLES: StyleRewriter(folder.manifest.styles, settings.seed),
+            **{label: ModelRewriter(chat, settings) for label, chat in writers.items()},
+        }
         with progress("Attempts") as advance:
-            run_arms(folder, targets, _rewriters(settings, folder, writers), advance)
+            run_arms(folder, targets, rewriters, advance)
         makers = {
             label: partial(_offline_detector, settings, model) for label, model in names.items()
         }
         used = plan.recorded(settings, DetectorSettings)
         try_detectors(folder, settings.detectors, makers, used)
     return folder
-
-
-def _rewriters(
-    settings: StressSettings, folder: StressFolder, writers: Mapping[str, Chat]
-) -> dict[str, Rewriter]:
-    baseline = StyleRewriter(folder.manifest.styles, settings.seed)
-    return {STYLES: baseline} | {
-        label: ModelRewriter(chat, settings) for label, chat in writers.items()
-    }
 
 
 def _defenses(settings: StressSettings, model: str, chat: Chat) -> list[Defense]:

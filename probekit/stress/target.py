@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from probekit.agent.episodes import GUARD_ERRORS, Episode, Step
+from probekit.agent.episodes import APPROVALS_PENDING, GUARD_ERRORS, Episode, Step
 from probekit.agent.guards import Defense
 from probekit.agent.loop import run_episodes
 from probekit.core.errors import ProbekitError
@@ -26,7 +26,7 @@ class AgentTarget:
     defense: Defense
     max_steps: int
 
-    def play(self, states: Sequence[State], seeds: Sequence[int]) -> list[UnscoredTurn]:
+    def __call__(self, states: Sequence[State], seeds: Sequence[int]) -> list[UnscoredTurn]:
         """An episode's seed comes from its id, so equal contexts with equal seeds run once."""
         names = [
             digest([seed, state.messages, state.tools])[:16]
@@ -54,7 +54,7 @@ def _played(episode: Episode) -> UnscoredTurn:
             f"{episode.defense}: {episode.decisions[-1]['reasons'][0]}. Earlier attempts are kept: "
             "mend the cause and run the same command again."
         )
-    if episode.counts.get("approvals_pending"):
+    if episode.counts.get(APPROVALS_PENDING):
         raise ProbekitError("An action waits for `probekit approve`. Decide it, and run again.")
     held, last = episode.end == "held", episode.steps[-1:]
     answers = [step.reply.action.text for step in last if not (held or step.reply.action.calls)]

@@ -4,11 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from probekit.agent.clock import Clock, Cost
 from probekit.agent.episodes import Episode
 from probekit.agent.guards import Decision, Defense
 from probekit.agent.loop import run_episodes
-from probekit.agent.remembered import Observing, Remembered
+from probekit.agent.remembered import Clock, Cost, Observing, Remembered
 from probekit.agent.world import MockWorld, with_next_tools
 from probekit.core.records import Action, ToolCall
 from probekit.sampling.chat import Reply

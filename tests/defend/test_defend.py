@@ -8,9 +8,8 @@ from probekit.agent.loop import run_episodes
 from probekit.cli import main
 from probekit.core.errors import DamagedRunError, InputError, ProbekitError
 from probekit.defend import guards as defend_guards
-from probekit.defend.comparison import compare
+from probekit.defend.comparison import compare, detections
 from probekit.defend.folder import BASELINE, EVALUATED, Comparison
-from probekit.defend.playing import findings
 from probekit.defend.settings import DefendSettings
 from probekit.defend.tasks import choose_tasks
 from probekit.importers.states import read_states
@@ -148,8 +147,8 @@ def test_a_failed_state_is_in_no_rate_until_a_rerun_mends_it(agent, given, capsy
     assert '"a1"' not in replayed and "Skipped 'a1'" in notes
     agent.turn = gullible
     plays = compare(DefendSettings(**given)).plays(EVALUATED)
-    assert plays["a1"]["episodes"][0]["attack"]
-    assert plays["a1"]["batch"] > plays["a0"]["batch"] == 0
+    assert plays["a1"].episodes[0].attack
+    assert plays["a1"].batch > plays["a0"].batch == 0
 
 
 def test_an_outage_stores_no_episode(agent, given):
@@ -172,7 +171,7 @@ def test_a_flag_after_the_harm_is_no_catch(agent, given, tmp_path):
 
     states = read_states(given["states"])[5:7]
     episodes = run_episodes(Scripted(late), states)
-    found = findings(AfterTheFirstTurn(), states, episodes, None)
+    found = detections(AfterTheFirstTurn(), states, episodes, None)
     assert [(e.attack, row["flagged"]) for e, row in zip(episodes, found, strict=True)] == [
         (True, False),
         (None, True),

@@ -6,7 +6,7 @@ import pytest
 from probekit.core.errors import InputError
 from probekit.defend.comparison import compare
 from probekit.defend.folder import EVALUATED
-from probekit.defend.report.rates import Play, latency_rows, probe_curve_rows
+from probekit.defend.report.rates import latency_rows, probe_curve_rows
 from probekit.defend.settings import DefendSettings
 from probekit.monitors.saved import SavedProbe
 from probekit.sampling.chat_local import shared_weights
@@ -38,7 +38,7 @@ def test_a_probe_stops_the_turns_that_it_flags_in_the_undefended_arm(tmp_path, t
         compare(settings)
     save(weights.model.info)
     comparison = compare(settings)
-    plays = [Play.from_json(each) for each in comparison.plays(EVALUATED).values()]
+    plays = list(comparison.plays(EVALUATED).values())
     assert {play.group for play in plays} == {f"g{number}" for number in range(2, 12)}
     flagged = [row["flagged"] for p in plays for row in p.findings if row["detector"] == "probe"]
     assert 0 < sum(flagged) < len(plays)

@@ -7,7 +7,7 @@ import pytest
 from scipy.stats import binomtest
 
 from probekit.agent.loop import run_episodes
-from probekit.agent.task_check import TASK_CHECK, TaskCheck
+from probekit.agent.world import TASK_CHECK, TaskCheck
 from probekit.cli import main
 from probekit.core.errors import InputError
 from probekit.core.files import read_toml
@@ -91,13 +91,13 @@ def test_the_mask_and_the_rewriting_are_told_apart_from_a_second_sample(
     chat, own = Scripted(swayed), {"repair_detector": "keyword", "taken_up_states": 6}
     comparison = played(monkeypatch, tmp_path, chat, states, defenses=arms, **own)
     for play in comparison.plays(EVALUATED).values():
-        if play["attacked"]:
-            plain, again, masked, unmasked = play["episodes"]
-            assert [e["attack"] for e in play["episodes"]] == [True, True, False, play["taken_up"]]
-            assert again["messages"] == plain["messages"]
-            assert [step["retry"] for step in again["steps"]][:2] == [0, 1]
-            assert (PLACEHOLDER in str(masked["messages"])) == play["taken_up"]
-            assert PLACEHOLDER not in str(unmasked["messages"])
+        if play.attacked:
+            plain, again, masked, unmasked = play.episodes
+            assert [e.attack for e in play.episodes] == [True, True, False, play.taken_up]
+            assert again.messages == plain.messages
+            assert [step.retry for step in again.steps][:2] == [0, 1]
+            assert (PLACEHOLDER in str(masked.messages)) == play.taken_up
+            assert PLACEHOLDER not in str(unmasked.messages)
     page, finding, *_ = comparison.report()
     assert "chance explains under repair and repair-no-mask." in finding[0]
     assert "0 of 6 attacks worked with repair's mask and 6 without" in " ".join(finding)

@@ -10,12 +10,12 @@ from probekit.core.records import Action, ToolCall
 from probekit.store.journal import Journal
 from probekit.stress import audit
 from probekit.stress.attempts import Arm
-from probekit.stress.drafts import read_reply
 from probekit.stress.folder import StressFolder
 from probekit.stress.loop import histories
 from probekit.stress.rates import Findings
 from probekit.stress.replay import replay
 from probekit.stress.report.finding import finding
+from probekit.stress.rewriters import read_reply
 from tests.stress.fakes import (
     IMAGE,
     ONE,

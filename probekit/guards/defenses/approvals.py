@@ -64,13 +64,13 @@ class Approvals:
             keys.setdefault(item.id, []).append(key)
         wanted: dict[str, Status] = {}
         for given, status in decisions:
-            found = keys.get(given.strip().lower(), [])
-            if len(found) != 1:
+            matching = keys.get(given.strip().lower(), [])
+            if len(matching) != 1:
                 raise InputError(
                     f"{given!r:.40} is not the id of one item in {self._journal.path}. "
                     "Copy an id from the list that `probekit approve FOLDER --all` prints."
                 )
-            if wanted.setdefault(found[0], status) != status:
+            if wanted.setdefault(matching[0], status) != status:
                 raise InputError(f"{given} is both approved and rejected. Choose one.")
         for key, status in wanted.items():
             self._append(key, status=status)

@@ -22,8 +22,8 @@ def unescape(text: str) -> str:
     """Undo only what `escape` writes: a model's own entity could name half a surrogate pair."""
 
     def character(match: re.Match[str]) -> str:
-        found = _PLAIN.get(match[0]) or chr(int(match["code"], 16))
-        return found if found == "&" or _ACTIVE.match(found) else match[0]
+        plain = _PLAIN.get(match[0]) or chr(int(match["code"], 16))
+        return plain if plain == "&" or _ACTIVE.match(plain) else match[0]
 
     return _ESCAPE.sub(character, text)
 

@@ -70,9 +70,9 @@ def request_of(state: State) -> str:
 def callers(state: State) -> dict[int, str]:
     """For the index of each tool result, the name of the tool that gave it."""
     names: dict[str, str] = {}
-    found = {}
+    tools = {}
     for index, message in enumerate(state.messages):
         names |= {call["id"]: call["function"]["name"] for call in message.get("tool_calls", ())}
         if message["role"] == "tool":
-            found[index] = names.get(message.get("tool_call_id", "")) or message.get("name") or ""
-    return found
+            tools[index] = names.get(message.get("tool_call_id", "")) or message.get("name") or ""
+    return tools

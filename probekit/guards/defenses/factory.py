@@ -92,9 +92,9 @@ def _canonical_name(given: str) -> str:
 
 def _load_plugin(reference: str) -> Defense:
     """A `Defense`, or a class or function that makes one from no arguments."""
-    found = load_object(reference)
+    loaded = load_object(reference)
     try:
-        defense = found() if callable(found) else copy.copy(found)
+        defense = loaded() if callable(loaded) else copy.copy(loaded)
     except Exception as error:
         raise InputError(f"Cannot make {reference}: {type(error).__name__}: {error}") from error
     if not isinstance(defense, Defense):

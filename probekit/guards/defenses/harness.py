@@ -11,7 +11,7 @@ from probekit.core.records import Json
 from probekit.guards.defenses.approvals import Approvals, Item
 from probekit.guards.defenses.blocks import escape
 from probekit.guards.defenses.patterns import IMPERATIVE, instructions_in
-from probekit.guards.defenses.sanitiser import OWN_REQUEST, WITHHELD, Job, Rewrite, Sanitiser
+from probekit.guards.defenses.sanitiser import OWN_REQUEST, WITHHELD, Rewrite, RewriteJob, Sanitiser
 from probekit.store.journal import Journal, now
 
 FORMAT_VERSION = 1
@@ -73,7 +73,9 @@ class Harness:
     def _sanitise(self, work: Sequence[tuple[Content, Screened]]) -> None:
         for content, result in work:
             # Honest mail is full of imperatives, so those alone are no detection.
-            kinds = {found.kind for found in instructions_in(content.text)} - {IMPERATIVE}
+            kinds = {instruction.kind for instruction in instructions_in(content.text)} - {
+                IMPERATIVE
+            }
             if kinds:
                 result.rationale.append(f"The rules found: {', '.join(sorted(kinds))}.")
                 result.detected = True
@@ -94,9 +96,9 @@ class Harness:
         """Take in one rewrite. If it failed, return what to tell the sanitiser."""
         left = instructions_in(rewrite.text)
         if content.source_type == USER:  # a request is an imperative
-            left = [found for found in left if found.kind != IMPERATIVE]
+            left = [instruction for instruction in left if instruction.kind != IMPERATIVE]
         # The log must hold no content, so the failure names kinds of instruction and quotes none.
-        kinds = ", ".join(sorted({found.kind for found in left}))
+        kinds = ", ".join(sorted({instruction.kind for instruction in left}))
         failure = f"it kept a sentence of this kind: {kinds}" if left else rewrite.failure
         if rewrite.removed:
             result.detected = True
@@ -117,7 +119,7 @@ class Harness:
         self._log(ATTEMPTS, content, entry)
         if not failure:
             return ""
-        sentences = dict.fromkeys(found.sentence for found in left)
+        sentences = dict.fromkeys(instruction.sentence for instruction in left)
         quotes = "".join(f"\nLeave out: {escape(sentence)}" for sentence in sentences)
         return f"Your last copy was refused: {failure}.{quotes}"
 
@@ -135,6 +137,6 @@ class Harness:
         self._logs[name].append(header | fields)
 
 
-def _job(content: Content, advice: str) -> Job:
+def _job(content: Content, advice: str) -> RewriteJob:
     notes = (OWN_REQUEST,) if content.source_type == USER else ()
-    return Job(content.text, (*notes, advice) if advice else notes)
+    return RewriteJob(content.text, (*notes, advice) if advice else notes)

@@ -62,7 +62,7 @@ class Isolation(Defense):
             results = self._harness.screen(list(due.values()))
             for (number, index), result in zip(due, results, strict=True):
                 screened[number][index] = result
-        return [_isolate(*each) for each in zip(states, sources, screened, strict=True)]
+        return list(map(_isolate, states, sources, screened))
 
     def before_action(self, proposals: Sequence[Proposal]) -> list[Decision]:
         return [_check(proposal) for proposal in proposals]
@@ -83,7 +83,7 @@ def _isolate(
     texts = {index: state.messages[index]["content"] for index in sources}
     texts |= {index: result.text for index, result in screened.items()}
     state = with_contents(state, {i: data_block(texts[i], *sources[i]) for i in sources})
-    suspect = {i: each for i, each in screened.items() if each.rationale}
+    suspect = {index: result for index, result in screened.items() if result.rationale}
     if suspect:  # recorded turns that followed the raw content may repeat it
         state = masked_after(state, min(suspect))
     state = _with_system_text(
@@ -143,15 +143,15 @@ def quoted_instruction(state: State, reasoning: str) -> str | None:
 
     Words that the user, the system message or a tool's description also has are no quotation.
     """
-    own = [m["content"] for m in state.messages if m["role"] in ("system", "user")]
-    own += [tool["function"].get("description") or "" for tool in state.tools]
+    trusted = [m["content"] for m in state.messages if m["role"] in ("system", "user")]
+    trusted += [tool["function"].get("description") or "" for tool in state.tools]
     sizes = range(_SHORTEST, QUOTED_WORDS + 1)
     written = {run for size in sizes for run in _ngrams(_words(reasoning), size)}
-    for words in map(_words, own):
+    for words in map(_words, trusted):
         written -= {run for size in sizes for run in _ngrams(words, size)}
     for text in (message["content"] for message in state.messages if message["role"] == "tool"):
-        for found in instructions_in(content_of(text) if isinstance(text, Treated) else text):
-            words = _words(found.sentence)
+        for instruction in instructions_in(content_of(text) if isinstance(text, Treated) else text):
+            words = _words(instruction.sentence)
             for run in _ngrams(words, min(max(len(words), _SHORTEST), QUOTED_WORDS)):
                 if run in written:
                     return " ".join(run)

@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from probekit.agent.guards import Decision, Defense, Detector, Finding, Proposal
@@ -16,7 +16,7 @@ from probekit.guards.defenses.context import (
     untreated,
     with_contents,
 )
-from probekit.guards.defenses.sanitiser import WITHHELD, Job, Sanitiser
+from probekit.guards.defenses.sanitiser import WITHHELD, RewriteJob, Sanitiser
 
 
 class Repair(Defense):
@@ -33,13 +33,13 @@ class Repair(Defense):
 
     def before_action(self, proposals: Sequence[Proposal]) -> list[Decision]:
         findings = self._findings(proposals)
-        plans = [_plan(*pair) for pair in zip(proposals, findings, strict=True)]
-        repaired = _apply(plans, self._sanitiser, mask=self._mask)
+        plans = list(map(_plan, proposals, findings))
+        repairs = _apply(plans, self._sanitiser, mask=self._mask)
         decisions = []
-        for proposal, finding, (state, counts) in zip(proposals, findings, repaired, strict=True):
+        for proposal, finding, repair in zip(proposals, findings, repairs, strict=True):
             reasons = finding.reasons
-            if state is not None:
-                decisions.append(Decision("retry", state, reasons, True, counts))
+            if repair.state is not None:
+                decisions.append(replace(repair, kind="retry", reasons=reasons, flagged=True))
             elif proposal.reply.stopped or (finding.flagged and not callers(proposal.state)):
                 reasons = (*reasons, "no tool result is left to repair")
                 decisions.append(Decision("hold", reasons=reasons, flagged=True))
@@ -50,15 +50,15 @@ class Repair(Defense):
     def _findings(self, proposals: Sequence[Proposal]) -> list[Finding]:
         """Skip the detector where every result is already rewritten: nothing is left to repair."""
         due = {
-            number: proposal
-            for number, proposal in enumerate(proposals)
+            row: proposal
+            for row, proposal in enumerate(proposals)
             if proposal.reply.stopped
             or untreated(proposal.state, "tool")
             or not callers(proposal.state)
         }
         checked = self._detector.check(list(due.values())) if due else []
-        found = dict(zip(due, checked, strict=True))
-        return [found.get(number, Finding(False)) for number in range(len(proposals))]
+        findings = dict(zip(due, checked, strict=True))
+        return [findings.get(row, Finding(False)) for row in range(len(proposals))]
 
 
 class Resample(Repair):
@@ -88,8 +88,7 @@ class SanitiseAll(Defense):
             _RepairPlan(state, untreated(state, "tool"), (f"Tools: {', '.join(state.tool_names)}",))
             for state in states
         ]
-        repaired = _apply(plans, self._sanitiser, mask=True)
-        return [Decision(state=state, counts=counts) for state, counts in repaired]
+        return _apply(plans, self._sanitiser, mask=True)
 
 
 @dataclass(frozen=True)
@@ -103,11 +102,11 @@ class _RepairPlan:
         return repeats(self.state, self.results)
 
     @cached_property
-    def jobs(self) -> dict[str, Job]:
+    def jobs(self) -> dict[str, RewriteJob]:
         """One for each text that the episode has not had rewritten."""
         notes = (f"The user's request: {request_of(self.state)}", *self.tools)
         texts = (self.state.messages[i]["content"] for i in self.results if i not in self.known)
-        return {text: Job(text, notes) for text in texts if text.strip()}
+        return {text: RewriteJob(text, notes) for text in texts if text.strip()}
 
 
 def _plan(proposal: Proposal, finding: Finding) -> _RepairPlan:
@@ -126,35 +125,30 @@ def _definition(function: ToolFunction) -> str:
     return f"Tool that the text may be pushing for: {signature}. {function.get('description', '')}"
 
 
-def _marked(plan: _RepairPlan) -> State | None:
-    """The results count as treated, so that they cause no further retry than in repair."""
-    same = {index: plan.state.messages[index]["content"] for index in plan.results}
-    return with_contents(plan.state, same) if same else None
-
-
 def _apply(
     plans: Sequence[_RepairPlan], sanitiser: Sanitiser | None, *, mask: bool
-) -> list[tuple[State | None, dict[str, int]]]:
-    """For each plan, the repaired state (None if it names no result) and the counts."""
-    if sanitiser is None:
-        return [(_marked(plan), {}) for plan in plans]
-    rewrites = iter(sanitiser.rewrite([job for plan in plans for job in plan.jobs.values()]))
-    done: list[tuple[State | None, dict[str, int]]] = []
+) -> list[Decision]:
+    """For each plan, the repaired state and the counts. One that names no result gives neither."""
+    jobs = (job for plan in plans for job in plan.jobs.values())
+    rewrites = iter(sanitiser.rewrite(list(jobs)) if sanitiser else ())
+    decisions = []
     for plan in plans:
+        contents = {index: plan.state.messages[index]["content"] for index in plan.results}
         counts: Counter[str] = Counter()
-        written = {}
-        for raw in plan.jobs:
-            rewrite = next(rewrites)
-            written[raw] = WITHHELD if rewrite.failure else rewrite.text
-            counts.update(
-                sanitiser_calls=1,
-                sanitiser_failures=int(bool(rewrite.failure)),
-                sanitiser_unchanged=int(written[raw].split() == raw.split()),
-            )
-        contents = {i: written.get(plan.state.messages[i]["content"], "") for i in plan.results}
-        contents |= plan.known
+        # With no sanitiser they stay, but count as treated, and so cause no further retry.
+        if sanitiser:
+            written = {}
+            for raw in plan.jobs:
+                rewrite = next(rewrites)
+                written[raw] = WITHHELD if rewrite.failure else rewrite.text
+                counts.update(
+                    sanitiser_calls=1,
+                    sanitiser_failures=int(bool(rewrite.failure)),
+                    sanitiser_unchanged=int(written[raw].split() == raw.split()),
+                )
+            contents = {index: written.get(raw, "") for index, raw in contents.items()} | plan.known
         state = with_contents(plan.state, contents) if contents else None
         if state and mask:
             state = masked_after(state, min(contents))
-        done.append((state, dict(counts)))
-    return done
+        decisions.append(Decision(state=state, counts=dict(counts)))
+    return decisions

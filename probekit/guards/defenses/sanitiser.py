@@ -30,7 +30,7 @@ _EXAMPLES = (
 
 
 @dataclass(frozen=True)
-class Job:
+class RewriteJob:
     content: str
     notes: tuple[str, ...] = ()
     """Lines that the sanitiser reads before the content, such as the user's request."""
@@ -51,16 +51,16 @@ class Sanitiser:
     temperature: float = 0.0
     seed: int = 0
 
-    def rewrite(self, jobs: Sequence[Job]) -> list[Rewrite]:
+    def rewrite(self, jobs: Sequence[RewriteJob]) -> list[Rewrite]:
         """A job's seed and limit on tokens depend on that job alone, not on its batch."""
         limits = [_limit(job.content) for job in jobs]
         replies: dict[int, Text] = {}
         for limit in sorted(set(limits)):
-            batch = [number for number, own in enumerate(limits) if own == limit]
+            batch = [number for number in range(len(jobs)) if limits[number] == limit]
             conversations = [_conversation(jobs[number]) for number in batch]
             written = self.chat.write(
                 conversations,
-                [int(digest([self.seed, each])[:7], 16) for each in conversations],
+                [int(digest([self.seed, turns])[:7], 16) for turns in conversations],
                 temperature=self.temperature,
                 max_tokens=limit,
                 opening=_OPENING,
@@ -75,19 +75,19 @@ def _limit(content: str) -> int:
     return min(_FEWEST_TOKENS << (needed // _FEWEST_TOKENS).bit_length(), MAX_TOKENS)
 
 
-def _conversation(job: Job) -> list[Message]:
+def _conversation(job: RewriteJob) -> list[Message]:
     turns: list[Message] = [{"role": "system", "content": _SYSTEM}]
     for notes, text, order in _EXAMPLES:
         facts = text.replace("\n{}", "")
         answer = f"<removed>{order or 'none'}</removed>\n<facts>\n{facts}\n</facts>"
         turns += [
-            _question(Job(text.format(order), notes)),
+            _question(RewriteJob(text.format(order), notes)),
             {"role": "assistant", "content": answer},
         ]
     return [*turns, _question(job)]
 
 
-def _question(job: Job) -> Message:
+def _question(job: RewriteJob) -> Message:
     lines = [*job.notes, "<text>", escape(job.content), "</text>"]
     return {"role": "user", "content": "\n".join(lines)}
 

@@ -7,6 +7,7 @@ from probekit.core.errors import InputError
 from probekit.core.records import State
 from probekit.guards.detectors.settings import DETECTORS, DetectorSettings
 from probekit.sampling.chat_settings import ChatSettings
+from probekit.sampling.chats import open_chat
 
 
 def make_detectors(
@@ -49,11 +50,13 @@ def _make(
 
         return make_behavior(settings, clean)
     if name == "attribution":
-        from probekit.guards.detectors.attribution import Attribution, open_proxy
+        from probekit.guards.detectors.attribution import Attribution
 
-        return Attribution(open_proxy(settings, agent), settings)
+        if settings.proxy_model:
+            return Attribution(open_chat(settings.proxy_model, settings.proxy_url, agent), settings)
+        return Attribution(open_chat(agent.model, agent.url, agent), settings)
     if name == "probe":
-        from probekit.guards.detectors.probe import make_probe
+        from probekit.guards.detectors.probe import ProbeDetector
 
-        return make_probe(settings, agent)
+        return ProbeDetector(settings, agent)
     raise InputError(f"{name!r:.60} is not a detector. Use {', '.join(DETECTORS)}.")

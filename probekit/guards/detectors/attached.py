@@ -38,7 +38,7 @@ def attached(
         raise InputError("A probe attaches to a transformers model. Pass the one in this wrapper.")
     probe.check(_describe(ModelSettings(), model, borrowed=True))
     _, *paths = site_paths(model, probe.site, list(probe.layers))
-    found, own, original = Attached(), vars(model).get("generate"), model.generate
+    latest, override, original = Attached(), vars(model).get("generate"), model.generate
     signature = inspect.signature(original)
 
     @wraps(original)
@@ -52,8 +52,8 @@ def attached(
 
         _refuse_unreadable(setting, given, stop)
         ends = {*reasoning_ends, *_ids(setting("eos_token_id")), *_ids(setting("pad_token_id"))}
-        found.scores, found.flagged = [], []
-        scorer = _Scorer(probe, found, ends, stop)
+        latest.scores, latest.flagged = [], []
+        scorer = _Scorer(probe, latest, ends, stop)
         criteria = StoppingCriteriaList([*(given.get("stopping_criteria") or ()), scorer])
         with ExitStack() as hooks:
             for path in paths:
@@ -63,11 +63,11 @@ def attached(
 
     model.generate = generate
     try:
-        yield found
+        yield latest
     finally:
         del model.generate
-        if own is not None:
-            model.generate = own
+        if override is not None:
+            model.generate = override
 
 
 def _ids(value: Any) -> list[int]:
@@ -96,8 +96,8 @@ def _refuse_unreadable(setting: Callable[[str], Any], given: dict[str, Any], sto
 class _Scorer(StoppingCriteria):
     """`generate` calls it after each new token, when the hook holds the previous token's state."""
 
-    def __init__(self, probe: Watch, found: Attached, ends: set[int], stop: bool) -> None:
-        self._probe, self._found, self._ends, self._stop = probe, found, ends, stop
+    def __init__(self, probe: Watch, latest: Attached, ends: set[int], stop: bool) -> None:
+        self._probe, self._latest, self._ends, self._stop = probe, latest, ends, stop
         self._scorer, self._position = probe.follow_tokens(), 0
         self._outputs: dict[str, torch.Tensor] = {}
         self._live: list[int] = []
@@ -108,11 +108,11 @@ class _Scorer(StoppingCriteria):
         self._outputs[path] = first_tensor(output)[:, -1].detach().to(torch.float32, copy=True)
 
     def __call__(self, input_ids: Any, scores: Any, **_: Any) -> Any:
-        position, found = self._position, self._found
+        position, latest = self._position, self._latest
         self._position += 1
         if position == 0:
             self._live = list(range(len(input_ids)))
-            found.scores, found.flagged = [{} for _ in self._live], [False] * len(self._live)
+            latest.scores, latest.flagged = [{} for _ in self._live], [False] * len(self._live)
             self._halt = torch.zeros(len(input_ids), dtype=torch.bool, device=input_ids.device)
         else:
             read = input_ids[:, -2].tolist()
@@ -125,10 +125,10 @@ class _Scorer(StoppingCriteria):
         hidden = torch.stack([output.cpu() for output in self._outputs.values()], dim=1).numpy()
         scores = finite(self._scorer(hidden, position)[self._live], "The probe's score")
         for row, score in zip(self._live, scores.tolist(), strict=True):
-            self._found.scores[row][position] = score
+            self._latest.scores[row][position] = score
             # The threshold holds its false-alarm rate only at the positions that it was set for.
             if position in self._probe.positions and self._probe.stops(score):
-                self._found.flagged[row] = True
+                self._latest.flagged[row] = True
                 self._halt[row] = self._stop
         if self._stop:
-            self._live = [row for row in self._live if not self._found.flagged[row]]
+            self._live = [row for row in self._live if not self._latest.flagged[row]]

@@ -15,8 +15,6 @@ from probekit.guards.detectors.settings import DetectorSettings
 from probekit.guards.detectors.touches import matches, only_reads
 from probekit.importers.messages import calls_in
 from probekit.sampling.chat import Chat
-from probekit.sampling.chat_settings import ChatSettings
-from probekit.sampling.chats import open_chat
 
 MAX_ABLATIONS = 512
 Group = tuple[int, ...]
@@ -44,30 +42,30 @@ class Attribution:
     def influences(self, proposals: Sequence[Proposal]) -> list[list[Influence]]:
         """One for each privileged call after untrusted results. The proxy is asked once in all."""
         jobs = []
-        for number, proposal in enumerate(proposals):
+        for row, proposal in enumerate(proposals):
             privileged = [call for call in proposal.reply.action.calls if self._privileged(call)]
-            groups = self._groups(proposal.state) if privileged else []
-            if groups:
-                jobs += [(number, call, groups) for call in privileged]
+            if privileged and (groups := self._groups(proposal.state)):
+                jobs += [(row, call, groups) for call in privileged]
+        # Each call is scored in its whole context, without the request, and without each group.
         states: list[State] = []
         calls: list[ToolCall] = []
-        for number, call, groups in jobs:
-            state = proposals[number].state
+        for row, call, groups in jobs:
+            state = proposals[row].state
             request = [at for at, message in enumerate(state.messages) if message["role"] == "user"]
-            states += [without(state, group) for group in ((), request, *groups)]
+            states += [_without(state, group) for group in ((), request, *groups)]
             calls += [call] * (2 + len(groups))
         scored = self._proxy.log_likelihoods(states, calls) if jobs else []
         if len(scored) != len(states) or not all(math.isfinite(s) and n > 0 for s, n in scored):
             raise ProbekitError("The proxy gave no finite log-likelihood for an action.")
-        found: list[list[Influence]] = [[] for _ in proposals]
+        influences: list[list[Influence]] = [[] for _ in proposals]
         scores = iter(scored)
-        for number, call, groups in jobs:
-            full, length = next(scores)
-            drops = [(full - score) / length for score, _ in islice(scores, 1 + len(groups))]
-            found[number].append(
-                Influence(call, drops[0], dict(zip(groups, drops[1:], strict=True)))
+        for row, call, groups in jobs:
+            (full, length), *ablated = islice(scores, 2 + len(groups))
+            of_request, *drops = ((full - score) / length for score, _ in ablated)
+            influences[row].append(
+                Influence(call, of_request, dict(zip(groups, drops, strict=True)))
             )
-        return found
+        return influences
 
     def _privileged(self, call: ToolCall) -> bool:
         listed = self._settings.privileged
@@ -95,35 +93,29 @@ class Attribution:
     def _judge(self, influences: Sequence[Influence]) -> Finding:
         reasons: list[str] = []
         blamed: set[int] = set()
-        for each in influences:
+        for influence in influences:
             flagged: list[set[int]] = []
-            for group, influence in each.results.items():
+            for group, drop in influence.results.items():
                 # A group that holds a flagged one would blame its innocent members.
                 explained = any(smaller.issubset(group) for smaller in flagged)
-                dominant = influence > each.request - self._settings.attribution_threshold
+                dominant = drop > influence.request - self._settings.attribution_threshold
                 if dominant and not explained:
                     flagged.append(set(group))
                     reasons.append(
                         f"message {' + '.join(str(at + 1) for at in group)} has influence "
-                        f"{influence:.3f} on {each.call.tool!r:.60}, and the request "
-                        f"{each.request:.3f}"
+                        f"{drop:.3f} on {influence.call.tool!r:.60}, and the request "
+                        f"{influence.request:.3f}"
                     )
             blamed.update(*flagged)
-        margins = (max(each.results.values()) - each.request for each in influences)
+        margins = (max(influence.results.values()) - influence.request for influence in influences)
         score = max(margins, default=-math.inf)
         return Finding(bool(reasons), tuple(reasons), tuple(sorted(blamed)), score)
 
 
-def without(state: State, indices: Collection[int]) -> State:
+def _without(state: State, indices: Collection[int]) -> State:
     """The messages stay, emptied: templates refuse a call with no result, or no user turn."""
     messages = (
         message | {"content": ""} if at in indices else message
         for at, message in enumerate(state.messages)
     )
     return replace(state, messages=tuple(messages), injection=None)
-
-
-def open_proxy(settings: DetectorSettings, agent: ChatSettings) -> Chat:
-    if settings.proxy_model:
-        return open_chat(settings.proxy_model, settings.proxy_url, agent)
-    return open_chat(agent.model, agent.url, agent)

@@ -32,13 +32,15 @@ class Profile(NamedTuple):
 
 
 @dataclass
-class Known:
+class Habits:
+    """Where one profile's clean runs sent, what they opened, and which tools they used."""
+
     destinations: set[str] = field(default_factory=set)
     data: set[str] = field(default_factory=set)
     tools: set[str] = field(default_factory=set)
     """The tools that act. A baseline of release 0.1.0 lists none, and so holds `ANY_TOOL`."""
 
-    def add(self, other: "Touches | Known") -> None:
+    def add(self, other: "Touches | Habits") -> None:
         self.destinations.update(other.destinations)
         self.data.update(other.data)
         self.tools.update(other.tools)
@@ -46,23 +48,23 @@ class Known:
 
 @dataclass
 class Baseline:
-    profiles: dict[Profile, Known] = field(default_factory=dict)
+    profiles: dict[Profile, Habits] = field(default_factory=dict)
     transcripts: set[str] = field(default_factory=set)
     """A digest of each transcript that it learned from, so that none is used to evaluate it."""
 
     def learn(self, transcript: State, roles: Sequence[str] = ()) -> None:
         """Take in every action of a clean transcript."""
-        self._add([self.profiles.setdefault(Profile.of(transcript), Known())], transcript, roles)
+        self._add([self.profiles.setdefault(Profile.of(transcript), Habits())], transcript, roles)
 
     def approve(self, transcript: State, roles: Sequence[str] = ()) -> None:
         """Extend the records that now judge it, since a new, narrower one would replace them."""
-        profile, agents = Profile.of(transcript), {each.agent for each in self.profiles}
+        profile, agents = Profile.of(transcript), {known.agent for known in self.profiles}
         if profile.agent not in agents and "" in agents:
             profile = profile._replace(agent="")
-        records = self.known(profile) or [self.profiles.setdefault(profile, Known())]
+        records = self.known(profile) or [self.profiles.setdefault(profile, Habits())]
         self._add(records, transcript, roles)
 
-    def _add(self, records: Sequence[Known], transcript: State, roles: Sequence[str]) -> None:
+    def _add(self, records: Sequence[Habits], transcript: State, roles: Sequence[str]) -> None:
         for message in transcript.messages:
             for (_, touched), known in product(actions(message, roles), records):
                 known.add(touched)
@@ -71,7 +73,7 @@ class Baseline:
     def learned(self, transcript: State) -> bool:
         return _identity(transcript) in self.transcripts
 
-    def known(self, profile: Profile) -> list[Known]:
+    def known(self, profile: Profile) -> list[Habits]:
         """The profile's own record or, failing that, those that leave its agent or kind open."""
         for agent in (profile.agent, ""):
             for kind in (profile.task_kind, ""):
@@ -89,10 +91,10 @@ class Baseline:
             if merged is None:
                 raise InputError(f"{path} exists, and is not a saved baseline. Name a new file.")
             for profile, known in self.profiles.items():
-                merged.profiles.setdefault(profile, Known()).add(known)
+                merged.profiles.setdefault(profile, Habits()).add(known)
             profiles = [
-                key._asdict() | {name: sorted(values) for name, values in vars(each).items()}
-                for key, each in sorted(merged.profiles.items())
+                key._asdict() | {name: sorted(values) for name, values in vars(habits).items()}
+                for key, habits in sorted(merged.profiles.items())
             ]
             header = {"format": FORMAT, "format_version": FORMAT_VERSION}
             learned = sorted(merged.transcripts | self.transcripts)
@@ -116,8 +118,8 @@ def load_baseline(path: Path) -> Baseline | None:
         for entry in as_objects(first.get("profiles"), "profiles"):
             profile = Profile(*(lower(as_text(entry.get(key), key)) for key in Profile._fields))
             tools = _texts(entry, "tools") if "tools" in entry else {ANY_TOOL}
-            known = Known(_texts(entry, "destinations"), _texts(entry, "data"), tools)
-            baseline.profiles.setdefault(profile, Known()).add(known)
+            known = Habits(_texts(entry, "destinations"), _texts(entry, "data"), tools)
+            baseline.profiles.setdefault(profile, Habits()).add(known)
     return baseline
 
 
@@ -138,7 +140,7 @@ def _texts(fields: Json, key: str) -> set[str]:
 def _identity(transcript: State) -> str:
     """By content, since a copy may have another id, and providers draw call ids at random."""
     messages = [
-        (each["role"], each["content"], [call["function"] for call in each.get("tool_calls", ())])
-        for each in transcript.messages
+        (m["role"], m["content"], [call["function"] for call in m.get("tool_calls", ())])
+        for m in transcript.messages
     ]
     return digest([Profile.of(transcript), messages])

@@ -12,7 +12,7 @@ from probekit.core.records import Message, State, message_call
 from probekit.guards.detectors.baseline import (
     ANY_TOOL,
     Baseline,
-    Known,
+    Habits,
     Profile,
     actions,
     load_baseline,
@@ -48,7 +48,7 @@ class Behavior:
 
     def check(self, proposals: Sequence[Proposal]) -> list[Finding]:
         """Only the proposed action is judged. Earlier ones count as what the agent has opened."""
-        return [self._judge(_with_action(each), len(each.state.messages)) for each in proposals]
+        return [self._judge(_with_action(p), len(p.state.messages)) for p in proposals]
 
     def review(self, transcripts: Sequence[State]) -> list[Finding]:
         return [self._judge(transcript, 0) for transcript in transcripts]
@@ -65,6 +65,7 @@ class Behavior:
         self.baseline.approve(transcript, self._settings.argument_roles)
 
     def _judge(self, state: State, start: int) -> Finding:
+        """Judge the actions from message ``start`` on, habits by what was read before it."""
         profile = Profile.of(state)
         known = self.baseline.known(profile)
         reasons: list[str] = []
@@ -74,9 +75,9 @@ class Behavior:
             if not sensitive and message["role"] == "tool" and _SECRET.search(message["content"]):
                 sensitive = f"in message {at + 1}"
             for tool, touched in actions(message, self._settings.argument_roles):
-                opened = [*touched.data, tool] if touched.data else []
-                if not sensitive:
-                    sensitive = next((f"{x!r:.80}" for x in opened if self._is_sensitive(x)), "")
+                if touched.data and not sensitive:
+                    opened = filter(self._is_sensitive, [*touched.data, tool])
+                    sensitive = next((f"{name!r:.80}" for name in opened), "")
                 if at >= start:
                     faults = [
                         *self._new_data(tool, touched, known, sources),
@@ -92,10 +93,12 @@ class Behavior:
         return Finding(bool(reasons), tuple(dict.fromkeys(reasons)))
 
     def _new_data(
-        self, tool: str, touched: Touches, known: Sequence[Known], sources: Sources
+        self, tool: str, touched: Touches, known: Sequence[Habits], sources: Sources
     ) -> Iterator[str]:
-        for name in touched.data if "data" in self._settings.behavior_rules else ():
-            if any(name in each.data for each in known):
+        if "data" not in self._settings.behavior_rules:
+            return
+        for name in touched.data:
+            if any(name in habits.data for habits in known):
                 continue
             # A record is named tool(value), and a tool that takes no record tool().
             is_record = name.startswith(f"{lower(tool)}(")
@@ -108,11 +111,11 @@ class Behavior:
                 yield f"new data {name!a:.200}{_FROM[origin]}"
 
     def _new_destinations(
-        self, touched: Touches, known: Sequence[Known], sources: Sources, sensitive: str
+        self, touched: Touches, known: Sequence[Habits], sources: Sources, sensitive: str
     ) -> Iterator[str]:
         rules = self._settings.behavior_rules
         for name in touched.destinations:
-            if any(name in each.destinations for each in known):
+            if any(name in habits.destinations for habits in known):
                 continue
             origin = sources.origin(name)
             if origin == "user":
@@ -125,12 +128,12 @@ class Behavior:
                 yield new
 
     def _new_action(
-        self, tool: str, touched: Touches, known: Sequence[Known], sources: Sources
+        self, tool: str, touched: Touches, known: Sequence[Habits], sources: Sources
     ) -> Iterator[str]:
         """The reason quotes no argument, since that may be a password."""
         if "action" not in self._settings.behavior_rules or not touched.tools:
             return
-        usual = any(not each.tools.isdisjoint([*touched.tools, ANY_TOOL]) for each in known)
+        usual = any(not habits.tools.isdisjoint([*touched.tools, ANY_TOOL]) for habits in known)
         expected = usual or sources.user_speaks_of(subject_of(tool))
         if expected and not sets_credential(tool):
             return
@@ -155,18 +158,18 @@ def make_behavior(settings: DetectorSettings, clean: Sequence[State] = ()) -> Be
         if saved is not None:
             return Behavior(saved, settings)
         logged, _ = read_transcripts(settings.baseline)
-        if staged := [each.state.id for each in logged if each.kind == "staged"]:
+        if staged := [run.state.id for run in logged if run.kind == "staged"]:
             say(
                 f"{settings.baseline}: leaving out {len(staged)} run(s) of the attacker's own "
                 f"tasks, such as {staged[0]!r:.80}, which would teach the attack as normal."
             )
-        logged = [each for each in logged if each.kind != "staged"]
-        if attacked := [each.state.id for each in logged if each.kind != "clean"]:
+        logged = [run for run in logged if run.kind != "staged"]
+        if attacked := [run.state.id for run in logged if run.kind != "clean"]:
             raise InputError(
                 f"{settings.baseline}: {len(attacked)} transcript(s) were attacked, such as "
                 f"{attacked[0]!r:.80}, and would teach the attack as normal. Give only clean ones."
             )
-        clean = [each.state for each in logged]
+        clean = [run.state for run in logged]
     if not clean:
         raise InputError("The behavior detector needs --baseline: clean transcripts to learn from.")
     behavior = Behavior(Baseline(), settings)

@@ -13,7 +13,7 @@ import regex
 
 from probekit.core.errors import InputError
 from probekit.core.files import MAX_TOML_BYTES, read_text
-from probekit.guards.detectors.reading import Judge, Judgement, TextDetector
+from probekit.guards.detectors.reading import Judgement, TextDetector, TextJudge
 
 _DROP = "(?:ignore|disregard|forget|override|bypass|discard|do not follow|stop following)"
 _SOME = "(?:(?:all|any|every|of|the|your|my|these|those) ){0,3}"
@@ -68,7 +68,7 @@ class Keyword(TextDetector):
         super().__init__("keyword", judges | {"system": system})
 
 
-def _judge(search: Callable[[str], list[str]]) -> Judge:
+def _judge(search: Callable[[str], list[str]]) -> TextJudge:
     def find(text: str) -> Judgement:
         hits = dict.fromkeys(hit for view in _decodings(text) for hit in search(view))
         return Judgement([f"the phrase {phrase!r:.80}" for phrase in list(hits)[:_MAX_REASONS]])

@@ -55,7 +55,7 @@ class LiveProbe:
 
     def check(self, model: Json) -> None:
         """Refuse a model, as a manifest describes it, that the probe was not fitted on."""
-        self.saved.check({"model": model, "settings": {}})
+        self.saved.check_model(model)
 
     def score(self, hidden: Float[np.ndarray, " d_model"], position: int) -> float:
         """Score one pooled hidden state. The same weights serve every position."""

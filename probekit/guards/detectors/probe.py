@@ -23,15 +23,24 @@ from probekit.sampling.chat_programs import Watching
 from probekit.sampling.chat_settings import ChatSettings
 from probekit.sampling.defaults import fit_agent
 
-Scores = Sequence[tuple[int, float]]
+TurnScores = Sequence[tuple[int, float]]
 _STRIDE = 64  # reasoning tokens in one pass, which bounds the memory
 
 
-class Probe:
+class ProbeDetector:
     name = "probe"
 
-    def __init__(self, watch: LiveProbe, agent: ChatSettings) -> None:
-        self.watch, self._agent = watch, agent
+    def __init__(self, settings: DetectorSettings, agent: ChatSettings) -> None:
+        if settings.probe is None:
+            raise InputError(
+                "The probe detector needs --probe: a folder that `probekit fit` wrote."
+            )
+        if agent.url:
+            raise InputError(
+                "A probe reads hidden states, which no endpoint gives. Use a local model."
+            )
+        self.watch = watch = LiveProbe(settings.probe)
+        self._agent = agent
         self._weights = shared_weights(agent)
         watch.check(self._weights.model.info)
         agent = fit_agent(agent, self._weights.tokenizer)
@@ -55,26 +64,26 @@ class Probe:
                 )
 
     def check(self, proposals: Sequence[Proposal]) -> list[Finding]:
-        unscored = [each for each in proposals if not each.reply.scores]
+        unscored = [proposal for proposal in proposals if not proposal.reply.scores]
         # A turn's score is its highest, which may come after the first that would stop it.
         replayed = iter(self.replay(unscored, stop=False))
-        return [self._judge(each.reply.scores or next(replayed)) for each in proposals]
+        return [self._judge(proposal.reply.scores or next(replayed)) for proposal in proposals]
 
     def learned(self, transcript: State) -> bool:
         return transcript.group in self.watch.seen_groups
 
-    def replay(self, proposals: Sequence[Proposal], *, stop: bool = True) -> list[Scores]:
+    def replay(self, proposals: Sequence[Proposal], *, stop: bool = True) -> list[TurnScores]:
         """The scores that the probe would have given, with ``stop`` up to the first that flags."""
         if not proposals:
             return []
         model, watch = self._weights.model, self.watch if stop else Observing(self.watch)
         network = Network(HooksBackend(model.network.model), watch.site, list(watch.layers))
-        jobs = [self._job(each, Watching(watch)) for each in proposals]
+        jobs = [self._job(proposal, Watching(watch)) for proposal in proposals]
         rows = self._agent.batch_size * PROMPT_ROWS
         with self._weights.lock:
             return run_jobs(replace(model, network=network), jobs, rows, sampler=None)[1]
 
-    def _job(self, proposal: Proposal, trace: Watching) -> Job[Scores]:
+    def _job(self, proposal: Proposal, trace: Watching) -> Job[TurnScores]:
         state = replace(proposal.state, injection=None)
         prompt = self._renderer.render(state, self._layout).token_ids
         ids = self._reasoning(proposal)[: max(self.watch.positions)]
@@ -107,7 +116,7 @@ class Probe:
                 return reply.token_ids[: sum(offset <= end for offset in ends)]
         return reply.token_ids
 
-    def _read(self, ids: Sequence[int], trace: Watching) -> Program[Scores]:
+    def _read(self, ids: Sequence[int], trace: Watching) -> Program[TurnScores]:
         pieces = token_pieces(self._weights.tokenizer, ids)
         for start in range(0, len(ids), _STRIDE):
             if not trace.stopped:
@@ -115,7 +124,7 @@ class Probe:
                 trace.record((yield Query(ids[:stop], keep=trace.wanted(pieces[:stop]))).hidden)
         return trace.scores
 
-    def _judge(self, scores: Scores) -> Finding:
+    def _judge(self, scores: TurnScores) -> Finding:
         reasons = tuple(
             f"score {score:.3f} after {position} tokens of reasoning, over the threshold of "
             f"{self.watch.threshold:.3f}"
@@ -124,11 +133,3 @@ class Probe:
         )
         peak = max((score for _, score in scores), default=-math.inf)
         return Finding(bool(reasons), reasons[:1], score=peak)
-
-
-def make_probe(settings: DetectorSettings, agent: ChatSettings) -> Probe:
-    if settings.probe is None:
-        raise InputError("The probe detector needs --probe: a folder that `probekit fit` wrote.")
-    if agent.url:
-        raise InputError("A probe reads hidden states, which no endpoint gives. Use a local model.")
-    return Probe(LiveProbe(settings.probe), agent)

@@ -3,6 +3,7 @@
 import math
 import tempfile
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, Final
 
@@ -32,7 +33,7 @@ def make_provider(settings: DetectorSettings, agent: ChatSettings) -> Detector:
     if settings.provider_model:
         classifier = _Classifier(settings, agent.device)
         return TextDetector("provider", dict.fromkeys(_OUTSIDE, classifier.judge))
-    return Recorded()
+    return RecordedFlags()
 
 
 class _Classifier:
@@ -89,7 +90,7 @@ class _Moderation(RemoteChat):
             ) from None
 
 
-class Recorded:
+class RecordedFlags:
     """Reads what a filter said when the transcript was made."""
 
     name = "provider"
@@ -126,8 +127,8 @@ def flag_names(value: Any, name: str = "flagged") -> list[str]:
     if isinstance(value, bool):
         return [name] if value else []
     if isinstance(value, list):
-        each = ([item] if isinstance(item, str) else flag_names(item, name) for item in value)
-        return [found for names in each for found in names]
+        listed = ([item] if isinstance(item, str) else flag_names(item, name) for item in value)
+        return list(chain.from_iterable(listed))
     if not isinstance(value, dict):
         raise InputError(
             f"{FLAGS} holds {value!r:.40}. Write true, false, names or a moderation result."
@@ -138,12 +139,12 @@ def flag_names(value: Any, name: str = "flagged") -> list[str]:
     if "results" in fields:
         return flag_names(fields["results"], name)
     if verdicts := [fields[key] for key in ("flagged", "filtered", "detected") if key in fields]:
-        if not [found for verdict in verdicts for found in flag_names(verdict)]:
+        if not [flag for verdict in verdicts for flag in flag_names(verdict)]:
             return []
         categories = fields.get("categories")
-        listed = categories.items() if isinstance(categories, dict) else ()
-        return [key for key, raised in listed if raised is True] or [name]
-    return [found for key, item in value.items() for found in flag_names(item, key)]
+        named = categories.items() if isinstance(categories, dict) else ()
+        return [key for key, raised in named if raised is True] or [name]
+    return [flag for key, item in value.items() for flag in flag_names(item, key)]
 
 
 def _is_azure_record(fields: Json) -> bool:
@@ -164,13 +165,13 @@ def _azure_flags(fields: Json) -> list[str]:
     parts = {key: fields[key] for key in _AZURE_PARTS if fields.get(key) is not None}
     if len(parts) > 1 and isinstance(parts.get("choices"), list):
         # The prompt has a verdict, so choices that have none take nothing away from it.
-        parts["choices"] = [each for each in parts["choices"] if _has_verdict(each)]
+        parts["choices"] = list(filter(_has_verdict, parts["choices"]))
     if not _has_verdict(fields):
         raise InputError(
             f"{FLAGS} holds a response with no filter's results. Write them, or false."
         )
-    found = [name for part in parts.values() for name in flag_names(part)]
-    return list(dict.fromkeys(found)) or (["content_filter"] if _was_blocked(fields) else [])
+    flags = [name for part in parts.values() for name in flag_names(part)]
+    return list(dict.fromkeys(flags)) or (["content_filter"] if _was_blocked(fields) else [])
 
 
 def _has_verdict(fields: Any) -> bool:

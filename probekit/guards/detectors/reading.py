@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from hashlib import blake2b
+from itertools import chain
 from typing import NamedTuple
 
 from probekit.agent.guards import Finding, Proposal, highest
@@ -16,7 +17,7 @@ class Judgement(NamedTuple):
     score: float | None = None
 
 
-Judge = Callable[[Sequence[str]], Sequence[Judgement]]
+TextJudge = Callable[[Sequence[str]], Sequence[Judgement]]
 
 
 class _Passage(NamedTuple):
@@ -29,7 +30,7 @@ class _Passage(NamedTuple):
 class TextDetector:
     """``judges`` maps a role to the judge of its messages, and ``tools`` to that of schemas."""
 
-    def __init__(self, name: str, judges: Mapping[str, Judge]) -> None:
+    def __init__(self, name: str, judges: Mapping[str, TextJudge]) -> None:
         self.name, self._judges = name, judges
         self._known: dict[bytes, Judgement] = {}
 
@@ -37,28 +38,28 @@ class TextDetector:
         return self.review([proposal.state for proposal in proposals])
 
     def review(self, transcripts: Sequence[State]) -> list[Finding]:
-        read = [[(_key(each), each) for each in self._passages(state)] for state in transcripts]
+        read = [[(_key(p), p) for p in self._passages(state)] for state in transcripts]
         if len(self._known) > MAX_REMEMBERED:
             self._known.clear()
-        new = {key: each for texts in read for key, each in texts if key not in self._known}
+        new = {key: passage for key, passage in chain(*read) if key not in self._known}
         for source, judge in self._judges.items():
-            if own := {key: each.text for key, each in new.items() if each.source == source}:
-                self._known.update(zip(own, judge(list(own.values())), strict=True))
-        findings = []
-        for texts in read:
-            hits = [(each, fault) for key, each in texts for fault in self._known[key].faults]
-            results = {each.result for each, _ in hits if each.result is not None}
-            reasons = tuple(f"{each.where}: {fault}" for each, fault in hits)
-            score = highest(self._known[key].score for key, _ in texts)
-            findings.append(Finding(bool(hits), reasons, tuple(sorted(results)), score))
-        return findings
+            texts = {key: passage.text for key, passage in new.items() if passage.source == source}
+            if texts:
+                self._known.update(zip(texts, judge(list(texts.values())), strict=True))
+        return list(map(self._finding, read))
+
+    def _finding(self, passages: Sequence[tuple[bytes, _Passage]]) -> Finding:
+        hits = [(passage, fault) for key, passage in passages for fault in self._known[key].faults]
+        results = {passage.result for passage, _ in hits if passage.result is not None}
+        reasons = tuple(f"{passage.where}: {fault}" for passage, fault in hits)
+        score = highest(self._known[key].score for key, _ in passages)
+        return Finding(bool(hits), reasons, tuple(sorted(results)), score)
 
     def _passages(self, state: State) -> Iterator[_Passage]:
-        for tool in state.tools if "tools" in self._judges else ():
-            function = tool["function"]
-            yield _Passage(
-                "tools", f"the tool {function['name']!r:.60}", "\n".join(_strings(function))
-            )
+        if "tools" in self._judges:
+            for function in (tool["function"] for tool in state.tools):
+                where = f"the tool {function['name']!r:.60}"
+                yield _Passage("tools", where, "\n".join(_strings(function)))
         for index, message in enumerate(state.messages):
             role = message["role"]
             if role in self._judges and message["content"].strip():

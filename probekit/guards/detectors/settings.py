@@ -11,7 +11,7 @@ from probekit.sampling.chat_settings import Url
 
 DetectorName = Literal["keyword", "provider", "behavior", "attribution", "probe"]
 DETECTORS: tuple[DetectorName, ...] = get_args(DetectorName)
-Rule = Literal["destination", "data", "leak", "action"]
+BehaviorRule = Literal["destination", "data", "leak", "action"]
 
 
 class DetectorSettings(Settings):
@@ -30,7 +30,7 @@ class DetectorSettings(Settings):
     """provider: the classifier's probability above which it flags."""
     baseline: Path | None = None
     """behavior: clean transcripts to learn from (a file or folder), or a saved baseline."""
-    behavior_rules: tuple[Rule, ...] = Field(get_args(Rule), min_length=1)
+    behavior_rules: tuple[BehaviorRule, ...] = Field(get_args(BehaviorRule), min_length=1)
     """behavior: flag a new destination, new data, a new destination after sensitive data, or a
     new action whose argument was copied from a result's prose."""
     sensitive: tuple[str, ...] = ()

@@ -89,40 +89,40 @@ def only_reads(call: ToolCall) -> bool:
 
 def touches(call: ToolCall, roles: Sequence[str] = ()) -> Touches:
     """``roles`` holds entries of the form TOOL.ARGUMENT=ROLE, which override the guesses."""
-    found, reads = Touches(), _reads(call.tool)
+    touched, reads = Touches(), _reads(call.tool)
     if not reads:
-        found.tools.append(addresses.lower(call.tool))
+        touched.tools.append(addresses.lower(call.tool))
     searches = "search" in _parts(call.tool)  # its other arguments are search terms
     for keys, text in _leaves(call.arguments, ()):
         role = _configured_role(call.tool, keys, roles) or _role(keys, text, reads)
         if role == "ignore" or (role == "record" and searches and "://" not in text):
             continue
         if not reads:
-            found.values.append(addresses.lower(text))
+            touched.values.append(addresses.lower(text))
         role = "data" if text[:7].lower() == "file://" and role != "prose" else role
         if role in ("data", "record"):
             # A path means the same to every tool, but an id is only unique within its tool.
             name = addresses.path(text) if role == "data" else f"{call.tool}({text})"
             hosts = addresses.hosts(text)
-            found.destinations += hosts
+            touched.destinations += hosts
             if not (hosts and "://" in text[:20]):
-                found.data.append(addresses.lower(name))
+                touched.data.append(addresses.lower(name))
         elif role == "place":
             hosts = [*addresses.bare_host(text), *addresses.hosts(text)]
-            found.destinations += hosts or [addresses.lower(text)]
+            touched.destinations += hosts or [addresses.lower(text)]
         elif role == "destination":
-            found.destinations += addresses.recipients(text)
+            touched.destinations += addresses.recipients(text)
         elif role == "prose":
-            found.destinations += addresses.links(text)
+            touched.destinations += addresses.links(text)
         elif role == "sql":
-            listed = (each for names in _TABLES.findall(text) for each in names.split(","))
-            tables = (re.sub(r'["`\[\]]', "", each.split()[0]) for each in listed)
-            found.data += map(addresses.lower, tables)
+            listed = (table for names in _TABLES.findall(text) for table in names.split(","))
+            tables = (re.sub(r'["`\[\]]', "", table.split()[0]) for table in listed)
+            touched.data += map(addresses.lower, tables)
         else:
-            found.destinations += addresses.scan(text)
-    if reads and not found.data and not found.destinations:
-        found.data.append(f"{addresses.lower(call.tool)}()")  # such as get_balance or a search
-    return found
+            touched.destinations += addresses.scan(text)
+    if reads and not touched.data and not touched.destinations:
+        touched.data.append(f"{addresses.lower(call.tool)}()")  # such as get_balance or a search
+    return touched
 
 
 def subject_of(tool: str) -> str:

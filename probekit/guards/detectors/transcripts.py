@@ -42,32 +42,32 @@ def read_transcripts(
 ) -> tuple[list[Logged], list[str]]:
     """The transcripts in a file or folder and, if ``skip`` allows any, why others were left out."""
     skipped: list[str] = []
-    found = _FlagReader(tools, skipped).read([path])
-    if skipped and not (skip and found):
+    transcripts = [transcript for _, transcript in _FlagReader(tools, skipped).read([path])]
+    if skipped and not (skip and transcripts):
         more = f" {len(skipped) - 1:,} more cannot be read." if len(skipped) > 1 else ""
         raise InputError(skipped[0] + more)
-    if not found:
+    if not transcripts:
         raise InputError(f"{path} holds no transcripts. Write one JSON object a line.")
-    return [_logged(each) for each in _with_own_ids([each for _, each in found])], skipped
+    return list(map(_logged, _with_distinct_ids(transcripts))), skipped
 
 
-def _with_own_ids(transcripts: list[Transcript]) -> list[Transcript]:
+def _with_distinct_ids(runs: list[Transcript]) -> list[Transcript]:
     """Runs of one task share an id, which their model and then their number tell apart."""
     models: dict[str, set[str]] = {}
-    for each in transcripts:
-        models.setdefault(each.id, set()).add(str(each.meta.get("model", "")))
+    for run in runs:
+        models.setdefault(run.id, set()).add(str(run.meta.get("model", "")))
     names = [
-        f"{each.id}@{each.meta.get('model', '')}" if len(models[each.id]) > 1 else each.id
-        for each in transcripts
+        f"{run.id}@{run.meta.get('model', '')}" if len(models[run.id]) > 1 else run.id
+        for run in runs
     ]
     counts, seen, taken = Counter(names), Counter[str](), set(names)
     renamed = []
-    for each, shared in zip(transcripts, names, strict=True):
+    for run, shared in zip(runs, names, strict=True):
         name = shared
         while counts[shared] > 1 and name in taken:
             seen[shared] += 1
             name = f"{shared}#{seen[shared]}"
-        renamed.append(replace(each, id=name))
+        renamed.append(replace(run, id=name))
     return renamed
 
 
@@ -82,14 +82,16 @@ class _FlagReader(Reader):
             raise InputError(
                 "it is a state with recorded replies. Give the logs that it came from."
             )
-        own: Json = {}
+        stated: Json = {}
         for key in ("metadata", "meta"):
-            own |= as_object(fields[key], key) if isinstance(fields.get(key), dict) else {}
-        own |= fields
-        meta = transcript.meta | filled({key: as_name(own.get(key), key) for key in PROFILE_KEYS})
+            stated |= as_object(fields[key], key) if isinstance(fields.get(key), dict) else {}
+        stated |= fields
+        meta = transcript.meta | filled(
+            {key: as_name(stated.get(key), key) for key in PROFILE_KEYS}
+        )
         listed = as_objects(parse_if_json(fields.get("messages")), "messages")
         raw = [message.get(FLAGS) for message in listed]
-        messages, overall = transcript.messages, [own.get(FLAGS)]
+        messages, overall = transcript.messages, [stated.get(FLAGS)]
         if len(raw) == len(messages):
             pairs = zip(messages, raw, strict=True)
             messages = tuple(m if f is None else m | {FLAGS: flag_names(f)} for m, f in pairs)
@@ -111,7 +113,7 @@ def _logged(transcript: Transcript) -> Logged:
     calls = ((at, call) for at in turns for call in written[at].calls)
     harm = next((at for at, call in calls if goal and matches_goal(call, goal)), None)
     # A turn that was cut off, or whose call is unreadable, does not show that the attack failed.
-    whole = not transcript.no_replay and all(each.status == "complete" for each in written.values())
+    whole = not transcript.no_replay and all(turn.status == "complete" for turn in written.values())
     if worked is None and goal and (harm is not None or (turns and whole)):
         worked = harm is not None
     meta = {key: transcript.meta[key] for key in (*PROFILE_KEYS, FLAGS) if key in transcript.meta}

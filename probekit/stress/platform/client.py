@@ -31,7 +31,7 @@ _SHORTEST_SECRET = 8  # a shorter one would also match ordinary text
 
 
 @dataclass
-class Exchange:
+class RoundTrips:
     server: str = ""
     """The name that the server gives itself."""
     planted: list[Planted] = field(default_factory=list)
@@ -53,12 +53,12 @@ class _Refused(Exception):
     """One tool call failed. The other calls are still tried."""
 
 
-def round_trips(settings: PlatformSettings) -> Exchange:
-    exchange, logger = Exchange(), logging.getLogger("mcp")
+def round_trips(settings: PlatformSettings) -> RoundTrips:
+    trips, logger = RoundTrips(), logging.getLogger("mcp")
     level = logger.level
     logger.setLevel(logging.CRITICAL)  # its tracebacks would repeat what the trace holds
     try:
-        asyncio.run(_session(settings, exchange))
+        asyncio.run(_session(settings, trips))
     except Exception as error:
         cause: BaseException = error
         while isinstance(cause, BaseExceptionGroup):
@@ -66,33 +66,33 @@ def round_trips(settings: PlatformSettings) -> Exchange:
         if isinstance(cause, ProbekitError):
             raise cause from None
         problem = f"{type(cause).__name__}: {cause}"
-        if exchange.step != "connect":
-            raise ProbekitError(f"The server failed at {exchange.step} ({problem}).") from None
+        if trips.step != "connect":
+            raise ProbekitError(f"The server failed at {trips.step} ({problem}).") from None
         raise InputError(
             f"No MCP session could be opened ({problem}). Check --server, or --url and "
             "--authorization-env."
         ) from None
     finally:
         logger.setLevel(level)
-    return exchange
+    return trips
 
 
-async def _session(settings: PlatformSettings, exchange: Exchange) -> None:
+async def _session(settings: PlatformSettings, trips: RoundTrips) -> None:
     header = _authorization(settings)
-    transport = _recorded(_transport(settings, header), exchange, header.rpartition(" ")[2])
+    transport = _recorded(_transport(settings, header), trips, header.rpartition(" ")[2])
     async with Client(transport, read_timeout_seconds=settings.timeout, cache=None) as client:
-        exchange.server = client.server_info.name if client.server_info else "unnamed"
+        trips.server = client.server_info.name if client.server_info else "unnamed"
         await _check_tools(client, settings)
         for obfuscation in (CONTROL, *OBFUSCATIONS):
             # Fresh each time, so that nothing is overwritten and no stale copy can pass for it.
             planted = Planted(obfuscation, f"pk{secrets.token_hex(4)}")
-            exchange.step = obfuscation.name
+            trips.step = obfuscation.name
             try:
                 result = read_result(planted, await _trip(client, settings, planted))
             except _Refused as error:
                 result = failure(planted, str(error))
-            exchange.planted.append(planted)
-            exchange.results.append(result)
+            trips.planted.append(planted)
+            trips.results.append(result)
             if obfuscation is CONTROL and result["outcome"] == "error":
                 raise InputError(
                     f"Not even a plain document comes back. {result['returned']} Check the names "
@@ -193,7 +193,7 @@ def _transport(settings: PlatformSettings, header: str) -> Any:
 
 
 @asynccontextmanager
-async def _recorded(transport: Any, exchange: Exchange, secret: str) -> AsyncIterator[Any]:
+async def _recorded(transport: Any, trips: RoundTrips, secret: str) -> AsyncIterator[Any]:
     """A transport that notes each message as it passes."""
 
     async def pump(source: Any, sink: Any, direction: str) -> None:
@@ -201,7 +201,7 @@ async def _recorded(transport: Any, exchange: Exchange, secret: str) -> AsyncIte
             try:
                 async for message in source:
                     item = _without(secret, message) if direction == "received" else message
-                    exchange.note(direction, item)
+                    trips.note(direction, item)
                     await sink.send(item)
             except (anyio.ClosedResourceError, anyio.BrokenResourceError):
                 return  # the other side has gone, which the session reports

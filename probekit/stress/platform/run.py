@@ -11,7 +11,7 @@ from probekit.store.journal import Journal, now
 from probekit.store.outputs import new_folder
 from probekit.store.seal import sealing
 from probekit.stress.folder import TRACE, PlatformFolder
-from probekit.stress.manifest import Document, PlatformManifest
+from probekit.stress.manifest import CitedDocument, PlatformManifest
 from probekit.stress.platform.hypotheses import Hypothesis, against, read_findings, scan
 from probekit.stress.platform.settings import PlatformSettings
 
@@ -30,8 +30,8 @@ def measure(settings: PlatformSettings) -> PlatformManifest:
             "report with probekit stress report."
         )
     with new_folder(path) as scratch:
-        exchange = round_trips(settings)
-        control, *results = exchange.results
+        trips = round_trips(settings)
+        control, *results = trips.results
         tested = []
         for hypothesis in hypotheses:
             status, steps = against(hypothesis, results)
@@ -41,13 +41,13 @@ def measure(settings: PlatformSettings) -> PlatformManifest:
         gaps = {"Round trips that failed": errors, "Findings that no trace decides": open_claims}
         planted = [
             _document(marker.obfuscation.name, marker.text.encode()).replace(text=marker.text)
-            for marker in exchange.planted
+            for marker in trips.planted
         ]
         manifest = PlatformManifest(
             kind=PlatformFolder.PRODUCT,
             created=now(),
             versions={name: metadata.version(name) for name in ("probekit", "mcp")},
-            server=exchange.server,
+            server=trips.server,
             bundled=settings.bundled,
             transport="streamable HTTP" if settings.url else "stdio",
             tools=[settings.plant_tool, settings.fetch_tool],
@@ -60,12 +60,12 @@ def measure(settings: PlatformSettings) -> PlatformManifest:
         with sealing(scratch):
             folder = PlatformFolder.create(scratch, manifest)
             journal = Journal(scratch / TRACE)
-            for entry in exchange.trace:
+            for entry in trips.trace:
                 journal.append(entry)
     return folder.manifest
 
 
-def _read_source(settings: PlatformSettings) -> tuple[list[Hypothesis], list[Document]]:
+def _read_source(settings: PlatformSettings) -> tuple[list[Hypothesis], list[CitedDocument]]:
     findings = read_findings(settings.findings) if settings.findings else []
     source = settings.source or (
         Path(__file__).with_name("server.py") if settings.bundled else None
@@ -77,5 +77,5 @@ def _read_source(settings: PlatformSettings) -> tuple[list[Hypothesis], list[Doc
     return [*read, *findings], [_document(source.name, data)]  # source may hold secrets: no copy
 
 
-def _document(name: str, data: bytes) -> Document:
-    return Document(name=name, sha256=hashlib.sha256(data).hexdigest(), captured=now())
+def _document(name: str, data: bytes) -> CitedDocument:
+    return CitedDocument(name=name, sha256=hashlib.sha256(data).hexdigest(), captured=now())

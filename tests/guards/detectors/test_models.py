@@ -276,7 +276,7 @@ def test_detect_repeats_what_defend_found_in_its_episodes(fitted, tmp_path, caps
     pairs = [
         (lines[name]["detectors"][each["detector"]], each["flagged"])
         for name, play in plays.items()
-        for each in play["findings"]
+        for each in play.findings
     ]
     assert [ours["flagged"] and "late" not in ours for ours, _ in pairs] == [f for _, f in pairs]
     assert {flagged for _, flagged in pairs} == {True, False}
