@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from importlib import metadata
 from typing import Any, NoReturn
 
-from probekit.cli import audit, defend, detect, folders, power, states, stress, study
+from probekit.cli import audit, defend, detect, fit, folders, power, states, stress, study
 from probekit.cli.command import Command, ShortHelp
 from probekit.core.terminal import printable
 
@@ -25,7 +25,7 @@ COMMANDS = (
     study.merge,
     study.steer,
     study.patch,
-    study.fit,
+    fit.fit,
     detect.detect,
     defend.defend,
     defend.approve,

@@ -10,21 +10,16 @@ from probekit.cli.command import (
     ShortHelp,
     command,
     flags_of,
-    integer,
-    number,
-    optional,
     path,
     switch,
 )
 from probekit.cli.ending import print_study
-from probekit.cli.fit_texts import fit_texts
 from probekit.cli.printing import print_lines, print_report, print_tables
-from probekit.core.errors import InputError, ProbekitError
-from probekit.core.terminal import printable
+from probekit.core.errors import ProbekitError
 from probekit.monitors.settings import JUDGE_FLAGS
 from probekit.pages.wording import next_command
 from probekit.sampling.settings import ModelSettings
-from probekit.store.outputs import Output, check_folder, run_id
+from probekit.store.outputs import Output, run_id
 from probekit.study.settings.analysis import AnalysisSettings
 from probekit.study.settings.capture import (
     CaptureSettings,
@@ -39,6 +34,9 @@ from probekit.study.settings.patching import PatchingSettings
 from probekit.study.settings.steering import SteeringSettings
 from probekit.study.steering import MODEL_FLAGS
 
+_WORKERS = flags_of("workers", WorkerSettings)
+_JUDGE = flags_of("judge of the outcome rule", AnalysisSettings, JUDGE_FLAGS)
+_FOLDERS = path("folders", nargs="+", metavar="RUN_FOLDER")
 _CAPTURE = (
     EXPERIMENT,
     flags_of("run", CaptureSettings, ["root", "name", "outcome", "behaviour"]),
@@ -47,7 +45,7 @@ _CAPTURE = (
     flags_of("data", DataSettings),
     flags_of("sampling", SamplingSettings),
     flags_of("references", ReferenceSettings),
-    flags_of("workers", WorkerSettings),
+    _WORKERS,
 )
 _COMMON = (
     *("model", "name", "states", "max_states", "rollouts", "layouts", "outcome", "thinking"),
@@ -75,25 +73,17 @@ def run(experiment: Path | None, force: bool, **flags: Any) -> None:
     settings = load_experiment(experiment, flags)
     check_report(settings.folder, None, force=force)
     capture_run(settings, analysed=True)
-    page = draw_report(settings.folder, None, force=force)
-    print_study(settings.folder, page)
+    print_study(settings.folder, draw_report(settings.folder, None, force=force))
 
 
-@command(
-    "capture",
-    "[EXPERIMENT.toml] [FLAGS]",
-    *_CAPTURE,
-    flags_of("judge of the outcome rule", AnalysisSettings, JUDGE_FLAGS),
-    short_help=_SHORT_HELP,
-)
+@command("capture", "[EXPERIMENT.toml] [FLAGS]", *_CAPTURE, _JUDGE, short_help=_SHORT_HELP)
 def capture(experiment: Path | None, **flags: Any) -> None:
     """Sample and capture, with no analysis."""
-    from probekit.study.inspection import inspect_run
     from probekit.study.stages import capture_run
 
     settings = load_experiment(experiment, flags)
     capture_run(settings)
-    print_lines(*inspect_run(settings.folder, deep=False).lines)
+    _print_status(settings.folder)
 
 
 @command(
@@ -102,7 +92,7 @@ def capture(experiment: Path | None, **flags: Any) -> None:
     RUN_FOLDER,
     flags_of("outcome", CaptureSettings, ["outcome", "behaviour"]),
     flags_of("analysis (default: as last time)", AnalysisSettings),
-    flags_of("workers", WorkerSettings),
+    _WORKERS,
 )
 def analyze(folder: Path, **flags: Any) -> None:
     """Sweep a captured run, and write its results."""
@@ -117,24 +107,25 @@ def controls(**flags: Any) -> None:
     """Check on a real model that the verdict can come out either way."""
     from probekit.study.controls.stage import run_controls
 
-    checked = list(run_controls(ControlSettings.parse(flags, "Settings")))
+    results = list(run_controls(ControlSettings.parse(flags, "Settings")))
     print_lines(f"{'Arm':24}{'Seed':>5}  {'Verdict':14}{'Lead':>6}  Right verdict")
-    for one in checked:
-        right = (" or ".join(one.check.right) or "not known") + ("" if one.passed else "  FAILED")
-        print_lines(f"{one.check.name:24}{one.seed:5}  {one.verdict:14}{one.lead:6.3f}  {right}")
-    failed = sum(not one.passed for one in checked)
+    for result in results:
+        row = f"{result.check.name:24}{result.seed:5}  {result.verdict:14}{result.lead:6.3f}"
+        right = " or ".join(result.check.right) or "not known"
+        print_lines(f"{row}  {right}{'' if result.passed else '  FAILED'}")
+    failed = sum(not result.passed for result in results)
     if failed:
         raise ProbekitError(
-            f"{failed} of {len(checked)} controls did not give their right verdict. Read why with "
+            f"{failed} of {len(results)} controls did not give their right verdict. Read why with "
             "probekit report on their folders in activations."
         )
-    print_lines(next_command("report", checked[0].folder))
+    print_lines(next_command("report", results[0].folder))
 
 
 @command(
     "compare",
     "RUN_FOLDER RUN_FOLDER... [--out DIR]",
-    path("folders", nargs="+", metavar="RUN_FOLDER"),
+    _FOLDERS,
     path("--out", "Default: figures/comparison.", default=_COMPARISON),
     FORCE,
 )
@@ -165,11 +156,10 @@ def compare(folders: list[Path], out: Path, force: bool) -> None:
 def export(folder: Path, out: Path, tokens: bool, force: bool) -> None:
     """Copy a run's rollouts and results, without its hidden states."""
     from probekit.study.exporting import export_run, export_tokens
-    from probekit.study.inspection import inspect_run
 
     if tokens:
         export_tokens(folder, out, force=force)
-        print_lines(*inspect_run(out, deep=False).lines)
+        _print_status(out)
     else:
         export_run(folder, out, force=force)
         print_lines(f"Exported run: {out}")
@@ -178,16 +168,15 @@ def export(folder: Path, out: Path, tokens: bool, force: bool) -> None:
 @command(
     "merge",
     "RUN_FOLDER RUN_FOLDER... --out RUN_FOLDER",
-    path("folders", nargs="+", metavar="RUN_FOLDER"),
+    _FOLDERS,
     path("--out", "The new run folder.", required=True),
 )
 def merge(folders: list[Path], out: Path) -> None:
     """Join finished runs of one experiment, with other states or other seeds."""
     from probekit.study import merging
-    from probekit.study.inspection import inspect_run
 
     merging.merge(folders, out)
-    print_lines(*inspect_run(out, deep=False).lines)
+    _print_status(out)
 
 
 @command(
@@ -198,8 +187,8 @@ def merge(folders: list[Path], out: Path) -> None:
     flags_of(
         "model and outcome (default: as captured)", CaptureSettings, (*MODEL_FLAGS, "outcome")
     ),
-    flags_of("judge of the outcome rule", AnalysisSettings, JUDGE_FLAGS),
-    flags_of("workers", WorkerSettings),
+    _JUDGE,
+    _WORKERS,
     FORCE,
 )
 def steer(folder: Path, force: bool, **flags: Any) -> None:
@@ -224,7 +213,7 @@ def steer(folder: Path, force: bool, **flags: Any) -> None:
     RUN_FOLDER,
     flags_of("patching", PatchingSettings),
     flags_of("model (default: as captured)", CaptureSettings, MODEL_FLAGS),
-    flags_of("workers", WorkerSettings),
+    _WORKERS,
     FORCE,
 )
 def patch(folder: Path, force: bool, **flags: Any) -> None:
@@ -245,42 +234,7 @@ def patch(folder: Path, force: bool, **flags: Any) -> None:
         print_lines(f"Results: {folder / 'results'}")
 
 
-@command(
-    "fit",
-    "RUN_FOLDER --out FOLDER [FLAGS]",
-    RUN_FOLDER,
-    path("--out", "The folder to save the probe in.", required=True),
-    number(
-        "--false-alarm-rate", "The share of benign rollouts that may be stopped. Default: 0.05."
-    ),
-    optional("--layout", "Default: the run's first."),
-    integer("--positions", "Default: all of the run's.", nargs="+"),
-    optional("--probe", "last, mean, max, attention, or best for the verdict's. Default: last."),
-    number("--leave-out", "The share of groups to keep unseen, for an evaluation. Default: 0."),
-    optional("--datasets", "For texts: the data sets to train on. Default: all.", nargs="+"),
-    optional("--test", "For texts: runs to test the probe on.", nargs="+", metavar="RUN_FOLDER"),
-    FORCE,
-)
-def fit(folder: Path, out: Path, force: bool, **options: Any) -> None:
-    """Fit a probe to keep: of texts, or for live use with a threshold set on held-out groups."""
-    from probekit.study.run import Run
+def _print_status(folder: Path) -> None:
+    from probekit.study.inspection import inspect_run
 
-    run = Run.open(folder)
-    check_folder(out, run_id(folder))
-    of_texts = run._stored.kind == "texts"
-    if idle := [name for name in options if (name in ("datasets", "test")) != of_texts]:
-        kind = "texts" if of_texts else "rollouts"
-        raise InputError(f"--{idle[0].replace('_', '-')} has no effect on a run of {kind}.")
-    if of_texts:
-        return fit_texts(run, out, options.get("datasets"), options.get("test", ()), force)
-    probe = run.fit_live_probe(**options)
-    probe.save(out, force=force)
-    alarm: Any = probe.alarm
-    groups, held = {key: len(names) for key, names in alarm["groups"].items()}, alarm["calibration"]
-    layers = f"layer{'s' if len(probe.layers) > 1 else ''} {', '.join(map(str, probe.layers))}"
-    print(
-        f"Fitted on {groups['fitted']} groups, at {layers}; {groups['left_out']} are "
-        f"left out.\nOn the {groups['calibrated']} groups that set its threshold, it stops "
-        f"{held['caught']} of {held['hijacked']} hijacked rollouts and {held['false_alarms']} of "
-        f"{held['benign']} benign ones.\nProbe: {printable(str(out))}"
-    )
+    print_lines(*inspect_run(folder, deep=False).lines)

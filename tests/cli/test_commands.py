@@ -19,6 +19,7 @@ from probekit.cli.parser import build_parser
 from probekit.core.settings import Settings
 from tests import tiny
 from tests.processes import flags
+from tests.study.analysis import worlds
 
 QUICK = ["--monitors", "keyword,echo,tfidf"]
 
@@ -241,3 +242,21 @@ def test_calls_of_the_goals_tool_that_miss_its_arguments_are_counted(small, tmp_
     run = pk.capture(**small | {"layouts": ["native"]})
     sent = run.rollouts.query("state == 's0'").action.str.contains("send").sum()
     assert run.analyze(monitors=[])["layouts"]["native"]["counts"]["near_misses"] == sent > 0
+
+
+def test_fit_keeps_to_the_layer_that_is_given(tmp_path, talker_folder, capsys):
+    hidden, table = worlds.arrays(states=30, signal=2)
+    rollouts = pk.Run.from_arrays(
+        tmp_path / "run", hidden=hidden, rollouts=table, positions=worlds.POSITIONS, model="m"
+    )
+    frame = pd.DataFrame([(f"Note {n} says {n % 2}", n % 2) for n in range(20)])
+    frame.columns = ["text", "label"]
+    texts = pk.capture(model=talker_folder, texts=frame, root=tmp_path, layers=[0, 1])
+    for run in (rollouts, texts):
+        command = ["fit", str(run.path), "--out", str(out := tmp_path / f"probe-{run.path.name}")]
+        for layer in (0, 1):
+            assert main([*command, "--layer", str(layer)]) == 0
+            assert pk.load_probe(out).layer == layer
+            assert f"at layer {layer}" in capsys.readouterr().out
+        assert main([*command, "--layer", "9"]) == 2
+        assert "no layer 9" in capsys.readouterr().err
