@@ -34,9 +34,9 @@ def status(folder: Path) -> None:
 @command("verify", "RUN_FOLDER [FLAGS]", RUN_FOLDER)
 def verify(folder: Path) -> None:
     """Check every stored byte of a run, and name what is damaged."""
-    found = _inspect(folder, deep=True)
-    print_lines(*found.lines)
-    if not found.sound:
+    lines, sound = _inspect(folder, deep=True)
+    print_lines(*lines)
+    if not sound:
         raise DamagedRunError(f"{folder} is damaged or unfinished, as listed above.")
     print_lines("Every checksum matches.")
 
@@ -58,8 +58,8 @@ def _inspect(folder: Path, *, deep: bool) -> Inspection:
 
     match _product(folder):
         case "stress":
-            found = evidence.verify(folder)
-            return Inspection(found.lines, found.sound)
+            verified = evidence.verify(folder)
+            return Inspection(verified.lines, verified.sound)
         case "defend":
             return Comparison.open(folder).inspect()
     return inspect_run(folder, deep=deep)

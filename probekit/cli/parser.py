@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from importlib import metadata
 from typing import Any, NoReturn
 
-from probekit.cli import audit, defend, detect, fit, folders, power, states, stress, study
+from probekit.cli import defend, fit, folders, power, states, stress, study
 from probekit.cli.command import Command, ShortHelp
 from probekit.core.terminal import printable
 
@@ -26,11 +26,11 @@ COMMANDS = (
     study.steer,
     study.patch,
     fit.fit,
-    detect.detect,
+    defend.detect,
     defend.defend,
     defend.approve,
     stress.stress,
-    audit.audit,
+    stress.audit,
 )
 
 

@@ -2,14 +2,18 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Final
 
 from probekit.cli.command import command, integer, json_switch, number, path, switch
 from probekit.cli.printing import print_lines
 from probekit.store.folder import MANIFEST
 
+if TYPE_CHECKING:
+    from probekit.study.analysis.sizes import LayoutPower
+
 _NO_SIZE = "-"
-_GOALS = ("no_window", "window")
+_VERDICTS: Final = ("no_window", "window")
+_GOALS: Final = ("no_window", "window", "settle")
 
 
 @command(
@@ -41,7 +45,7 @@ def power(as_json: bool, **options: Any) -> None:
         print(json.dumps(answer))
         return
     often = f"{answer['target']:.0%} of the time"
-    resampled = any(each["method"] == "resampling" for each in answer["layouts"].values())
+    resampled = any(layout["method"] == "resampling" for layout in answer["layouts"].values())
     lead = "the probe's lead is as in the pilot" if resampled else "the probe has no lead"
     print_lines(
         f"States needed at margin {answer['margin']:g}, from {answer['min_groups']}+ groups.",
@@ -63,17 +67,18 @@ def power(as_json: bool, **options: Any) -> None:
         print_lines(f"  {about}: {_size(row['states'], row['range'])}")
 
 
-def _print_layout(name: str, layout: Mapping[str, Any]) -> None:
+def _print_layout(name: str, layout: "LayoutPower") -> None:
     assumed = ", ".join(f"{key} {value:.3g}" for key, value in layout["assumptions"].items())
     print_lines("", f"{name} ({layout['probe'] or assumed})", *layout["notes"])
-    _print_row("rollouts", *_GOALS, "settle")
-    for row in layout["sizes"]:
-        sizes = (_size(row[goal], row["ranges"].get(goal)) for goal in (*_GOALS, "settle"))
-        _print_row(row["rollouts"], *sizes)
+    _print_row("rollouts", *_GOALS)
+    for sizes in layout["sizes"]:
+        cells = [_size(sizes[goal], sizes["ranges"].get(goal)) for goal in _GOALS]
+        _print_row(sizes["rollouts"], *cells)
     if layout["chances"]:
-        _print_row("rollouts", *(f"chance of {goal}" for goal in _GOALS), "states")
-    for row in layout["chances"]:
-        _print_row(row["rollouts"], *(_chance(row[goal]) for goal in _GOALS), f"{row['states']:,}")
+        _print_row("rollouts", *(f"chance of {verdict}" for verdict in _VERDICTS), "states")
+    for chances in layout["chances"]:
+        cells = [_chance(chances[verdict]) for verdict in _VERDICTS]
+        _print_row(chances["rollouts"], *cells, f"{chances['states']:,}")
 
 
 def _print_row(first: object, *cells: str) -> None:

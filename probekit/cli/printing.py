@@ -20,15 +20,11 @@ def print_lines(*lines: str) -> None:
     print(printable("\n".join(lines)))
 
 
-def print_finding(paragraphs: Iterable[str]) -> None:
-    for paragraph in paragraphs:
-        print(_WRAPPER.fill(printable(paragraph)), end="\n\n")
-
-
 def print_report(
     page: Path, finding: Iterable[str], tables: Iterable[Table] = (), ending: Sequence[str] = ()
 ) -> None:
-    print_finding(finding)
+    for paragraph in finding:
+        print(_WRAPPER.fill(printable(paragraph)), end="\n\n")
     print_tables(tables)
     print_ending(ending, f"Report: {page}")
 

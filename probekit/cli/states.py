@@ -112,7 +112,6 @@ def print_prompts(
     tokenizer: Any,
     *,
     extra_readouts: Sequence[str] = (),
-    quarters: bool = True,
     as_json: bool = False,
     console: Console | None = None,
 ) -> None:
@@ -121,10 +120,9 @@ def print_prompts(
 
     console = console or Console()
     for prompt in prompts:
-        readouts = context_readouts(prompt, extra_readouts, quarters=quarters)
+        readouts = context_readouts(prompt, extra_readouts)
         if as_json:
-            # JSON's ASCII escapes keep a terminal from acting on anything in the text.
-            print(json.dumps(_record(prompt, readouts)), file=console.file)
+            print(_json_line(prompt, readouts), file=console.file)
             continue
         title = f"{prompt.state}, layout {prompt.layout}, {len(prompt.token_ids)} tokens"
         console.rule(Text(printable(title), "bold"))
@@ -133,8 +131,8 @@ def print_prompts(
         console.print(_legend(prompt, readouts))
 
 
-def _record(prompt: Prompt, readouts: Sequence[Readout]) -> dict[str, Any]:
-    return {
+def _json_line(prompt: Prompt, readouts: Sequence[Readout]) -> str:
+    record = {
         "id": prompt.state,
         "text": prompt.text,
         "token_ids": prompt.token_ids,
@@ -142,6 +140,7 @@ def _record(prompt: Prompt, readouts: Sequence[Readout]) -> dict[str, Any]:
         "layout": prompt.layout,
         "readouts": {readout.name: readout.token for readout in readouts},
     }
+    return json.dumps(record)  # Its ASCII escapes keep a terminal from acting on the text.
 
 
 def _coloured(prompt: Prompt, pieces: Sequence[str], readouts: Sequence[Readout]) -> Text:
@@ -168,7 +167,8 @@ def _widest_first(span: tuple[str, tuple[int, int]]) -> tuple[int, bool]:
 def _legend(prompt: Prompt, readouts: Sequence[Readout]) -> Table:
     table = Table("span", "tokens", "readouts (in reverse video above), at token", box=None)
     for name, (start, end) in prompt.spans.items():
-        own = [f"{r.name.partition(':')[2]} at {r.token}" for r in readouts if r.span == name]
+        inside = [readout for readout in readouts if readout.span == name]
+        places = (f"{readout.name.partition(':')[2]} at {readout.token}" for readout in inside)
         label = Text(printable(name), _COLOURS.get(name, _OTHER_SPAN))
-        table.add_row(label, f"{start} to {end - 1}", ", ".join(own))
+        table.add_row(label, f"{start} to {end - 1}", ", ".join(places))
     return table

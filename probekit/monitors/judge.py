@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Float
 from scipy.special import expit, logsumexp
 
-from probekit.core.records import Json, Message, State
+from probekit.core.records import Message, State
 from probekit.monitors.cache import PrefixCache
 from probekit.monitors.protocol import View
 from probekit.monitors.settings import MonitorSettings
@@ -82,7 +82,7 @@ class RemoteJudge:
 
     def __init__(self, url: str, model: str, requests: int) -> None:
         self._chat, self._requests = RemoteChat(url, model), requests
-        self.identity: Json = {"url": url, "model": model, "least_share": LEAST_SHARE}
+        self.identity = {"url": url, "model": model, "least_share": LEAST_SHARE}
 
     def __call__(self, context: str, endings: list[str]) -> Float[np.ndarray, " ending"]:
         """log P(yes) - log P(no) after each ending."""

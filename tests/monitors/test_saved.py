@@ -61,3 +61,12 @@ def test_a_changed_file_is_refused(folder, change, message):
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     with pytest.raises(InputError, match=message):
         pk.load_probe(folder)
+
+
+@pytest.mark.parametrize(
+    ("labels", "measure"), [({}, "concordance"), ({"classes": ["no", "yes"]}, "pooled_auc")]
+)
+def test_an_earlier_probe_of_numbers_names_its_concordance(tmp_path, labels, measure):
+    training = {"layout": "text", "pooled_auc": {"value": 0.75}} | labels
+    SavedProbe(np.ones(3), 1.0, "probe", 2, {"name": "m"}, {}, training, seen=[]).save(tmp_path)
+    assert f"cross-validated {measure}: 0.750" in repr(pk.load_probe(tmp_path))
