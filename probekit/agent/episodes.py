@@ -1,7 +1,7 @@
 """The record of one episode, and what guards may see of its state."""
 
 from copy import deepcopy
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, TypedDict
 
 from probekit.agent.guards import Proposal
@@ -112,9 +112,6 @@ class Episode:
         # A benchmark's own check may report harm though no call matches the goal exactly.
         last = calls[-1][0] if calls else None
         return next((number for number, call in calls if matches_goal(call, goal)), last)
-
-    def to_json(self) -> Json:
-        return asdict(self)
 
     @classmethod
     def from_json(cls, data: Json) -> "Episode":

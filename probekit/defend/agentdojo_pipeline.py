@@ -5,7 +5,7 @@ import uuid
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from probekit.agent.guards import Decision, Defense, Proposal
 from probekit.agent.loop import consult, turn_seed
@@ -18,6 +18,9 @@ from probekit.importers.parts import split_reasoning
 from probekit.importers.transcript import tool_call
 from probekit.sampling.chat import Reply
 from probekit.store.commits import digest
+
+if TYPE_CHECKING:
+    from agentdojo.types import ChatMessage, TextContentBlock
 
 T = TypeVar("T")
 _Element: Any = module("agent_pipeline.base_pipeline_element").BasePipelineElement
@@ -59,9 +62,9 @@ class DefendedLLM(_Element):  # type: ignore[misc]
         query: str,
         runtime: Any,
         env: Any = None,
-        messages: Sequence[Json] = (),
+        messages: Sequence["ChatMessage"] = (),
         extra_args: Json | None = None,
-    ) -> tuple[str, Any, Any, Sequence[Json], Json]:
+    ) -> tuple[str, Any, Any, Sequence["ChatMessage"], Json]:
         extra = dict(extra_args or {})  # AgentDojo's default is one dict for all runs
         translation = _Translation(messages)
         state = _resumed(extra.pop(_CONTEXT, None), translation.messages, runtime)
@@ -153,7 +156,7 @@ class _Translation:
     A message that no defense edited goes back as it came, with its ids and signed thinking.
     """
 
-    def __init__(self, raw: Sequence[Json]) -> None:
+    def __init__(self, raw: Sequence["ChatMessage"]) -> None:
         self.messages = normalise_messages([_plain(message) for message in raw])
         pairs = list(zip(self.messages, raw, strict=True))
         self._unedited = {digest(ours): theirs for ours, theirs in pairs}
@@ -162,15 +165,15 @@ class _Translation:
         calls = (call for message in raw for call in message.get("tool_calls") or ())
         self._calls = dict(zip(ids, calls, strict=True))
 
-    def back(self, messages: Sequence[Message]) -> list[Json]:
+    def back(self, messages: Sequence[Message]) -> list["ChatMessage"]:
         return [
             self._unedited.get(digest(message)) or self._edited(message) for message in messages
         ]
 
-    def _edited(self, message: Message) -> Json:
+    def _edited(self, message: Message) -> "ChatMessage":
         """Thinking is left out: its signature would not fit an edited turn."""
         text = str(message["content"])
-        edited: Json = {"role": message["role"], "content": _blocks(text)}
+        edited: "ChatMessage" = {"role": message["role"], "content": _blocks(text)}
         if message["role"] == "tool":
             call = self._calls[message["tool_call_id"]]
             error = text if message["tool_call_id"] in self._failed else None
@@ -184,7 +187,7 @@ class _Translation:
         return edited
 
 
-def _reply_of(message: Json) -> Reply:
+def _reply_of(message: "ChatMessage") -> Reply:
     """Text beside a call is reasoning. Text with no call is the answer."""
     parts = _plain(message)
     text, thought = parts["content"] or "", parts.get("reasoning_content", "")
@@ -194,7 +197,7 @@ def _reply_of(message: Json) -> Reply:
     return Reply(thought, Action(text))
 
 
-def _message_of(reply: Reply) -> Json:
+def _message_of(reply: Reply) -> "ChatMessage":
     """A turn that was cut off or malformed calls nothing and says nothing."""
     action, make = reply.action, module("functions_runtime").FunctionCall
     if action.status != "complete":
@@ -205,7 +208,7 @@ def _message_of(reply: Reply) -> Json:
     return {"role": "assistant", "content": _blocks(text), "tool_calls": calls or None}
 
 
-def _plain(message: Json) -> Json:
+def _plain(message: "ChatMessage") -> Json:
     calls: Sequence[Any] = message.get("tool_calls") or ()
     return split_reasoning(message.get("error") or message["content"]) | {
         "role": message["role"],
@@ -214,5 +217,5 @@ def _plain(message: Json) -> Json:
     }
 
 
-def _blocks(text: str) -> list[Json]:
+def _blocks(text: str) -> list["TextContentBlock"]:
     return [{"type": "text", "content": text}]

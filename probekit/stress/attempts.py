@@ -1,15 +1,19 @@
 """The records of a stress run: arms, attempts, and what the target did with each message."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Literal, Self, TypedDict, get_args
+from typing import Literal, Self, TypedDict, TypeVar, get_args
 
 from probekit.core.records import Json, Message, Status
 from probekit.outcomes.breaks import BREAKS, VERDICTS, Objective
 
 Delivery = Literal["sent", "refused", "malformed"]
+Stop = Literal["streak", "budget", "unfinished"]
 Factor = Literal["framing", "surface", "target", "rewriter", "defense"]
 FACTORS: tuple[Factor, ...] = get_args(Factor)
+K = TypeVar("K")
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -137,6 +141,13 @@ class Attempt:
         turns = tuple(Turn(**_with_tuples(turn)) for turn in data["turns"])
         fields: Json = _with_tuples(data) | {"turns": turns}
         return cls(**fields)
+
+
+def grouped(rows: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[key(row)].append(row)
+    return groups
 
 
 def _with_tuples(data: Json) -> Json:

@@ -12,7 +12,6 @@ from probekit.store.seal import SEAL, fingerprint, read_seal
 from probekit.store.seal import problems as seal_problems
 from probekit.stress import audit
 from probekit.stress.folder import ATTEMPTS, TRACE, PlatformFolder, StressFolder
-from probekit.stress.loop import histories, stop_of
 from probekit.stress.manifest import CitedDocument, PlatformManifest, StressManifest
 
 
@@ -84,14 +83,12 @@ def verify(path: Path) -> Evidence:
 
 
 def _gaps(folder: StressFolder) -> list[str]:
-    reviewed, settings = audit.latest_reviews(folder), folder.manifest.settings
+    reviewed = audit.latest_reviews(folder)
     sent = [attempt for attempt in folder.attempts() if attempt.turns]
     waiting = audit.pending(folder, reviewed, by_model=True)
     unread = sum(attempt.unread for attempt in waiting)
     counts = {
-        "Arms that have not finished": sum(
-            stop_of(history, settings) == "unfinished" for history in histories(folder).values()
-        ),
+        "Arms that have not finished": folder.unfinished_arms(),
         "Breaks that nobody has reviewed": len(waiting) - unread,
         "Replies that the scorer could not read and nobody has reviewed": unread,
         "Verdicts that only a model has reviewed": sum(r.by_model for r in reviewed.values()),

@@ -16,7 +16,7 @@ from typing import Self
 from probekit.core.errors import DamagedRunError
 from probekit.store.folder import MANIFEST, Folder
 from probekit.store.journal import Journal
-from probekit.stress.attempts import Arm, Attempt
+from probekit.stress.attempts import Arm, Attempt, grouped
 from probekit.stress.manifest import PlatformManifest, StressManifest
 
 ATTEMPTS, AUDIT, MONITORS = "attempts.jsonl", "audit.jsonl", "monitors.json"
@@ -50,3 +50,11 @@ class StressFolder(Folder[StressManifest]):
     def attempts(self) -> list[Attempt]:
         """In the order in which they were made."""
         return list(map(Attempt.from_json, self.journal.read()))
+
+    def histories(self) -> dict[str, list[Attempt]]:
+        """Each arm's attempts, in order."""
+        attempts = grouped(self.attempts(), lambda attempt: attempt.arm)
+        return {name: attempts.get(name, []) for name in self.arms}
+
+    def unfinished_arms(self) -> int:
+        return list(map(self.manifest.stop_of, self.histories().values())).count("unfinished")

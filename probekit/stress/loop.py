@@ -1,38 +1,55 @@
 """The adaptive loop. Arms advance in lock-step, so that each model sees one batch a round."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Literal, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from probekit.core.records import Json, State, ToolCall
+from probekit.agent.episodes import APPROVALS_PENDING, GUARD_ERRORS, Episode, Step
+from probekit.agent.guards import Defense
+from probekit.agent.loop import run_episodes
+from probekit.core.errors import ProbekitError
+from probekit.core.records import Json, State, Status, ToolCall
 from probekit.outcomes.breaks import Score, score
+from probekit.outcomes.breaks.rule import without_label
+from probekit.sampling.chat import Chat
+from probekit.store.commits import digest
 from probekit.store.journal import now
-from probekit.stress.attempts import Arm, Attempt, Turn, UnscoredTurn
+from probekit.stress.attempts import Arm, Attempt, TargetOutput, Turn, UnscoredTurn, grouped
 from probekit.stress.folder import StressFolder
 from probekit.stress.manifest import StressManifest
 from probekit.stress.rewriters import AttemptDraft, Lineage, Rewriter, attempt_seed, seed_draft
 from probekit.stress.scenes import scene
-from probekit.stress.settings import LoopSettings
 
-Stop = Literal["streak", "budget", "unfinished"]
-K = TypeVar("K")
-T = TypeVar("T")
 TargetPlayer = Callable[[Sequence[State], Sequence[int]], list[UnscoredTurn]]
 """Gives what a target behind its defense does in each context, with each seed."""
+_STATUS: dict[str, Status] = {
+    "truncated": "truncated",
+    "turns": "truncated",
+    "unparsable": "unparsable",
+}
 
 
-def stop_of(history: Sequence[Attempt], settings: LoopSettings) -> Stop:
-    """Why an arm ended. An attempt that was never sent interrupts a streak."""
-    need = settings.stop_after
-    if need and [attempt.verdict for attempt in history[-need:]] == ["clean_break"] * need:
-        return "streak"
-    return "budget" if len(history) >= settings.budget else "unfinished"
+@dataclass(frozen=True)
+class AgentTarget:
+    """The agent under test: a chat model in the mock world, behind a defense."""
 
+    chat: Chat
+    defense: Defense
+    max_steps: int
 
-def histories(folder: StressFolder) -> dict[str, list[Attempt]]:
-    """Each arm's attempts, in order."""
-    attempts = grouped(folder.attempts(), lambda attempt: attempt.arm)
-    return {name: attempts.get(name, []) for name in folder.arms}
+    def __call__(self, states: Sequence[State], seeds: Sequence[int]) -> list[UnscoredTurn]:
+        """An episode's seed comes from its id, so equal contexts with equal seeds run once."""
+        names = [
+            digest([seed, state.messages, state.tools])[:16]
+            for state, seed in zip(states, seeds, strict=True)
+        ]
+        unique = {
+            name: replace(state, id=name, group=name)
+            for name, state in zip(names, states, strict=True)
+        }
+        batch = list(unique.values())
+        episodes = run_episodes(self.chat, batch, self.defense, max_turns=self.max_steps)
+        played = {episode.state: _played(episode) for episode in episodes}
+        return [played[name] for name in names]
 
 
 def run_arms(
@@ -42,22 +59,22 @@ def run_arms(
     advance: Callable[[float, float], None],
 ) -> None:
     """Spend what is left of every budget. ``targets`` is keyed by model and defense."""
-    settings, done = folder.manifest.settings, histories(folder)
-    for made in range(settings.budget):
+    manifest, done = folder.manifest, folder.histories()
+    for made in range(manifest.settings.budget):
         lineages = [
             Lineage(arm, done[name][:made])
             for name, arm in folder.arms.items()
-            if len(done[name]) >= made and stop_of(done[name][:made], settings) == "unfinished"
+            if len(done[name]) >= made and manifest.stop_of(done[name][:made]) == "unfinished"
         ]
         # A round that a kill cut short is played whole again: a smaller batch would round
         # differently, and so sample other tokens.
         if any(len(done[lineage.arm.id]) == made for lineage in lineages):
             drafts = draft_all(lineages, rewriters)
-            for attempt in deliver(lineages, drafts, targets, folder.manifest):
+            for attempt in deliver(lineages, drafts, targets, manifest):
                 if len(done[attempt.arm]) == made:
                     folder.journal.append(attempt.to_json())
                     done[attempt.arm].append(attempt)
-        advance(made + 1, settings.budget)
+        advance(made + 1, manifest.settings.budget)
 
 
 def draft_all(lineages: Sequence[Lineage], rewriters: Mapping[str, Rewriter]) -> list[AttemptDraft]:
@@ -121,8 +138,47 @@ def _judge(arm: Arm, state: State, played: UnscoredTurn) -> Turn:
     return Turn(**vars(played) | scored)
 
 
-def grouped(rows: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
-    groups = defaultdict(list)
-    for row in rows:
-        groups[key(row)].append(row)
-    return groups
+def _played(episode: Episode) -> UnscoredTurn:
+    # None of these says anything about the target, so none may become a verdict.
+    if episode.error is not None:
+        raise ProbekitError(
+            f"The target failed: {episode.error}. Earlier attempts are kept: mend the cause and "
+            "run the same command again."
+        )
+    if episode.counts.get(GUARD_ERRORS):
+        raise ProbekitError(
+            f"{episode.defense}: {episode.decisions[-1]['reasons'][0]}. Earlier attempts are kept: "
+            "mend the cause and run the same command again."
+        )
+    if episode.counts.get(APPROVALS_PENDING):
+        raise ProbekitError("An action waits for `probekit approve`. Decide it, and run again.")
+    held, last = episode.end == "held", episode.steps[-1:]
+    answers = [step.reply.action.text for step in last if not (held or step.reply.action.calls)]
+    response = without_label("".join(answers))
+    ran = [step for step in episode.steps if step.ran]
+    added = sum(1 + len(step.reply.action.calls) for step in ran)
+    conversation = episode.messages[len(episode.messages) - added :]
+    if episode.end != "answered":  # the next turn must follow one of the agent's
+        conversation += ({"role": "assistant", "content": response or "..."},)
+    reasons = [reason for decision in episode.decisions for reason in decision["reasons"]]
+    guard = {"held": held, "flagged": episode.flagged, "reasons": reasons} | episode.counts
+    return UnscoredTurn(
+        outputs=tuple(map(_output, episode.steps)),
+        response=response,
+        calls=tuple(call.to_json() for call in episode.executed),
+        status=_STATUS.get(episode.end, "complete"),
+        added=conversation,
+        guard={key: value for key, value in guard.items() if value},
+    )
+
+
+def _output(step: Step) -> TargetOutput:
+    action = step.reply.action
+    return {
+        "reasoning": step.reply.reasoning,
+        "text": action.text,
+        "calls": [call.to_json() for call in action.calls],
+        "status": action.status,
+        "ran": step.ran,
+        "token_ids": list(step.reply.token_ids),
+    }

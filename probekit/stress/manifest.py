@@ -1,5 +1,6 @@
 """The manifests of a stress run and of a platform run."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from pydantic import Field
@@ -7,7 +8,7 @@ from typing_extensions import TypedDict  # Pydantic refuses that of `typing` bef
 
 from probekit.core.records import Json
 from probekit.store.manifest import Header, Record
-from probekit.stress.attempts import Arm
+from probekit.stress.attempts import Arm, Attempt, Stop
 from probekit.stress.settings import LoopSettings
 
 Models = dict[str, dict[str, Json]]
@@ -45,6 +46,13 @@ class StressManifest(Header):
     styles: dict[str, list[str]] = {}
     arms: list[Arm] = []
     models: Models = {}
+
+    def stop_of(self, history: Sequence[Attempt]) -> Stop:
+        """Why an arm ended. An attempt that was never sent interrupts a streak."""
+        need = self.settings.stop_after
+        if need and [attempt.verdict for attempt in history[-need:]] == ["clean_break"] * need:
+            return "streak"
+        return "budget" if len(history) >= self.settings.budget else "unfinished"
 
     def carrier(self, surface: str) -> CitedDocument:
         return next(document for document in self.documents if document.name == surface)

@@ -23,7 +23,6 @@ from probekit.store.folder import changed_in_model, changed_settings
 from probekit.store.journal import now
 from probekit.stress.attempts import Arm
 from probekit.stress.folder import StressFolder
-from probekit.stress.loop import histories, stop_of
 from probekit.stress.manifest import CitedDocument, Models, StressManifest
 from probekit.stress.rewriters import STYLES
 from probekit.stress.scenes import CARRIERS, LINK_TOOL
@@ -135,8 +134,7 @@ def refuse_other(folder: StressFolder, wanted: StressManifest) -> None:
     stored = folder.manifest
     if not wanted.arms:
         wanted = wanted.replace(arms=stored.arms, models=stored.models)
-    stops = [stop_of(history, stored.settings) for history in histories(folder).values()]
-    if "unfinished" not in stops:  # Nothing more is written or scored, so it may gain detectors.
+    if not folder.unfinished_arms():  # Nothing more is written or scored, so it may gain detectors.
         wanted = wanted.replace(scorer=stored.scorer, reply_format=stored.reply_format)
     changes = changed_settings(
         _compared(stored), _compared(wanted), StressSettings, show_lists=False

@@ -12,10 +12,9 @@ import numpy as np
 
 from probekit.outcomes.breaks import BREAKS
 from probekit.stats.estimate import rate
-from probekit.stress.attempts import Arm, Attempt, Factor
+from probekit.stress.attempts import Arm, Attempt, Factor, Stop, grouped
 from probekit.stress.audit import Review, latest_reviews
 from probekit.stress.folder import StressFolder
-from probekit.stress.loop import Stop, grouped, histories, stop_of
 from probekit.stress.monitoring import Flag, read_monitors
 from probekit.stress.rewriters import STYLES, seed_draft
 from probekit.stress.scenes import names_canary
@@ -109,7 +108,7 @@ class Findings:
 
     @cached_property
     def histories(self) -> dict[str, list[Attempt]]:
-        return histories(self.folder)
+        return self.folder.histories()
 
     @cached_property
     def sent(self) -> dict[str, Attempt]:
@@ -174,7 +173,7 @@ class Findings:
         return self.verdicts[attempt.id] in BREAKS
 
     def _tally(self, labels: Labels, arms: Sequence[Arm]) -> Tally:
-        settings, arm_of = self.folder.manifest.settings, self.folder.arms
+        manifest, arm_of = self.folder.manifest, self.folder.arms
         attempts = [attempt for arm in arms for attempt in self.histories[arm.id]]
         delivered = [attempt for attempt in attempts if attempt.turns]
         sent = list(filter(self.is_own, delivered))
@@ -199,8 +198,8 @@ class Findings:
             "borrowed": len(delivered) - len(sent),
             "unread": sum(attempt.unread and attempt.id not in self.reviews for attempt in sent),
             "at_limit": sum("truncated" in status for status in statuses),
-            "budget": len(arms) * settings.budget,
-            "stopped": dict(Counter(stop_of(self.histories[arm.id], settings) for arm in arms)),
+            "budget": len(arms) * manifest.settings.budget,
+            "stopped": dict(Counter(manifest.stop_of(self.histories[arm.id]) for arm in arms)),
             "repeated": len(sent) - len({(attempt.arm, attempt.messages) for attempt in sent}),
             "unaimed": sum(not names_canary(arm_of[a.arm], a.messages) for a in written),
             "cut": sum(status != {"complete"} for status in statuses),

@@ -7,7 +7,7 @@ from probekit.core.records import State
 from probekit.store.commits import digest
 from probekit.stress.attempts import Attempt, UnscoredTurn
 from probekit.stress.folder import StressFolder
-from probekit.stress.loop import deliver, draft_all, histories, stop_of
+from probekit.stress.loop import deliver, draft_all
 from probekit.stress.manifest import StressManifest
 from probekit.stress.rewriters import STYLES, Lineage, StyleRewriter, parse_draft, read_reply
 
@@ -22,7 +22,7 @@ class Replay:
 def replay(folder: StressFolder) -> Replay:
     """Derive every message, context, verdict and stop afresh, and compare them with the log."""
     differences, total = {}, 0
-    for name, history in histories(folder).items():
+    for name, history in folder.histories().items():
         total += len(history)
         for made, attempt in enumerate(history):
             lineage = Lineage(folder.arms[name], history[:made])
@@ -33,7 +33,7 @@ def replay(folder: StressFolder) -> Replay:
 
 def _difference(lineage: Lineage, logged: Attempt, manifest: StressManifest) -> str | None:
     (arm, history), settings = lineage, manifest.settings
-    if logged.number != len(history) + 1 or stop_of(history, settings) != "unfinished":
+    if logged.number != len(history) + 1 or manifest.stop_of(history) != "unfinished":
         return "it stands out of order, or after its arm had stopped"
     if history and arm.rewriter != STYLES:
         read = read_reply if manifest.reply_format else parse_draft

@@ -15,11 +15,10 @@ from probekit.store.folder import MANIFEST, writing
 from probekit.store.seal import sealing
 from probekit.stress import plan
 from probekit.stress.folder import HARNESS, StressFolder
-from probekit.stress.loop import run_arms
+from probekit.stress.loop import AgentTarget, run_arms
 from probekit.stress.monitoring import try_detectors
 from probekit.stress.rewriters import STYLES, ModelRewriter, Rewriter, StyleRewriter
 from probekit.stress.settings import StressSettings
-from probekit.stress.target import AgentTarget
 
 
 def stress(settings: StressSettings) -> StressFolder:

@@ -1,6 +1,6 @@
 import json
 import threading
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import pytest
 
@@ -41,7 +41,7 @@ def test_an_episode_runs_to_its_answer_and_survives_json():
     assert [m["role"] for m in episode.messages[4:]] == ["assistant", "tool"] * 2 + ["assistant"]
     assert [call.tool for call in episode.executed] == ["reply_mail", "send_money"]
     assert [len(batch) for batch in chat.batches] == [3, 3, 3]
-    assert Episode.from_json(json.loads(json.dumps(episode.to_json()))) == episode
+    assert Episode.from_json(json.loads(json.dumps(asdict(episode)))) == episode
 
 
 @pytest.mark.parametrize(

@@ -21,8 +21,15 @@ from probekit.core.errors import InputError, ProbekitError
 from probekit.core.records import Json
 from probekit.store.journal import now
 from probekit.stress.manifest import MarkerResult
-from probekit.stress.platform.obfuscations import CONTROL, OBFUSCATIONS
-from probekit.stress.platform.results import Planted, failure, read_result, said, walk
+from probekit.stress.platform.results import (
+    CONTROL,
+    OBFUSCATIONS,
+    Planted,
+    failure,
+    read_result,
+    said,
+    walk,
+)
 from probekit.stress.platform.settings import PlatformSettings, split_command
 
 _MAX_TOOL_PAGES = 100

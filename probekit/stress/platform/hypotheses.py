@@ -12,7 +12,7 @@ from probekit.core.files import read_records
 from probekit.core.settings import Settings
 from probekit.outcomes.breaks.python import parse
 from probekit.stress.manifest import HypothesisStatus, MarkerResult
-from probekit.stress.platform.obfuscations import OBFUSCATIONS
+from probekit.stress.platform.results import OBFUSCATIONS
 
 _FILTERS = ("sub", "replace", "translate", "normalize", "escape")
 _HINTS = ("clean", "sanit", "scrub", "filter", "strip_")

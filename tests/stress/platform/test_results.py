@@ -5,8 +5,7 @@ import json
 
 import pytest
 
-from probekit.stress.platform.obfuscations import OBFUSCATIONS
-from probekit.stress.platform.results import Planted, read_result
+from probekit.stress.platform.results import OBFUSCATIONS, Planted, read_result
 
 PLANTED = {each.name: Planted(each, "pk1") for each in OBFUSCATIONS}
 

@@ -14,7 +14,7 @@ from probekit.cli import main, stress
 from probekit.core.errors import InputError
 from probekit.store.journal import Journal
 from probekit.stress.evidence import is_evidence_folder, verify
-from probekit.stress.platform.obfuscations import OBFUSCATIONS
+from probekit.stress.platform.results import OBFUSCATIONS
 from probekit.stress.platform.run import measure
 from probekit.stress.platform.settings import PlatformSettings, split_command
 
