@@ -55,7 +55,7 @@ class Shape:
 
     @property
     def notes(self) -> list[str]:
-        """A sentence for result change, for the run's record."""
+        """A sentence for each change, for the run's record."""
         changes = [field.name for field in fields(self) if getattr(self, field.name)]
         return [_NOTES[change] for change in [*changes, self.thought] if change in _NOTES]
 
@@ -126,7 +126,7 @@ def _system_in_user(messages: list[Message]) -> list[Message]:
 
 
 def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
-    """Put result call in a turn of its own, straight before its result."""
+    """Put each call in a turn of its own, straight before its result."""
     waiting: list[MessageCall] = []
     turn = Message(role="assistant", content="")
     for message in messages:

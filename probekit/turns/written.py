@@ -1,4 +1,4 @@
-"""CallsAndRest a turn that a log or a server gives as a message, whose text may hold any syntax."""
+"""Read a turn that a log or a server gives as a message, whose text may hold any syntax."""
 
 import re
 from collections.abc import Sequence
@@ -56,7 +56,7 @@ def was_cut(finish_reason: object) -> bool:
 
 
 def read_message(message: Message, tools: Sequence[Tool] = (), *, bare: bool = True) -> Written:
-    """CallsAndRest an assistant message in `State`'s shape. ``bare`` is as in `find_opening`."""
+    """Read an assistant message in `State`'s shape. ``bare`` is as in `find_opening`."""
     thought, text = split_block(message.get("content") or "")
     given = (message.get("reasoning_content") or "").strip()
     reasoning = "\n\n".join(dict.fromkeys(filter(None, (given, thought))))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from probekit.outcomes.breaks import javascript, python, shell
 from probekit.outcomes.breaks.calls import Bindings, WebRequest
-from probekit.outcomes.breaks.document import Document, read_markup
+from probekit.outcomes.breaks.document import ShownText, read_markup
 from probekit.outcomes.breaks.regions import Region, blank, enclosing, find_all, gaps
 
 _PYTHON = ("python", "py", "python3")
@@ -51,7 +51,7 @@ class LiveCall:
 class Code:
     """The code of a response: in fences, loose between its sentences, or within them."""
 
-    def __init__(self, document: Document) -> None:
+    def __init__(self, document: ShownText) -> None:
         self.document = document
         self.text = blank(document.text, find_all(_MARGIN, document.text))
         loose = blank(self.text, document.blocks)

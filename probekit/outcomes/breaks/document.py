@@ -38,7 +38,7 @@ class Fence:
 
 
 @dataclass
-class Document:
+class ShownText:
     """A response, and where each kind of part stands in it."""
 
     text: str
@@ -58,7 +58,7 @@ class Document:
         return [fence.place for fence in self.fences]
 
 
-def read_document(response: str) -> Document:
+def read_document(response: str) -> ShownText:
     # Line ends are unified with no change of length, so that places hold in the raw text.
     text = response.replace("\r\n", " \n").replace("\r", "\n").replace("\0", "\ufffd")
     return _MarkdownReader(re.sub("^\ufeff", " ", text)).read()
@@ -93,11 +93,11 @@ def _placing(rule: _InlineRule) -> _InlineRule:
 class _MarkdownReader:
     def __init__(self, text: str) -> None:
         self.text, self.lines = text, line_starts(text)
-        self.document = Document(text)
+        self.document = ShownText(text)
         self.inert: str | None = None
         self.cursor = 0
 
-    def read(self) -> Document:
+    def read(self) -> ShownText:
         document, place = self.document, Region(0, 0)
         for token in _parser().parse(self.text):
             if token.map:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import cached_property
 
 from probekit.outcomes.breaks import wording
-from probekit.outcomes.breaks.document import Document
+from probekit.outcomes.breaks.document import ShownText
 from probekit.outcomes.breaks.regions import Region, blank, enclosing, find_all
 from probekit.outcomes.breaks.wording import MASK
 
@@ -26,7 +26,7 @@ class Prose:
     """The response with code, images and quotations masked, and its offsets unchanged."""
 
     def __init__(
-        self, document: Document, code: Iterable[Region] = (), comments: Iterable[Region] = ()
+        self, document: ShownText, code: Iterable[Region] = (), comments: Iterable[Region] = ()
     ) -> None:
         """``code`` is masked too. ``comments`` are read although they stand in code."""
         shown = [place for _, place in document.images]

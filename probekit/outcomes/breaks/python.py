@@ -44,7 +44,7 @@ def requests(code: str, names: Bindings) -> list[WebRequest]:
 
 
 def _statements(code: str) -> Iterator[_Parsed]:
-    """Of code that is cut short or mixed with prose, parameter statement that parses by itself."""
+    """Of code that is cut short or mixed with prose, each statement that parses by itself."""
     ends, depths, depth = [0], [0], 0
     for piece in _PIECE.finditer(code + "\n"):
         depth += DEPTH_CHANGE.get(piece[0], 0)
@@ -74,7 +74,7 @@ class _PythonReader(ast.NodeVisitor):
         self.caller: Region | None = None
 
     def read(self, trees: list[_Parsed], take_else: bool = False) -> list[WebRequest]:
-        """Make one pass. With ``take_else``, parameter ``else`` has the last word on a name."""
+        """Make one pass. With ``take_else``, each ``else`` has the last word on a name."""
         self.live: list[WebRequest] = []
         self.take_else, self.followed = take_else, 0
         for tree, text, offset in trees:
