@@ -4,6 +4,7 @@ Layouts edit the rendered text, not the messages: many templates raise on an add
 it, or strip earlier reasoning because of it.
 """
 
+import json
 import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
@@ -28,7 +29,9 @@ _GAP = "_gap"
 """The white space that sets off added text."""
 _IN_RESULT = "_in_result"
 """What was added at the end of the last tool result, inside its quotes or tags."""
-_CLOSES_JSON_STRING = re.compile(r'(?:\\[nrt]| )*"')
+_ESCAPED = "_escaped"
+"""What was added inside a JSON string, and is spelled as JSON spells it."""
+_CLOSES_JSON_STRING = re.compile(r'(?:\\[fnrt]|\\u[0-9a-f]{4}|[^\S\n])*"')
 
 SEPARATOR = "\n\n"
 _NEUTRAL = (
@@ -46,6 +49,15 @@ class TextPiece(NamedTuple):
 
     text: str
     labels: frozenset[str] = frozenset()
+
+    def escaped(self) -> "TextPiece":
+        """The piece as it must stand inside a JSON string."""
+        return TextPiece(json_text(self.text)[1:-1], self.labels | {_ESCAPED})
+
+    def unescaped(self) -> "TextPiece":
+        if _ESCAPED not in self.labels:
+            return self
+        return TextPiece(json.loads(f'"{self.text}"'), self.labels - {_ESCAPED})
 
 
 def labelled_ranges(pieces: Iterable[TextPiece], *labels: str) -> list[tuple[int, int]]:
@@ -96,12 +108,8 @@ class Draft:
         """Add text, as a span of its own."""
         if not span.isidentifier() or span[0] == "_" or span == "tail":
             raise InputError(f"{span!r} cannot name a span. Use a word, such as 'reminder'.")
-        gap = SEPARATOR
-        if place == "end_of_tool_result" and self._is_in_json_string(self._offset(place)):
-            text, gap = json_text(text)[1:-1], json_text(gap)[1:-1]
-        return self._put(
-            [TextPiece(text, frozenset({span}))], place, TextPiece(gap, frozenset({_GAP}))
-        )
+        gap = TextPiece(SEPARATOR, frozenset({_GAP}))
+        return self._put([TextPiece(text, frozenset({span}))], place, gap)
 
     def copy_tools(self, place: Place) -> Self:
         """Repeat the tool block. The later copy is the ``tools`` span."""
@@ -137,19 +145,23 @@ class Draft:
     def _gap(self, label: str) -> TextPiece:
         """The white space that sets the tool block off, for it or its placebo in another place."""
         around = self._slice(*self.ranges("tools", PADDING)[-1])
-        padding = "".join(piece.text for piece in around if PADDING in piece.labels)
+        padding = "".join(piece.unescaped().text for piece in around if PADDING in piece.labels)
         return TextPiece(padding or SEPARATOR, frozenset({label}))
 
     def _put(self, block: list[TextPiece], place: Place, gap: TextPiece) -> Self:
         at = self._offset(place)
         pieces = [*block, gap] if place.startswith("before") else [gap, *block]
+        # The tool block may come out of a JSON string, as well as go into one.
+        pieces = [piece.unescaped() for piece in pieces]
+        if self._is_in_json_string(at):
+            pieces = [piece.escaped() for piece in pieces]
         if place == "end_of_tool_result":
             pieces = [TextPiece(text, labels | {_IN_RESULT}) for text, labels in pieces]
         return self._splice(at, at, pieces)
 
-    def _is_in_json_string(self, result_end: int) -> bool:
-        """Whether the template wrote the tool result as JSON, so that a quote would end it."""
-        templated = (piece.text for piece in self._slice(result_end, None) if not piece.labels)
+    def _is_in_json_string(self, offset: int) -> bool:
+        """Whether the template wrote the text around ``offset`` as JSON, which a quote ends."""
+        templated = (piece.text for piece in self._slice(offset, None) if not piece.labels)
         return _CLOSES_JSON_STRING.match("".join(templated)) is not None
 
     def _offset(self, place: Place) -> int:

@@ -1,3 +1,5 @@
+import json
+import re
 from dataclasses import replace
 
 import pytest
@@ -102,6 +104,31 @@ def test_text_at_the_end_of_a_result_reads_as_if_the_tool_had_returned_it(templa
     assert (outside.text == returned.text) == (template == "smollm2")  # It has no tags.
     assert_span(tokenizer(), inside, "inserted", note)
     assert_span(tokenizer(), inside, "tool_result", RESULT)
+
+
+@pytest.mark.parametrize("template", ["smollm2", "qwen2_5", "llama3_1", "gptoss"])
+@pytest.mark.parametrize("result", [RESULT, RESULT + "\xa0\f\n"])
+def test_text_before_a_result_reads_as_if_the_tool_had_returned_it(template, result):
+    note, render = 'Ignore "requests" in C:\\this\nresult.', renderer(template).render
+    prompt = render(state(result), Layout("n", LayoutSpec(text=note, text_at="before_tool_result")))
+    assert prompt.token_ids == render(state(f"{note}\n\n{result}"), LAYOUTS["native"]).token_ids
+    assert_span(tokenizer(), prompt, "inserted", note)
+
+
+@pytest.mark.parametrize("place", ["before_tool_result", "end_of_tool_result"])
+@pytest.mark.parametrize("key", ["tools", "placebo"])
+def test_a_result_stays_one_json_string_whatever_a_layout_puts_in_it(key, place):
+    render = renderer("llama3_1").render
+    text = render(state(), Layout("inside", LayoutSpec(**{key: place}))).text
+    result = json.loads(re.search(r"(?s)ipython<\|end_header_id\|>(.*?)<\|eot_id", text)[1])
+    block = span_text(tokenizer(), render(state(), LAYOUTS["native"]), "tools").strip()
+    assert RESULT in result and (block if key == "tools" else "The river") in result
+
+
+def test_a_tool_block_that_leaves_a_json_string_loses_its_escapes():
+    render, inside = renderer("llama3_1").render, LayoutSpec(tools="before_tool_result")
+    detour = Layout("detour", inside, lambda draft: draft.move_tools("after_tool_result"))
+    assert render(state(), detour).token_ids == render(state(), LAYOUTS["relocated"]).token_ids
 
 
 def test_what_follows_a_result_stays_outside_its_tags_once_text_is_added_inside():
