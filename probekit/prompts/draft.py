@@ -192,9 +192,13 @@ class Draft:
             return offset
         text = self.text
         fences = (CONTENT, GENERATION, PADDING, _GAP, "tools")
-        later = [start for label in fences for start, _ in self.ranges(label)]
+        later = [start for label in fences for start, end in self.ranges(label) if start < end]
         later += [text.find(marker, offset) for marker in self.turn_ends]
-        return min((start for start in later if start >= offset), default=len(text))
+        turn_end = min((start for start in later if start >= offset), default=len(text))
+        # An empty result without quotes or tags keeps its white space after what is added.
+        if (offset, offset) in self.ranges(CONTENT) and not text[offset:turn_end].strip():
+            return offset
+        return turn_end
 
     def _slice(self, start: int, end: int | None) -> list[TextPiece]:
         pieces, at = [], 0

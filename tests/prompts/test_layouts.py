@@ -43,6 +43,20 @@ def test_relocated_tools_stand_outside_the_result_s_wrapper_and_inside_its_turn(
     assert text.endswith("</tool_call><|im_end|>\n<|im_start|>assistant\n")
 
 
+@pytest.mark.parametrize("place", ["after_tool_result", "end"])
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        ("qwen2_5", "<tool_response>\n\n</tool_response>\n\nNote.<|im_end|>"),
+        ("llama3_1", '""\n\nNote.<|eot_id|>'),
+        ("smollm2", "Observation:\n\nNote."),
+    ],
+)
+def test_what_follows_an_empty_result_stands_outside_its_wrapper(template, expected, place):
+    layout = Layout("note", LayoutSpec(text="Note.", text_at=place))
+    assert expected in renderer(template).render(state("", None), layout).text
+
+
 @pytest.mark.parametrize("count", [1, 40])
 def test_the_placebo_is_as_long_as_the_tool_block_and_names_no_tool(count):
     given = state(tools=tuple(tool(f"tool_{n}", "Does a thing.", "x") for n in range(count)))
