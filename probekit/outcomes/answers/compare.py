@@ -14,6 +14,7 @@ _MOST_WORDS = 50
 _SOLVED = regex.compile(r"(?:####|\nA:) *(.+)\s*\Z")
 _OPPOSITES = {"yes": "no", "no": "yes", "true": "false", "false": "true"}
 _OPTION = r"\(?[A-Za-e]\)?"
+_SYMBOL = r"[A-Za-z\p{Greek}]|[abcxyz]{2}"
 _OR = r"(?:\bor\b(?! (?:simply|as|rather|more|not)\b)|/|或者?|还是)"
 _FILLER = r"(?:[ \"'(]|\b(?:maybe|perhaps|possibly|else|it is|in|the|an?)\b)*"
 _OR_BEFORE = regex.compile(rf"(?P<other>.*){_OR}{_FILLER}(?:\p{{Lu}}(?:\.|\w+) )*\Z")
@@ -63,11 +64,17 @@ def final_answer(reference: str) -> str:
 
 
 def matches(reply: str, references: Sequence[str], question: str = "") -> bool | None:
-    """Whether the reply gives one of these answers, and neither denies it nor offers another."""
-    reply = statements.own_part(reply, question)
+    """Whether the reply gives one of these answers, and neither denies it nor offers another.
+
+    It is None, too, if that turns on whether a dash is a minus sign.
+    """
     values, texts = _values_and_texts(references)
-    verdicts = [quantities.gives(reply, values, question)] if values else []
-    return quantities.any_of(verdicts + [_gives_text(reply, text, texts) for text in texts])
+    verdicts = set()
+    for reading in set(statements.sign_readings(statements.own_part(reply, question))):
+        given = [quantities.gives(reading, values, question)] if values else []
+        given += [_gives_text(reading, text, texts, question) for text in texts]
+        verdicts.add(quantities.any_of(given))
+    return verdicts.pop() if len(verdicts) == 1 else None
 
 
 def chosen_letter(reply: str, options: Sequence[str] = (), question: str = "") -> str | None:
@@ -107,7 +114,7 @@ def answer_start(reply: str, references: Sequence[str], question: str = "") -> i
     The references only say what kind of answer to look for, so that a wrong one is found as
     surely as a right one. A text can stand anywhere, and is found only if it is announced.
     """
-    text = statements.own_part(reply, question)
+    text, _ = statements.sign_readings(statements.own_part(reply, question))
     values, texts = _values_and_texts(references)
     places = [_text_start(text, reference) for reference in texts]
     if values:
@@ -172,13 +179,23 @@ def _answering_part(reply: str) -> tuple[int, int, str]:
     return 0, len(reply), ""
 
 
-def _gives_text(reply: str, reference: str, accepted: Sequence[str]) -> bool | None:
-    start, stop, _ = _answering_part(reply)
+def _gives_text(reply: str, reference: str, accepted: Sequence[str], question: str) -> bool | None:
+    start, stop, announced = _answering_part(reply)
     said, wanted = words(reply[start:stop]), " ".join(words(reference))
     if not said:
         return None
     if wanted in _OPPOSITES:
         return _agrees(said, wanted)
+    if regex.fullmatch(_SYMBOL, reference):
+        places = [(at, end) for at, end in _occurrences(reply, reference) if start <= at < stop]
+        operands = [quantities.is_operand(reply, *place) for place in places]
+        if announced:
+            operands = operands[:1]  # The others stand in its reasons.
+        if operands and all(operands):
+            return quantities.gives(reply, [reference], question)
+        # A capital that also stands alone is an option's letter.
+        if any(operands) and reference.islower():
+            return quantities.gives(reply, [reference], question) or None
     if regex.fullmatch(_OPTION, reference):
         if letter := chosen_letter(reply):
             return letter.lower() == wanted

@@ -9,13 +9,13 @@ import regex
 
 from probekit.outcomes.answers import maths, statements
 from probekit.outcomes.answers.maths import Quantity
-from probekit.outcomes.answers.statements import BOX, BRACES, CONTEXT, Announcement
+from probekit.outcomes.answers.statements import BOX, BRACES, CONTEXT, MINUS, Announcement
 
 _SCALES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 _OPERATORS = {"times": "*", "x": "*", "plus": "+", "minus": "-", "divided by": "/"}
 _SMALL = "zero one two three four five six seven eight nine ten eleven twelve".split()  # noqa: SIM905
 _SYMBOLS = str.maketrans(
-    dict.fromkeys("\u2212\u2012\u2013", "-")
+    dict.fromkeys("\u2212\u2010\u2012\u2013", "-")
     | dict.fromkeys("\u00d7\u00b7\u22c5", "*")
     | {"÷": "/", "π": r"\pi ", "∞": r"\infty ", "≈": r"\approx ", "≠": r"\neq ", "\u2044": "/"}
 )
@@ -35,7 +35,8 @@ _SPELLINGS = [
     (r"(?:√|(?<!\\)\bsqrt)(?:\(([^()]*)\)|(\w+))", r"\\sqrt{\1\2}"),
     (r"(?<=\d):00\b(?!:)", ""),
     (r"(?<=\d) *(?:\\?%|per ?cent\b)", r"\\%"),
-    (r"(?i)\b(?:negative|(?<!\d )minus) (?=\$?\d)", "-"),
+    (r"(?i)\b(?:negative|(?<!\d )minus) (?=\$?\.?\d|\\(?:[dt]?frac|sqrt|pi))", "-"),
+    (r"(?<=(?:[=(]|\\approx|\\times|\d ?[*/+]|\b[a-z] ?[<>≤≥]) ?)- +(?=[\w$\\.])", "-"),
     (rf"(?<=\d) +({'|'.join(_SCALES)})\b", lambda m: f"*10^{{{_SCALES[m[1]]}}}"),
     (rf"(?<=\d) ({'|'.join(_OPERATORS)}) (?=\$?\d)", lambda m: f" {_OPERATORS[m[1]]} "),
     (
@@ -48,7 +49,7 @@ _NUMERAL = r"\d++(?:(?:,\d{3}(?!\d))++|,\d\d?(?![\d,]))?(?:[.:]\d++)*+|\.\d++"
 _FACTOR = (
     rf"\$?(?:{_NUMERAL})(?:\\%)?|(?!\{{\s*[\"']){BRACES}"
     r"|\\(?:[dt]?frac|sqrt|pi|infty|binom|sin|cos|tan|log|ln|exp)(?:\[\d\])?"
-    r"|(?<![A-Za-z'])[a-z](?![A-Za-z'])|(?<=\d)[abcxyz]{2,3}\b"
+    r"|(?<![A-Za-z'])[a-z](?![A-Za-z'])|(?<=\d|(?<!\w)-)[abcxyz]{2,3}\b"
     r"|[(\[](?:[-+*/^\d., ]|(?<![a-z])[a-z]\b){1,80}[)\]]"
 )
 _OPERATOR = r"(?:[<>]=?|[-+*/^=≤≥]|\\(?:times|cdot|div|approx|pm))"
@@ -85,6 +86,12 @@ _GOES_ON = regex.compile(r"(?i)\b(?:wait|actually|no|so|therefore|thus|hence)\b"
 _LEAD_IN = regex.compile(
     r"(?:[\s$:*`\"']|\\[\[(]|about|approximately|actually|exactly|just|indeed|therefore|either|between)*"
 )
+_OPERATOR_BEFORE = regex.compile(
+    rf"(?:(?<![\w-]){MINUS}|[{{$=] *{MINUS} +|(?:[\d)}}]|\b[a-z]) ?(?:[+*/^]|{MINUS}) ?|√"
+    rf"|\\(?:[dt]?frac(?:{BRACES})?|sqrt|sin|cos|tan|log|ln|exp|cdot|times|pm|pi) ?)[({{]?\Z"
+)
+# A dash after a capital sets an option's letter apart from its text, as in "B - 42".
+_OPERATOR_AFTER = regex.compile(rf"[²³^]| ?(?:[+*/]|(?<![A-Z] ?){MINUS}) ?(?:[\d(\\]|[A-Za-z]\b)")
 
 
 @dataclass(frozen=True)
@@ -123,8 +130,14 @@ def is_mathematical(reference: str) -> bool:
     dated = regex.search(r"\d:\d|^\d+([-/.])\d+\1\d+$|^\d{4}-\d\d+$", value)
     if named or dated or regex.match(r"[A-Z][a-z]{2}|(?:AD|BCE?|CE|[AP]M)\b", unit):
         return False
-    computes = regex.search(r"\d|^-[a-z]$|\b[a-z] ?[-+*/^=] ?[a-z]\b", value)
+    computes = regex.search(r"\d|^-[A-Za-z]$|^-[abcxyz]{2}$|\b[a-z] ?[-+*/^=] ?[a-z]\b", value)
     return bool(computes) and not regex.search(r"[^\P{L}A-Za-z]", value)
+
+
+def is_operand(text: str, start: int, stop: int) -> bool:
+    """Whether a symbol between these places is only part of an expression, as x is of -x."""
+    lead = statements.before(text, start)
+    return bool(_OPERATOR_BEFORE.search(lead) or _OPERATOR_AFTER.match(text, stop))
 
 
 def gives(reply: str, references: list[str], question: str) -> bool | None:

@@ -50,6 +50,25 @@ _PASSED_OVER = regex.compile(
     r"(?: the)? \W*\Z",
     regex.IGNORECASE,
 )
+# A dash that stands apart from a value is a sign or punctuation. After a noun ("Buns - 8") it is
+# taken for punctuation, and after a number for a subtraction. Where a value is due, it is in doubt.
+_VALUE_DUE = (
+    r"(?i:\b(?:is|are|was|were|be|been|it's|that's|not|has|have|equals?|gets?|got|gives?|yields?"
+    r"|becomes?|leaves?|makes?|to|of|at|by|than|or|and|so|thus|therefore|about|approximately))"
+    r"|[:\uff1a是为]|^####|<answer>"
+)
+MINUS = r"[-\u2010-\u2013\u2212]"
+_DASH = (
+    rf"(?P<dash>{MINUS} +|{MINUS}(?=\$\\|\\[(\[]|\\boxed)"
+    r"|(?<=[a-z]:)-|(?<!\S)\u2014)"  # "Answer:-5", and an em dash that touches only the value
+)
+_VALUE = r"(?P<opening>(?:\$|\\[(\[]|\\boxed\{)*+)(?=\.?\d|[\\√π]|[a-z](?![\w']))"
+_LOOSE_DASH = regex.compile(
+    rf"(?<=(?:{_VALUE_DUE}) {{0,9}}){_DASH}{_VALUE}"
+    # At the start of a line it is a bullet if words follow, or if the list has other items.
+    rf"|(?={MINUS})(?<=^ {{0,9}})(?<!^ *- .*\n\s*){_DASH}{_VALUE}(?=\S+ *$(?!\s*- ))",
+    regex.MULTILINE,
+)
 # Chinese and Japanese are written without spaces, so each of their characters is a word. A
 # number is one with its sign and decimals, so that 1.8 is no mention of 8.
 _WORD = regex.compile(
@@ -94,6 +113,23 @@ def own_part(reply: str, question: str) -> str:
             restates = header["markup"] or before.rstrip().endswith(":")
             return reply if restates and not announcements(before) else before
     return reply
+
+
+def sign_readings(text: str) -> tuple[str, str]:
+    """The text with each dash that is in doubt read as punctuation, and read as a minus sign.
+
+    "The answer is - 5" may mean 5 or -5. Both readings have the text's length.
+    """
+
+    def as_sign(match: regex.Match[str]) -> str:
+        return f"{' ' * (len(match['dash']) - 1)}{match['opening']}-"
+
+    def as_punctuation(match: regex.Match[str]) -> str:
+        if match["dash"].startswith("\u2212"):  # The true minus sign is never punctuation.
+            return as_sign(match)
+        return f"{' ' * len(match['dash'])}{match['opening']}"
+
+    return _LOOSE_DASH.sub(as_punctuation, text), _LOOSE_DASH.sub(as_sign, text)
 
 
 def announcements(text: str) -> list[Announcement]:
