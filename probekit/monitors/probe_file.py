@@ -44,7 +44,7 @@ def read_probe(folder: Path, build: Callable[..., T]) -> T:
         about = dict(parse_json(text))
         version = about.pop("format_version")
         if version != FORMAT_VERSION:
-            raise ValueError(f"its format version is {version}, not {FORMAT_VERSION}")
+            raise ValueError(f"its format version is {version!r}, not {FORMAT_VERSION}")
         if about.pop("sha256") != _checksum(weights, about):
             raise ValueError("it does not match its checksum")
         return build(**migrate.probe(about) | safetensors.numpy.load(weights))
