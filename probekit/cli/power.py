@@ -1,7 +1,7 @@
 """The command that plans a run's size."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Final
 
 from probekit.cli.command import command, integer, json_switch, number, path, switch
@@ -10,6 +10,7 @@ from probekit.store.folder import MANIFEST
 
 if TYPE_CHECKING:
     from probekit.study.analysis.sizes import LayoutPower
+    from probekit.study.analysis.summary_types import Interval
 
 _NO_SIZE = "-"
 _VERDICTS: Final = ("no_window", "window")
@@ -94,7 +95,7 @@ def _size(states: int | None, spread: Sequence[int | None] | None) -> str:
     return f"{states:,} [{low:,} to {high:,}]" if high else f"{states:,} [{low:,} or more]"
 
 
-def _chance(chance: Mapping[str, float | None] | None) -> str:
+def _chance(chance: "Interval | None") -> str:
     if chance is None:
         return _NO_SIZE
     if chance["low"] is None:
