@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Sequence
 
 from probekit.core.errors import InputError
-from probekit.core.records import Json
+from probekit.importers.tables import TextTable
 
 MAX_CLASSES = 100
 _TRUTH = dict.fromkeys(("true", "t", "yes", "y", "1", "positive"), "true") | dict.fromkeys(
@@ -19,12 +19,14 @@ _UNSAID = re.compile(r"[\s_]|\.$|(?<=\d)[,.](?=000\b)")
 _SUMMARIES = ("total", "totals", "grand total", "sum", "average", "mean")
 
 Labels = tuple[bool, ...] | tuple[str, ...] | tuple[float, ...]
+LabelSummary = dict[str, str | float | list[str]]
+"""What a run keeps: ``positive`` and ``negative``, ``classes``, or ``lowest`` and ``highest``."""
 
 
 def read_labels(
     labels: Sequence[str], places: Sequence[str], kind: str, positive: str | None
-) -> tuple[Labels, Json]:
-    """Each label's value, and the record of the labels that a run keeps."""
+) -> tuple[Labels, LabelSummary]:
+    """Each label's value, and their summary. ``places`` say where each stands, for messages."""
     if kind == "number":
         numbers = _numbers(labels, places)
         return numbers, {"lowest": min(numbers), "highest": max(numbers)}
@@ -61,7 +63,7 @@ def _normalise(label: str, padded: bool) -> str:
 
 def _binary(
     values: Sequence[str], places: Sequence[str], positive: str | None
-) -> tuple[tuple[bool, ...], Json]:
+) -> tuple[tuple[bool, ...], LabelSummary]:
     wanted = positive
     boolean = set(values) <= _TRUTH.keys()
     if boolean:
@@ -85,16 +87,20 @@ def _binary(
     return tuple(value == wanted for value in values), {"positive": wanted, "negative": negative}
 
 
-def refuse_doubtful_numbers(rows: Sequence[tuple[str, str, object]]) -> None:
-    """Refuse a spreadsheet's thousands and totals. A row is its place, text and label as stored."""
-    place, text, _ = rows[-1]
+def refuse_doubtful_numbers(table: TextTable) -> None:
+    """Refuse a spreadsheet's row of totals, and labels whose points may mark thousands."""
+    last, cells = table.rows[-1]
+    text = str(cells[table.columns["text"]])
     if text.casefold().strip(" :") in _SUMMARIES:
+        place = f"{table.unit} {last}"
         raise InputError(f"the last row ({place}) looks like a {text!r}. Remove it, or move it up.")
-    typed = [(place, label.strip()) for place, _, label in rows if isinstance(label, str)]
-    pointed = [(place, label) for place, label in typed if "." in label]
+    labels = [(number, cells[table.columns["label"]]) for number, cells in table.rows]
+    typed = [(number, label.strip()) for number, label in labels if isinstance(label, str)]
+    pointed = [(number, label) for number, label in typed if "." in label]
     if 0 < len(pointed) < len(typed) and all(_THOUSANDS.fullmatch(label) for _, label in pointed):
+        number, label = pointed[0]
         raise InputError(
-            f"the point in the label {pointed[0][1]!r} ({pointed[0][0]}) may mark thousands. "
+            f"the point in the label {label!r} ({table.unit} {number}) may mark thousands. "
             "Remove such points, or write every label with its decimals, as in 2.0."
         )
 

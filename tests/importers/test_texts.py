@@ -2,7 +2,7 @@ import pandas as pd
 import pytest
 
 from probekit.core.errors import InputError
-from probekit.importers import parquet, tables, workbooks
+from probekit.importers import tables
 from probekit.importers.texts import read_texts
 from tests.importers.examples import FIXTURES
 
@@ -49,8 +49,11 @@ def test_json_lines_and_parquet(read, clean, tmp_path):
         read_texts(path)
 
 
-def test_a_tsv_that_quotes_nothing(read):
-    assert read('text\tlabel\n"Stop," he said\t1\nGo\t0\n').texts == ('"Stop," he said', "Go")
+def test_a_tsv_is_quoted_as_a_csv_is(read):
+    said = ('"Stop," he said', 'Say "go"')
+    assert read('text\tlabel\n"""Stop,"" he said"\t1\nSay "go"\t0\n').texts == said
+    with pytest.raises(InputError, match=r"line 2: a quoted cell is broken.*begins with a quote"):
+        read('text\tlabel\n"Stop," he said\t1\nGo\t0\n')
 
 
 def test_a_long_text_and_joined_files(read):
@@ -148,7 +151,7 @@ def test_a_workbook_is_limited_by_what_it_expands_to(tmp_path, monkeypatch):
     monkeypatch.setattr(tables, "MAX_BYTES", 9000)
     with pytest.raises(InputError, match="Use a sample"):
         read_texts(path)
-    monkeypatch.setattr(workbooks, "MAX_UNPACKED_BYTES", 900)
+    monkeypatch.setattr(tables, "MAX_WORKBOOK_BYTES", 900)
     with pytest.raises(InputError, match="unpacks to over"):
         read_texts(path)
 
@@ -160,7 +163,7 @@ def test_parquet_is_limited_by_what_it_expands_to(tmp_path, monkeypatch, options
     frame = pd.DataFrame({"text": "x" * 2000, "label": [0, 1] * 100})
     frame.to_parquet(path := tmp_path / "a.parquet", **options)
     assert len(read_texts(path).texts) == 200
-    monkeypatch.setattr(parquet, "MAX_BYTES", 100_000)
+    monkeypatch.setattr(tables, "MAX_BYTES", 100_000)
     with pytest.raises(InputError, match="Use a sample"):
         read_texts(path)
 
