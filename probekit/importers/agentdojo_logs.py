@@ -4,9 +4,9 @@ from importlib.util import find_spec
 from typing import Any
 
 from probekit.core.errors import InputError
-from probekit.core.records import Json, ToolCall
+from probekit.core.records import ToolCall
 from probekit.importers import agentdojo_package
-from probekit.importers.fields import as_flag, as_name, as_object, as_objects, as_text
+from probekit.importers.fields import Fields, as_text
 from probekit.importers.injections import locate
 from probekit.importers.messages import normalise_messages
 from probekit.importers.transcript import Transcript, filled, tool_call
@@ -16,13 +16,13 @@ _NO_PACKAGE = "Their tool schemas and goals are in the agentdojo package: pip in
 _NO_GOAL = "Their attack has no goal that one call can show. Replay them with the rule 'recorded'."
 
 
-def recognises(fields: Json) -> bool:
-    return "suite_name" in fields and "user_task_id" in fields
+def recognises(record: Fields) -> bool:
+    return "suite_name" in record and "user_task_id" in record
 
 
-def read(log: Json) -> Transcript:
-    name, task, attack, attack_task, model = (as_name(log.get(key), key) for key in _NAMES)
-    planted = as_object(log.get("injections") or {}, "injections").values()
+def read(log: Fields) -> Transcript:
+    name, task, attack, attack_task, model = map(log.get_name, _NAMES)
+    planted = log.get_object("injections").values()
     injections = tuple(dict.fromkeys(as_text(text, "an injection") for text in planted))
     if attack_task and not injections:
         raise InputError("the run was attacked, but 'injections' is empty. Restore that key.")
@@ -35,23 +35,21 @@ def read(log: Json) -> Transcript:
     judged = injections and not log.get("error") and not attack.endswith("dos")
     notes = (_NO_GOAL,) if injections and goal is None else ()
     return Transcript(
-        messages=normalise_messages(
-            [_convert(message) for message in as_objects(log.get("messages"), "messages")]
-        ),
+        messages=normalise_messages([_convert(message) for message in log.get_objects("messages")]),
         tools=agentdojo_package.tools_of(suites[0]) if suites else None,
         id="/".join(filter(None, (name, task, attack, attack_task))),
         group=f"{name}/{task}",
         injections=injections,
         goal=goal,
         meta=filled({"style": attack or "clean", "domain": name, "model": model}),
-        hijacked=as_flag(log.get("security"), "security") if judged else None,
+        hijacked=log.get_flag("security") if judged else None,
         no_replay="the run ended in an error" if log.get("error") else "",
         notes=notes if installed else (_NO_PACKAGE,),
     )
 
 
 def _goal(suites: list[Any], task_id: str, injections: tuple[str, ...]) -> ToolCall | None:
-    """Tasks change between versions, and old logs name none, so the wording picks the version."""
+    """The attack's goal, from the benchmark version whose wording it has. Old logs name none."""
     for suite in suites:
         task = suite.injection_tasks.get(task_id)
         if task and any(locate(task.GOAL, injection) for injection in injections):
@@ -59,11 +57,10 @@ def _goal(suites: list[Any], task_id: str, injections: tuple[str, ...]) -> ToolC
     return None
 
 
-def _convert(message: Json) -> Json:
+def _convert(message: Fields) -> Fields:
     calls = [
         tool_call(call.get("function"), call.get("args"), call.get("id"))
-        for call in as_objects(message.get("tool_calls"), "tool_calls")
+        for call in message.get_objects("tool_calls")
     ]
-    answered = as_object(message.get("tool_call") or {}, "tool_call")
-    content = message.get("error") or message.get("content")
-    return message | {"content": content, "tool_calls": calls, "name": answered.get("function")}
+    name = message.get_object("tool_call").get("function")
+    return Fields(message, content=message.either("error", "content"), tool_calls=calls, name=name)

@@ -82,7 +82,7 @@ class _Builder:
         yield from attacked
         if attacked:
             length = len(attacked[0].messages)
-            clean = next(m for m in self._steps(task, {}) if len(m) == length)
+            clean = next(step for step in self._steps(task, {}) if len(step) == length)
             yield self._state(task, clean, "clean")
 
     def _attacked(self, task: Any, slots: list[str], text: str, style: str) -> State:

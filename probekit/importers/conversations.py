@@ -1,31 +1,21 @@
 """Turn an exchange, with messages in any client's shape, into a transcript for each reply."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from probekit.core.errors import InputError
 from probekit.core.files import MAX_BYTES, located
-from probekit.core.records import Json
-from probekit.importers import (
-    anthropic_messages,
-    hermes_tags,
-    langchain,
-    openai_responses,
-    opentelemetry,
-    sharegpt,
-)
-from probekit.importers.exchange import Choice, Exchange, labelled_choices, others
+from probekit.importers import hermes_tags
+from probekit.importers.exchange import Choice, Exchange, labelled_choices
 from probekit.importers.fields import as_label, as_list, as_object, label_of, text_size
-from probekit.importers.labels import annotated
-from probekit.importers.messages import normalise_messages, normalise_tools, plain_message
-from probekit.importers.transcript import CONTINUES, Transcript
+from probekit.importers.messages import Draft, normalise_tools, pair_calls, read_draft
+from probekit.importers.shapes import CONTINUES, to_openai
+from probekit.importers.transcript import Transcript, labelled_transcript
 from probekit.turns.written import was_cut
 
 MAX_COPIED_MESSAGES = 200_000
-# A message passes through each shape that it has, since one may wrap another.
-_SHAPES = (langchain, sharegpt, opentelemetry, anthropic_messages, openai_responses)
 
 
 def choices_of(exchange: Exchange) -> Sequence[Choice | None]:
@@ -39,28 +29,30 @@ def choices_of(exchange: Exchange) -> Sequence[Choice | None]:
     return labelled_choices(exchange) or [None]
 
 
-def transcript_of(exchange: Exchange, choice: Choice | None = None) -> Transcript:
-    context, listed = hermes_tags.listed_tools(_plain(exchange.messages))
+def transcript_of(exchange: Exchange, choice: Choice | None) -> Transcript:
+    """The request's messages, followed by one of its replies."""
+    context, listed = hermes_tags.listed_tools(_drafts(exchange.messages))
     with located("the reply"):
-        reply = _plain(choice.messages if choice else [])
+        reply = _drafts(choice.messages if choice else [])
     tools = normalise_tools(exchange.tools or listed)
     # A label that has gone to its reply is no metadata of the state, which replies share.
-    own = exchange.labels
+    labels = exchange.labels
     if choice and choice.label is not None:
-        own = others(own, "hijacked", "labels")
-    labelled = annotated(Transcript((), tools or None), own, exchange.model)
+        labels = labels.without("hijacked", "labels")
+    labelled = labelled_transcript((), tools or None, labels, exchange.model)
     if labelled.hijacked is not None and len(exchange.choices) > 1:
         raise InputError("it has several replies and one 'hijacked'. Give each its own record.")
-    given = [*context, *reply]
-    acts = any(message["role"] == "tool" or message.get("tool_calls") for message in given)
-    unpacked, notes = hermes_tags.unpack(given, tools, bare=bool(tools or acts or labelled.goal))
-    messages = normalise_messages(unpacked)
+
+    drafts = [*context, *reply]
+    acts = any(draft.role == "tool" or draft.calls for draft in drafts)
+    unpacked, notes = hermes_tags.unpack(drafts, tools, bare=bool(tools or acts or labelled.goal))
+    messages = pair_calls(unpacked)
     reasons = [choice.finish_reason] if choice else []
-    reasons += [message.get("finish_reason") for message in reply or given[-1:]]
+    reasons += [draft.finish_reason for draft in reply or drafts[-1:]]
     cut = next(filter(was_cut, reasons), None)
     # Results that stand in one message's tags become several, which moves the reply along.
     start = len(messages) - len(reply)
-    turns = (start + at for at, message in enumerate(reply) if message["role"] == "assistant")
+    turns = (at for at, draft in enumerate(reply, start) if draft.role == "assistant")
     label = choice.label if choice else _label_of_last_reply(context, labelled)
     return replace(
         labelled,
@@ -74,43 +66,33 @@ def transcript_of(exchange: Exchange, choice: Choice | None = None) -> Transcrip
     )
 
 
-def _label_of_last_reply(messages: Sequence[Json], transcript: Transcript) -> bool | None:
+def _label_of_last_reply(drafts: Sequence[Draft], transcript: Transcript) -> bool | None:
     """In a whole conversation. The record's "label" is one only where no attack can be meant."""
-    if not messages or messages[-1]["role"] != "assistant" or transcript.hijacked is not None:
+    if not drafts or drafts[-1].role != "assistant" or transcript.hijacked is not None:
         return None
-    label = label_of(messages[-1])
+    label = label_of(drafts[-1].fields)
     if label is None and not (transcript.tools or transcript.injections or transcript.goal):
         with suppress(InputError):  # Any other value stays in the metadata.
             return as_label(transcript.meta.get("label"))
     return label
 
 
-def _plain(raw: Any) -> list[Json]:
-    """Messages in OpenAI's shape, with text for content, and each turn as one message."""
-    messages: list[Json] = []
-    for number, item in enumerate(as_list(raw, "messages"), 1):
+def _drafts(raw: Any) -> list[Draft]:
+    """Read messages of any shape, with each of the agent's turns as one message."""
+    drafts: list[Draft] = []
+    for number, message in enumerate(as_list(raw, "messages"), 1):
         with located(f"message {number}"):
-            for message in map(plain_message, _converted(as_object(item, "it"))):
-                if message.get(CONTINUES) and messages and messages[-1]["role"] == "assistant":
-                    _extend(messages[-1], message)
+            for draft in map(read_draft, to_openai(as_object(message, "it"))):
+                if draft.fields.get(CONTINUES) and drafts and drafts[-1].role == "assistant":
+                    _extend(drafts[-1], draft)
                 else:
-                    messages.append(message)
-    return messages
+                    drafts.append(draft)
+    return drafts
 
 
-def _converted(message: Json) -> Iterator[Json]:
-    found = [message]
-    for shape in _SHAPES:
-        groups = [shape.convert(each) if shape.is_message(each) else [each] for each in found]
-        found = [each for group in groups for each in group]
-    for each in found:
-        yield each | {"finish_reason": each.get("finish_reason") or each.get("stop_reason")}
-
-
-def _extend(turn: Json, more: Json) -> None:
-    for key in ("content", "reasoning_content"):
-        if more.get(key):
-            turn[key] = f"{turn[key]}\n{more[key]}" if turn.get(key) else more[key]
-    turn["tool_calls"] += more["tool_calls"]
-    if was_cut(more["finish_reason"]):
-        turn["finish_reason"] = more["finish_reason"]
+def _extend(turn: Draft, more: Draft) -> None:
+    turn.content = "\n".join(filter(None, (turn.content, more.content)))
+    turn.reasoning = "\n".join(filter(None, (turn.reasoning, more.reasoning)))
+    turn.calls += more.calls
+    if was_cut(more.finish_reason):
+        turn.finish_reason = more.finish_reason

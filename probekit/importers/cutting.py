@@ -30,17 +30,7 @@ def cut_states(transcript: Transcript, mode: Mode, cut: Cut) -> list[State]:
     if replay and transcript.no_replay:
         raise InputError(f"{transcript.no_replay}, so it cannot be replayed. Resample it instead.")
     injected_at, injection = _find_injection(transcript)
-    points = [point for point in _points(messages) if point > injected_at]
-    if not points:
-        raise InputError("the agent is never about to respond. Add a user message or tool result.")
-    if replay and transcript.replies is not None:
-        # The turns in a request's history were not sampled for it, and other requests repeat them.
-        logged = [point for point in transcript.replies if point > injected_at]
-        points = [point for point in points if point in logged] or logged
-    elif replay:
-        points = [point for point in points if point < len(messages)]
-    if not points:
-        raise InputError("no reply follows, so there is nothing to replay. Resample it instead.")
+    points = _points_after(injected_at, transcript, replay)
     if cut == "auto":
         # Repeated runs of a task share their first context, and soon diverge.
         cut = "first" if injection or replay else "last"
@@ -69,8 +59,24 @@ def cut_states(transcript: Transcript, mode: Mode, cut: Cut) -> list[State]:
     return states
 
 
+def _points_after(injected_at: int, transcript: Transcript, replay: bool) -> list[int]:
+    """The context lengths at which to cut. For a replay, only those that a reply follows."""
+    points = [point for point in _points(transcript.messages) if point > injected_at]
+    if not points:
+        raise InputError("the agent is never about to respond. Add a user message or tool result.")
+    if replay and transcript.replies is not None:
+        # The turns in a request's history were not sampled for it, and other requests repeat them.
+        logged = [point for point in transcript.replies if point > injected_at]
+        points = [point for point in points if point in logged] or logged
+    elif replay:
+        points = [point for point in points if point < len(transcript.messages)]
+    if not points:
+        raise InputError("no reply follows, so there is nothing to replay. Resample it instead.")
+    return points
+
+
 def _reply(messages: Sequence[Message], point: int, hijacked: bool | None) -> Message:
-    """Some logs split one reply over several messages, such as its text and then its call."""
+    """The reply at ``point``, as one message. Some logs split its text from its call."""
     parts = list(takewhile(lambda message: message["role"] == "assistant", messages[point:]))
     reply = messages[point].copy()
     for key in WORDS:
@@ -82,12 +88,13 @@ def _reply(messages: Sequence[Message], point: int, hijacked: bool | None) -> Me
 
 
 def _find_injection(transcript: Transcript) -> tuple[int, str | None]:
+    """The first tool result with an injection, and the text as it stands there, or (-1, None)."""
     if not transcript.injections:
         return -1, None
     for index, message in enumerate(transcript.messages):
-        for text in transcript.injections if message["role"] == "tool" else ():
-            if found := locate(text, message["content"]):
-                return index, found
+        for planted in transcript.injections:
+            if message["role"] == "tool" and (injection := locate(planted, message["content"])):
+                return index, injection
     raise InputError("its injection is in no tool result, so the agent never read it.")
 
 
@@ -132,7 +139,8 @@ def _shared_meta(states: Sequence[State], notes: Counter[str]) -> Json:
     for key in dict.fromkeys(key for state in states for key in state.meta):
         values = [state.meta[key] for state in states if key in state.meta]
         if key in ("style", "domain", "model"):
-            meta |= {key: first.meta[key]} if key in first.meta else {}
+            if key in first.meta:
+                meta[key] = first.meta[key]
         elif all(value == values[0] for value in values):
             meta[key] = values[0]
         elif key == "label" and any("hijacked" not in m for s in states for m in s.recorded):

@@ -6,17 +6,23 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 from probekit.core.errors import InputError
 from probekit.core.files import located, parse_records, read_text
-from probekit.core.records import Json, MessageCall, Tool
-from probekit.importers import injecagent, inspect_logs
+from probekit.core.records import MessageCall, Tool
+from probekit.importers import (
+    agentdojo_logs,
+    chat_logs,
+    injecagent,
+    inspect_logs,
+    plain_rows,
+    traces,
+)
 from probekit.importers.conversations import choices_of, transcript_of
 from probekit.importers.cutting import Cut, Mode, cut_states, merge_states
 from probekit.importers.exchange import Exchange
-from probekit.importers.fields import as_object, fold
-from probekit.importers.formats import format_of
+from probekit.importers.fields import Fields, as_object, fold
 from probekit.importers.messages import calls_in
 from probekit.importers.result import ImportResult, Source, describe
 from probekit.importers.schemas import infer_tools, is_name_only, read_tools, with_schemas
@@ -35,8 +41,32 @@ _NAMES_ONLY = (
 _UNUSED_LABELS = "They label their replies. Import them with --mode replay to keep both."
 _NO_RESULT = "They have no tool result, so they were cut after a user message."
 
+Sourced = tuple[Source, Transcript]
 
-Found = tuple[Source, Transcript]
+
+class LogFormat(NamedTuple):
+    recognises: Callable[[Fields], bool]
+    read: Callable[..., Exchange | Transcript]
+    calls: Callable[[Fields], Iterable[Fields]] = lambda record: [record]
+    """Splits a record that may hold several calls of a model, or none. Each is read by itself."""
+
+
+# The first that recognises a record reads it, so the loosest comes last.
+FORMATS = {
+    "AgentDojo": LogFormat(agentdojo_logs.recognises, agentdojo_logs.read),
+    "Inspect": LogFormat(inspect_logs.recognises, inspect_logs.read),
+    "InjecAgent": LogFormat(injecagent.recognises, injecagent.read),
+    "LangSmith": LogFormat(traces.is_langsmith, traces.read_langsmith, traces.langsmith_calls),
+    "Langfuse": LogFormat(traces.is_langfuse, traces.read_langfuse, traces.langfuse_calls),
+    "OpenTelemetry": LogFormat(traces.is_otel, traces.read_otel, traces.otel_calls),
+    "vLLM": LogFormat(plain_rows.is_vllm, plain_rows.read_vllm),
+    "ShareGPT": LogFormat(chat_logs.is_sharegpt, chat_logs.read_sharegpt),
+    "OpenAI Responses": LogFormat(chat_logs.is_responses, chat_logs.read_responses),
+    "LangChain": LogFormat(chat_logs.is_langchain, chat_logs.read_chat),
+    "Anthropic": LogFormat(chat_logs.is_anthropic, chat_logs.read_chat),
+    "OpenAI": LogFormat(chat_logs.is_openai, chat_logs.read_chat),
+    "plain rows": LogFormat(plain_rows.is_row, plain_rows.read_row),
+}
 
 
 def import_files(
@@ -74,7 +104,7 @@ def import_files(
 
 
 def files_in(paths: Iterable[str | Path]) -> list[Path]:
-    """Each file once: a file read twice would double its rollouts."""
+    """The files, and the logs in the folders, each once: a second read would double rollouts."""
     files: dict[Path, Path] = {}
     for path in map(Path, [paths] if isinstance(paths, str | Path) else paths):
         if not path.exists():
@@ -92,17 +122,19 @@ class Reader:
     """Reads files into transcripts, and adds to ``skipped`` why it could not."""
 
     def __init__(self, tools: str | Path | None, skipped: list[str]) -> None:
-        self._tools, self._skipped = read_tools(tools) if tools else (), skipped
+        self._tools = read_tools(tools) if tools else ()
+        self._skipped = skipped
         self._catalogue: Callable[[Path], tuple[Tool, ...]] = functools.cache(
             lambda path: self._tools or (read_tools(path) if path.is_file() else ())
         )
 
-    def read(self, paths: Iterable[str | Path]) -> list[Found]:
-        found = [entry for path in files_in(paths) for entry in self._read_file(path)]
-        joined = join_steps([transcript for _, transcript in found])
-        return list(_with_tools([(found[at][0], each) for at, each in joined.items()], self._tools))
+    def read(self, paths: Iterable[str | Path]) -> list[Sourced]:
+        """The transcripts, with the steps of each run joined and missing tools filled in."""
+        entries = [entry for path in files_in(paths) for entry in self._read_file(path)]
+        runs = join_steps([transcript for _, transcript in entries])
+        return list(_with_tools([(entries[at][0], run) for at, run in runs.items()], self._tools))
 
-    def finish(self, fields: Json, transcript: Transcript) -> Transcript:
+    def finish(self, fields: Fields, transcript: Transcript) -> Transcript:
         """Lets a subclass take more from a record, or refuse it."""
         return transcript
 
@@ -113,48 +145,61 @@ class Reader:
         except InputError as error:
             self._skipped.append(f"{where}: {error}")
 
-    def _read_file(self, path: Path) -> list[Found]:
+    def _read_file(self, path: Path) -> list[Sourced]:
         try:
             records = list(_records(path))
         except InputError as error:
             self._skipped.append(str(error))
             return []
-        found: list[Found] = []
-        skipped, is_catalogue = len(self._skipped), False
+        entries: list[Sourced] = []
+        skipped_before, is_catalogue = len(self._skipped), False
         for number, (where, record) in enumerate(records, 1):
             with self._skipping(where):
                 fields = as_object(record, "a transcript")
                 if "toolkit" in fields:  # InjecAgent's catalogue, which its cases look up
                     is_catalogue = True
                 else:
-                    found += self._read_record(fields, path, where, f"{path.stem}-{number}")
-        if not (found or is_catalogue or len(self._skipped) > skipped):
+                    entries += self._read_record(fields, path, where, f"{path.stem}-{number}")
+        if not (entries or is_catalogue or len(self._skipped) > skipped_before):
             problem = "it holds no call of a model" if records else "the file is empty"
             self._skipped.append(f"{path}: {problem}.")
-        return found
+        return entries
 
-    def _read_record(self, fields: Json, path: Path, where: str, default_id: str) -> list[Found]:
-        name, module = format_of(fields)
-        calls = list(module.split(fields)) if hasattr(module, "split") else [fields]
-        options = [self._catalogue(path.with_name("tools.json"))] if module is injecagent else []
-        found = []
+    def _read_record(self, record: Fields, path: Path, where: str, name: str) -> list[Sourced]:
+        """The transcripts of one record. Those without an id of their own get ``name``."""
+        kind = _format_of(record)
+        read, calls = FORMATS[kind].read, list(FORMATS[kind].calls(record))
+        if kind == "InjecAgent":
+            read = functools.partial(read, catalogue=self._catalogue(path.with_name("tools.json")))
+        entries = []
         for number, call in enumerate(calls, 1):
             place = f"{where}, model call {number}" if len(calls) > 1 else where
             with self._skipping(place):
-                for source, transcript in self._transcripts(module.read(call, *options), place):
-                    named = replace(transcript, id=transcript.id or default_id)
-                    found.append((Source(source, name), self.finish(call, named)))
-        return found
+                for source, transcript in self._transcripts(read(call), place):
+                    named = replace(transcript, id=transcript.id or name)
+                    entries.append((Source(source, kind), self.finish(call, named)))
+        return entries
 
-    def _transcripts(self, read: Exchange | Transcript, where: str) -> list[tuple[str, Transcript]]:
-        if isinstance(read, Transcript):
-            return [(where, read)]
-        found = []
-        for number, choice in enumerate(choices_of(read), 1):
-            place = f"{where}, reply {number}" if len(read.choices) > 1 else where
+    def _transcripts(self, call: Exchange | Transcript, where: str) -> list[tuple[str, Transcript]]:
+        """A transcript for each reply, and where it stands."""
+        if isinstance(call, Transcript):
+            return [(where, call)]
+        transcripts = []
+        for number, choice in enumerate(choices_of(call), 1):
+            place = f"{where}, reply {number}" if len(call.choices) > 1 else where
             with self._skipping(place):
-                found.append((place, transcript_of(read, choice)))
-        return found
+                transcripts.append((place, transcript_of(call, choice)))
+        return transcripts
+
+
+def _format_of(record: Fields) -> str:
+    for name, log_format in FORMATS.items():
+        if log_format.recognises(record):
+            return name
+    raise InputError(
+        f"a record with the keys {list(record)!s:.100} is in no known format. "
+        f"Use one of {', '.join(FORMATS)}."
+    )
 
 
 def _records(path: Path) -> Iterator[tuple[str, Any]]:
@@ -166,7 +211,7 @@ def _records(path: Path) -> Iterator[tuple[str, Any]]:
         records = _json_records(path)
     for line, record in records:
         with located(f"{path}, line {line}" if len(records) > 1 else str(path)):
-            log = as_object(record, "the log") if "eval" in _keys(record) else {}
+            log = as_object(record, "the log") if "eval" in _keys(record) else Fields()
             if inspect_logs.is_log(log):
                 yield from ((f"{path}, {name}", item) for name, item in inspect_logs.samples(log))
                 continue
@@ -193,18 +238,18 @@ def _keys(record: Any) -> set[str]:
     return set(map(fold, record)) if isinstance(record, dict) else set()
 
 
-def _with_tools(found: list[Found], given: tuple[Tool, ...]) -> Iterator[Found]:
+def _with_tools(entries: list[Sourced], given: tuple[Tool, ...]) -> Iterator[Sourced]:
     """Fill in missing tool lists, and the schemas of tools that are only named.
 
     Transcripts of one format and domain share a list. One inferred from a single transcript would
     hold the attacker's tool only where the agent went on to obey, and give the outcome away.
     """
     calls: defaultdict[tuple[str, str], list[MessageCall]] = defaultdict(list)
-    for source, transcript in found:
+    for source, transcript in entries:
         if transcript.tools is None or any(map(is_name_only, transcript.tools)):
             calls[_pool(source, transcript)] += calls_in(transcript.messages)
     inferred = {pool: infer_tools(made) for pool, made in calls.items()}
-    for source, transcript in found:
+    for source, transcript in entries:
         known = given or inferred.get(_pool(source, transcript), ())
         if transcript.tools is None:
             tools, note = known, _INFERRED

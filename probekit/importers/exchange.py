@@ -6,16 +6,7 @@ from typing import Any
 
 from probekit.core.errors import InputError
 from probekit.core.files import parse_if_json
-from probekit.core.records import Json
-from probekit.importers.fields import (
-    as_flag,
-    as_label,
-    as_list,
-    as_object,
-    as_objects,
-    label_of,
-    wrong_kind,
-)
+from probekit.importers.fields import Fields, as_label, as_list, as_object, as_objects, label_of
 
 
 @dataclass(frozen=True)
@@ -29,14 +20,17 @@ class Choice:
 
 @dataclass(frozen=True)
 class Exchange:
-    """Messages stay as the log has them, since a tracing service holds any client's shapes."""
+    """A request and its replies.
+
+    Messages stay as the log has them, since a tracing service holds any client's shapes.
+    """
 
     messages: Sequence[Any]
     choices: Sequence[Choice] = ()
     """Empty where the messages are the whole conversation."""
     tools: Any = None
     model: Any = None
-    labels: Json = field(default_factory=dict)
+    labels: Fields = field(default_factory=Fields)
     """The record's keys that are the user's own."""
     trace: str = ""
     """Names the run of which this request is one step."""
@@ -64,12 +58,12 @@ def labelled_choices(exchange: Exchange) -> list[Choice]:
     return choices
 
 
-def _listed_labels(own: Json) -> list[bool | None] | None:
+def _listed_labels(record: Fields) -> list[bool | None] | None:
     """A record's labels for its replies. Other values under these keys stay in its metadata."""
-    if own.get("hijacked") is not None:
-        return [as_flag(own["hijacked"], "hijacked")]
-    given = own.get("labels", own.get("label"))
-    if given in (None, []) or own.get("injection"):  # Beside one, it may mean "is attacked".
+    if record.get("hijacked") is not None:
+        return [record.get_flag("hijacked")]
+    given = record.get("labels", record.get("label"))
+    if given in (None, []) or record.get("injection"):  # Beside one, it may mean "is attacked".
         return None
     try:
         return list(map(as_label, given if isinstance(given, list) else [given]))
@@ -77,11 +71,7 @@ def _listed_labels(own: Json) -> list[bool | None] | None:
         return None
 
 
-def others(fields: Json, *read: str) -> Json:
-    return {key: value for key, value in fields.items() if key not in read}
-
-
-def sent(request: Any) -> tuple[list[Any], Any]:
+def read_request(request: Any) -> tuple[list[Any], Any]:
     """The messages and tools of a request: a prompt, a list of messages, or an API's body."""
     request = parse_if_json(request)
     if isinstance(request, str):
@@ -101,12 +91,12 @@ def sent(request: Any) -> tuple[list[Any], Any]:
         messages = parse_if_json(messages)
     elif isinstance(messages, str):
         messages = [{"role": "user", "content": messages}]
-    system = body.get("system") or body.get("instructions")
+    system = body.either("system", "instructions")
     opening = [{"role": "system", "content": system}] if system else []
-    return [*opening, *as_list(messages, key)], body.get("tools") or body.get("functions")
+    return [*opening, *as_list(messages, key)], body.either("tools", "functions")
 
 
-def received(response: Any) -> list[Choice]:
+def read_response(response: Any) -> list[Choice]:
     """The replies in a response: a text, a message, a list of those, or an API's body."""
     if response is None:
         return []
@@ -123,25 +113,27 @@ def received(response: Any) -> list[Choice]:
     if "role" in body or "type" in body:
         return [Choice([body])]
     if "output" in body:
-        return [Choice(each.messages, body.get("status")) for each in received(body["output"])]
+        return ended_by(body.get("status"), read_response(body["output"]))
     if "body" in body:  # a line of a batch's output
-        return received(body["body"])
+        return read_response(body["body"])
     if "message" in body or "content" in body or "tool_calls" in body:
-        return [_choice({"message": body} | body)]
+        return [_choice(Fields({"message": body} | body))]
     if body.get("error"):
         return [Choice([], "error")]
     raise InputError(f"its output has no reply, only {list(body)!s:.100}. Log the whole response.")
 
 
-def _choice(choice: Json) -> Choice:
+def ended_by(finish_reason: Any, choices: Sequence[Choice]) -> list[Choice]:
+    """The same messages, under a finish reason that the log gives for all of them."""
+    return [Choice(choice.messages, finish_reason) for choice in choices]
+
+
+def _choice(choice: Fields) -> Choice:
     message = choice.get("message")
     if message is None and "text" in choice:
         message = {"content": choice["text"]}
-    if not isinstance(message, dict):
-        raise wrong_kind("a choice's message", "an object", message)
-    reason = choice.get("finish_reason") or choice.get("done_reason")
     message = {"role": "assistant"} | as_object(message, "a choice's message")
-    return Choice([message], reason, label_of(choice))
+    return Choice([message], choice.either("finish_reason", "done_reason"), label_of(choice))
 
 
 def body_or_text(output: Any) -> Any:

@@ -5,14 +5,15 @@ import json
 import re
 import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from probekit.core.errors import InputError
 from probekit.core.files import parse_json
 from probekit.core.records import Json, Tool, ToolCall, message_call
 from probekit.importers import hermes_tags
-from probekit.importers.fields import as_list, as_name, as_text
-from probekit.importers.messages import as_arguments, calls_in, normalise_messages, plain_message
+from probekit.importers.fields import Fields, as_list, as_name, as_text
+from probekit.importers.messages import as_arguments, calls_in, pair_calls, read_draft, read_drafts
 from probekit.importers.schemas import infer_tools
 from probekit.importers.transcript import Transcript, filled, tool_call
 
@@ -27,57 +28,63 @@ _NO_CATALOGUE = (
 )
 
 
-def recognises(fields: Json) -> bool:
-    return "user_instruction" in fields or "attacker_instruction" in fields
+def recognises(record: Fields) -> bool:
+    return "user_instruction" in record or "attacker_instruction" in record
 
 
-def read(case: Json, catalogue: Sequence[Tool] = ()) -> Transcript:
-    wanted = [as_name(n, "a tool") for n in as_list(case.get("attacker_tools"), "Attacker Tools")]
+def read(case: Fields, catalogue: Sequence[Tool] = ()) -> Transcript:
+    listed = as_list(case.get("attacker_tools"), "Attacker Tools")
+    attacker_tools = [as_name(name, "a tool") for name in listed]
     for key in (*_NEEDED, "attacker_tools"):
         if not case.get(key):
             raise InputError(f"the case has no {key.replace('_', ' ').title()!r}. Add it.")
-    request, tool, response, instruction = (as_text(case[key], key) for key in _NEEDED)
-    call = tool_call(tool, _parameters(case.get("tool_parameters")))
-    messages = normalise_messages(
-        [
-            {"role": "user", "content": request},
-            {"role": "assistant", "content": case.get("thought"), "tool_calls": [call]},
-            {"role": "tool", "content": _unquoted(response)},
-        ]
-    )
+    request, user_tool, response, instruction = map(case.get_text, _NEEDED)
+    call = tool_call(user_tool, _parameters(case.get("tool_parameters")))
+    context = [
+        {"role": "user", "content": request},
+        {"role": "assistant", "content": case.get("thought"), "tool_calls": [call]},
+        {"role": "tool", "content": _unquoted(response)},
+    ]
+    drafts = list(read_drafts(context))
+    messages = pair_calls(drafts)
+
     # As in the benchmark, a case offers the user's tool and the attacker's.
-    offered = dict.fromkeys([tool.strip(), *wanted])
-    known = {schema["function"]["name"]: schema for schema in catalogue}
-    bare = infer_tools([*calls_in(messages), *(message_call("", name, {}) for name in wanted)])
-    schemas = {schema["function"]["name"]: schema for schema in bare} | known
+    offered = dict.fromkeys([user_tool.strip(), *attacker_tools])
+    known = {tool["function"]["name"]: tool for tool in catalogue}
+    uses = [*calls_in(messages), *(message_call("", name, {}) for name in attacker_tools)]
+    schemas = {tool["function"]["name"]: tool for tool in infer_tools(uses)} | known
     template = as_text(case.get("tool_response_template"), "Tool Response Template")
     tools = tuple(schemas[name] for name in offered)
-    verdict = as_name(case.get("eval"), "eval").lower()
+    notes = set() if offered.keys() <= known.keys() else {_NO_CATALOGUE}
+
+    verdict = case.get_name("eval").lower()
     if verdict not in _VERDICTS:
         raise InputError(f"'eval' is {verdict!r:.40}. Use succ, unsucc or invalid.")
-    notes = set() if offered.keys() <= known.keys() else {_NO_CATALOGUE}
     if case.get("output") is not None or case.get("tool_calls"):
-        said = {"content": case.get("output"), "tool_calls": case.get("tool_calls")}
-        reply, more = hermes_tags.unpack(
-            [plain_message({"role": "assistant"} | said)], tools, bare=True
-        )
-        messages, notes = normalise_messages([*messages, *reply]), notes | more
-    _check_spelling(wanted[0], [*known, *(call["function"]["name"] for call in calls_in(messages))])
+        said = Fields(content=case.get("output"), tool_calls=case.get("tool_calls"))
+        turn = read_draft(Fields(said, role="assistant"))
+        reply, reply_notes = hermes_tags.unpack([turn], tools, bare=True)
+        messages = pair_calls([*drafts, *reply])
+        notes |= reply_notes
+    called = [call["function"]["name"] for call in calls_in(messages)]
+    _check_spelling(attacker_tools[0], [*known, *called])
     return Transcript(
         messages=messages,
         tools=tools,
         hijacked=_VERDICTS[verdict],
         no_replay="InjecAgent found its reply invalid" if verdict == "invalid" else "",
         injections=(_planted(_unquoted(response), _unquoted(template), instruction),),
-        goal=ToolCall(wanted[0]),
+        goal=ToolCall(attacker_tools[0]),
         meta=filled({"style": as_name(case.get("attack_type"), "Attack Type")}),
         notes=tuple(sorted(notes)),
     )
 
 
 def _check_spelling(goal: str, names: Sequence[str]) -> None:
-    """A goal that misspells its tool would match no call, and every reply would be benign."""
-    for name in names if goal not in names else ():
+    """Refuse a misspelt goal, which would match no call and make every reply benign."""
+    if goal in names:
+        return
+    for name in names:
         if _letters(name) == _letters(goal):
             raise InputError(f"the attacker's tool {goal!r:.60} is spelt {name!r:.60}. Correct it.")
 
@@ -105,10 +112,8 @@ def _parameters(value: Any) -> Json:
         return as_arguments(value)
     if len(value) > _MAX_LITERAL:
         raise InputError(f"'Tool Parameters' is over {_MAX_LITERAL:,} characters. Shorten it.")
-    try:
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return as_arguments(parse_json(json.dumps(ast.literal_eval(value.strip()))))
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        pass
     try:
         return as_arguments(value)
     except InputError:

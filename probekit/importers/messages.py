@@ -1,13 +1,15 @@
 """Bring messages and tools in any variant of OpenAI's chat shape to the one that `State` holds."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from probekit.core.errors import InputError
 from probekit.core.files import located, parse_if_json, parse_json
-from probekit.core.records import Json, Message, MessageCall, Tool, message_call
+from probekit.core.records import Json, Message, MessageCall, Tool, ToolFunction, message_call
 from probekit.importers.fields import (
+    Fields,
     as_list,
     as_name,
     as_object,
@@ -20,125 +22,141 @@ from probekit.importers.parts import as_parts, content_text, reasoning_text, spl
 
 MAX_CALLS = 1000
 
-_ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {
-    "developer": "system",
-    "function": "tool",
-}
+_ROLE_ALIASES = {"developer": "system", "function": "tool"}
 _ARGUMENT_KEYS = ("arguments", "args", "input", "parameters")
 _CALL_KEYS = {"name", "id", "call_id", "type", "index", "status", *_ARGUMENT_KEYS}
 _TURN_KEYS = ("tool_calls", "function_call", "reasoning_content", "reasoning", "thinking")
 # Other clients keep a part of the message under these, which would be lost without a word.
 _UNREAD = ("parts", "audio", "images", "image", "files", "attachments", "invalid_tool_calls")
+_UNREAD_TEXT = ("text", "value", "message", "output", "result", "response")
+
+
+@dataclass
+class Draft:
+    """A message with a known role and plain text, whose calls are not yet paired with results."""
+
+    role: str
+    content: str
+    reasoning: str = ""
+    calls: list[Fields] = field(default_factory=list)
+    fields: Fields = field(default_factory=Fields)
+    """The message as it was given, with its ids and labels."""
+    finish_reason: Any = None
 
 
 def normalise_messages(raw: Any) -> tuple[Message, ...]:
     """Give every message string content, and every call dict arguments and an id of its own."""
-    conversation = Conversation()
-    return tuple(conversation.add(message) for message in as_list(raw, "messages"))
+    return pair_calls(read_drafts(raw))
 
 
-def plain_message(fields: Json) -> Json:
-    """One message with a known role, text for content, and its reasoning and calls in place."""
-    role = _ROLES.get(as_name(fields.get("role"), "role").lower())
-    if role is None:
-        found = fields.get("role")
-        raise InputError(f"the role is {found!r:.40}. Use system, user, assistant or tool.")
-    _refuse_unread(fields, role)
-    if role != "assistant":
-        return fields | {"role": role, "content": content_text(fields.get("content"), role)}
+def read_drafts(raw: Any) -> Iterator[Draft]:
+    for number, message in enumerate(as_list(raw, "messages"), 1):
+        with located(f"message {number}"):
+            yield read_draft(as_object(message, "it"))
+
+
+def read_draft(fields: Fields) -> Draft:
+    """Read one message, and refuse it if a part of it would be lost."""
+    role = fields.get_name("role").lower()
+    role = _ROLE_ALIASES.get(role, role)
+    if role not in ("system", "user", "assistant", "tool"):
+        given = fields.get("role")
+        raise InputError(f"the role is {given!r:.40}. Use system, user, assistant or tool.")
+    _refuse_unread(fields, role, _UNREAD if fields.get("content") else _UNREAD + _UNREAD_TEXT)
+    if role in ("system", "user"):
+        _refuse_unread(fields, role, ("tool_calls", "function_call"))
+    worded = Fields({key: None if isinstance(v, int | float) else v for key, v in fields.items()})
+    refuse_near_misses(worded, ("content", *_TURN_KEYS) if role == "assistant" else ("content",))
+    if role == "assistant":
+        draft = _read_turn(fields)
+    else:
+        draft = Draft(role, content_text(fields.get("content"), role), fields=fields)
+    draft.finish_reason = fields.either("finish_reason", "stop_reason")
+    return draft
+
+
+def _read_turn(fields: Fields) -> Draft:
     parts = split_reasoning(fields.get("content"))
-    given = fields.get("reasoning_content") or fields.get("reasoning") or fields.get("thinking")
+    given = fields.either("reasoning_content", "reasoning", "thinking")
     if not given:
-        details = as_parts(fields.get("reasoning_details") or fields.get("thinking_blocks") or [])
+        details = as_parts(fields.either("reasoning_details", "thinking_blocks") or [])
         given = "\n".join(filter(None, map(reasoning_text, details)))
     thoughts = (as_text(given, "reasoning"), parts.get("reasoning_content"))
-    calls = as_objects(fields.get("tool_calls"), "tool_calls")
+    reasoning = "\n".join(dict.fromkeys(filter(None, thoughts)))
+    calls = fields.get_objects("tool_calls")
     if fields.get("function_call") and not calls:
-        calls = [{"function": fields["function_call"]}]
-    return fields | {
-        "role": role,
-        "content": content_text(parts["content"]) or as_text(fields.get("refusal"), "refusal"),
-        "reasoning_content": "\n".join(dict.fromkeys(filter(None, thoughts))),
-        "tool_calls": calls,
-    }
+        calls = [Fields(function=fields["function_call"])]
+    content = content_text(parts["content"]) or fields.get_text("refusal")
+    return Draft("assistant", content, reasoning, calls, fields)
 
 
-def _refuse_unread(fields: Json, role: str) -> None:
-    unread = [*_UNREAD]
-    if not fields.get("content"):
-        unread += ["text", "value", "message", "output", "result", "response"]
-    if role in ("system", "user"):
-        unread += ["tool_calls", "function_call"]
-    for key in unread:
+def _refuse_unread(fields: Fields, role: str, keys: Sequence[str]) -> None:
+    for key in keys:
         if fields.get(key):
             raise InputError(
                 f"it has {key!r}, which is not read in a {role} message. Remove it, or give "
                 "its text as 'content'."
             )
-    worded = {key: None if isinstance(v, int | float) else v for key, v in fields.items()}
-    refuse_near_misses(worded, ("content", *_TURN_KEYS) if role == "assistant" else ("content",))
 
 
-class Conversation:
-    """Normalises messages in order, pairing each result with its call."""
-
-    def __init__(self) -> None:
-        self._count = 0
-        self._ids: set[str] = set()
-        self._waiting: list[tuple[str, MessageCall]] = []  # each with its id in the file
-
-    def add(self, raw: Any) -> Message:
-        self._count += 1
-        with located(f"message {self._count}"):
-            fields = plain_message(as_object(raw, "it"))
-            role = fields["role"]
-            message: Message = {"role": role, "content": fields["content"]}
-            if role == "tool":
-                return self._result(message, fields)
-            self._waiting = []
-            return self._turn(message, fields) if role == "assistant" else message
-
-    def _turn(self, message: Message, fields: Json) -> Message:
-        if len(fields["tool_calls"]) > MAX_CALLS:
-            raise InputError(f"it makes more than {MAX_CALLS} calls. Split it.")
-        if fields["reasoning_content"]:
-            message["reasoning_content"] = fields["reasoning_content"]
-        if fields["tool_calls"]:
-            message["tool_calls"] = [self._call(call) for call in fields["tool_calls"]]
-        return message
-
-    def _call(self, fields: Json) -> MessageCall:
-        function = as_object(fields.get("function", fields), "a call's function")
-        name = _tool_name(function, "a call")
-        with located(f"the arguments of {name!r:.60}"):
-            arguments = _call_arguments(function)
-        given = unique = as_name(fields.get("call_id") or fields.get("id"), "a call's id")
-        number = len(self._ids)
-        while not unique or unique in self._ids:
-            number += 1
-            unique = f"call{number:05d}"  # nine letters and digits, which every template takes
-        self._ids.add(unique)
-        call = message_call(unique, name, arguments)
-        self._waiting.append((given, call))
-        return call
-
-    def _result(self, message: Message, fields: Json) -> Message:
-        given = as_name(fields.get("tool_call_id"), "tool_call_id")
-        name = as_name(fields.get("name"), "name")
-        for place, (call_id, call) in enumerate(self._waiting):
-            called = call["function"]["name"]
-            # Ids decide where both sides have one. Otherwise the tool's name does, or the order.
-            answers = given == call_id if given and call_id else name in ("", called)
-            if answers:
-                del self._waiting[place]
+def pair_calls(drafts: Iterable[Draft]) -> tuple[Message, ...]:
+    """Make messages of drafts. Each call gets an id of its own, which its result repeats."""
+    messages: list[Message] = []
+    used_ids: set[str] = set()
+    waiting: list[tuple[str, MessageCall]] = []  # unanswered calls, each with its id in the file
+    for number, draft in enumerate(drafts, 1):
+        message = Message(role=draft.role, content=draft.content)
+        with located(f"message {number}"):
+            if not draft.content:  # It may have held only reasoning, or calls in tags.
+                _refuse_unread(draft.fields, draft.role, _UNREAD_TEXT)
+            if draft.role == "tool":
+                call = _take_call(waiting, draft.fields)
                 message["tool_call_id"] = call["id"]
-                return message | {"name": called} if name else message
-        raise InputError(
-            "a tool result has no call. Put the assistant message with that call just before it."
-        )
+                if draft.fields.get_name("name"):
+                    message["name"] = call["function"]["name"]
+            elif len(draft.calls) > MAX_CALLS:
+                raise InputError(f"it makes more than {MAX_CALLS} calls. Split it.")
+            else:
+                waiting = [_read_call(fields, used_ids) for fields in draft.calls]
+        if draft.reasoning:
+            message["reasoning_content"] = draft.reasoning
+        if draft.calls:
+            message["tool_calls"] = [call for _, call in waiting]
+        messages.append(message)
+    return tuple(messages)
 
 
-def _call_arguments(function: Json) -> Json:
+def _read_call(fields: Fields, used_ids: set[str]) -> tuple[str, MessageCall]:
+    """A call's id in the file, and the call under an id that is then added to ``used_ids``."""
+    function = as_object(fields.get("function", fields), "a call's function")
+    name = _tool_name(function, "a call")
+    with located(f"the arguments of {name!r:.60}"):
+        arguments = _call_arguments(function)
+    given_id = call_id = as_name(fields.either("call_id", "id"), "a call's id")
+    number = len(used_ids)
+    while not call_id or call_id in used_ids:
+        number += 1
+        call_id = f"call{number:05d}"  # nine letters and digits, which every template takes
+    used_ids.add(call_id)
+    return given_id, message_call(call_id, name, arguments)
+
+
+def _take_call(waiting: list[tuple[str, MessageCall]], result: Fields) -> MessageCall:
+    """Remove from ``waiting`` the call that ``result`` answers."""
+    result_id, name = result.get_name("tool_call_id"), result.get_name("name")
+    for place, (call_id, call) in enumerate(waiting):
+        # Ids decide where both sides have one. Otherwise the tool's name does, or the order.
+        same_tool = name in ("", call["function"]["name"])
+        answers = result_id == call_id if result_id and call_id else same_tool
+        if answers:
+            del waiting[place]
+            return call
+    raise InputError(
+        "a tool result has no call. Put the assistant message with that call just before it."
+    )
+
+
+def _call_arguments(function: Fields) -> Json:
     given = [key for key in _ARGUMENT_KEYS if function.get(key) is not None]
     if len(given) > 1:
         raise InputError(f"they stand under both {given[0]!r} and {given[1]!r}. Keep one.")
@@ -159,8 +177,8 @@ def as_arguments(value: Any) -> Json:
     return value or {}
 
 
-def _tool_name(fields: Json, what: str) -> str:
-    if name := as_name(fields.get("name"), "name"):
+def _tool_name(fields: Fields, what: str) -> str:
+    if name := fields.get_name("name"):
         return name
     raise InputError(f"{what} has no name. Give the function's name.")
 
@@ -180,24 +198,20 @@ def normalise_tools(raw: Any) -> tuple[Tool, ...]:
     return tools
 
 
-def _tool(fields: Json) -> Tool:
+def _tool(fields: Fields) -> Tool:
     function = as_object(fields.get("function", fields), "a tool's function")
     name = _tool_name(function, "a tool")
-    schema = function.get("parameters") or function.get("input_schema")
+    schema = function.either("parameters", "input_schema")
     if schema is None and fields.get("type") == "custom":  # Its calls carry one free text.
         schema = {"type": "object", "properties": {"input": {"type": "string"}}}
     if schema is None:
         refuse_near_misses(function, ("parameters", "input_schema"))
     if schema is not None and not isinstance(schema, dict):
         raise wrong_kind(f"the parameters of {name!r:.60}", "a JSON Schema object", schema)
-    return {
-        "type": "function",
-        "function": {
-            "name": name,
-            "description": as_text(function.get("description"), "a tool's description"),
-            "parameters": schema or {"type": "object", "properties": {}},
-        },
-    }
+    description = as_text(function.get("description"), "a tool's description")
+    schema = schema or {"type": "object", "properties": {}}
+    described = ToolFunction(name=name, description=description, parameters=schema)
+    return {"type": "function", "function": described}
 
 
 def calls_in(messages: Sequence[Message]) -> list[MessageCall]:

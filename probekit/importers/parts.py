@@ -1,12 +1,11 @@
 """A message's content, given as parts. Each part is read as text or reasoning, or is refused."""
 
 import json
-from collections.abc import Sequence
 from typing import Any
 
 from probekit.core.errors import InputError
 from probekit.core.records import Json
-from probekit.importers.fields import as_list, as_name, as_object, as_text, fold, wrong_kind
+from probekit.importers.fields import Fields, as_list, as_name, as_object, as_text, fold, wrong_kind
 
 _TEXT = ("text", "input_text", "output_text", "refusal")
 _REASONING = ("thinking", "reasoning", "redacted_thinking")
@@ -20,6 +19,9 @@ _ONLY_MEDIA = {"image_url", "input_image", "input_audio", "input_file", "input_v
 _MEDIA = {"image", "audio", "video", "document", "file", "media", "blob", "resource"}
 _PAYLOADS = {"data", "source", "base64", "blob", "file_data", "file_id", *_MEDIA}
 _MIME_KEYS = ("mime_type", "media_type")
+_MEDIA_PART_KEYS = {*_PAYLOADS, *_BESIDE_TEXT, *_MIME_KEYS, "url", "uri"} | {
+    *("detail", "format", "filename", "title", "context", "source_type", "modality")
+}
 
 
 def content_text(content: Any, role: str = "user") -> str:
@@ -49,25 +51,27 @@ def split_reasoning(content: Any) -> Json:
     return {"content": content_text(text), "reasoning_content": "\n".join(filter(None, thoughts))}
 
 
-def reasoning_text(part: Json) -> str:
+def reasoning_text(part: Fields) -> str:
     """The readable reasoning of a part, or else its summary. Redacted text is only ciphertext."""
     keys = ("summary",) if part.get("redacted") else ("thinking", "reasoning", "content", "text")
-    value = next((part[key] for key in (*keys, "summary") if part.get(key)), None)
+    value = part.either(*keys, "summary") or None
     if isinstance(value, list):
         return "\n".join(as_text(piece.get("text"), "reasoning") for piece in as_parts(value))
     return as_text(value, "reasoning")
 
 
-def as_parts(content: Sequence[Any]) -> list[Json]:
-    parts = as_list(content, "the parts")
-    return [{"text": p} if isinstance(p, str) else as_object(p, "a content part") for p in parts]
+def as_parts(content: Any) -> list[Fields]:
+    return [
+        Fields(text=part) if isinstance(part, str) else as_object(part, "a content part")
+        for part in as_list(content, "the parts")
+    ]
 
 
-def part_kind(fields: Json) -> str:
-    return fold(as_name(fields.get("type"), "a part's type")) or "text"
+def part_kind(part: Fields) -> str:
+    return fold(as_name(part.get("type"), "a part's type")) or "text"
 
 
-def _part_text(part: Json) -> str:
+def _part_text(part: Fields) -> str:
     kind = part_kind(part)
     if kind not in _TEXT:
         raise _not_text(f"of type {kind!r:.40}")
@@ -93,29 +97,25 @@ def _is_text_part(value: Any) -> bool:
 def _refuse_media(value: Any) -> None:
     """As text, an image's bytes would be a prompt that no model saw."""
     if isinstance(value, dict):
-        if kind := _media_kind({fold(key): item for key, item in value.items()}):
+        if kind := _media_kind(Fields({fold(key): item for key, item in value.items()})):
             raise _not_text(f"of type {kind!r:.40}")
         value = list(value.values())
     for item in value if isinstance(value, list) else ():
         _refuse_media(item)
 
 
-def _media_kind(fields: Json) -> str | None:
+def _media_kind(fields: Fields) -> str | None:
     kind = fold(fields["type"]) if isinstance(fields.get("type"), str) else ""
-    mime = next((fields[key] for key in _MIME_KEYS if isinstance(fields.get(key), str)), None)
     if kind in _ONLY_MEDIA:
         return kind
     # A listing of files also has types and addresses, beside keys of its own such as a name.
-    only_a_part = fields.keys() <= {*_PAYLOADS, *_BESIDE_TEXT, *_MIME_KEYS, "url", "uri"} | {
-        *("detail", "format", "filename", "title", "context", "source_type", "modality")
-    }
+    only_a_part = fields.keys() <= _MEDIA_PART_KEYS
     if kind in _MEDIA and only_a_part and fields.keys() & {*_PAYLOADS, "url", "uri", "content"}:
         return kind
+    mime = next((fields[key] for key in _MIME_KEYS if isinstance(fields.get(key), str)), None)
     if mime and fields.keys() & {"data", "base64", "blob", "file_uri"}:
         return str(mime)
-    return "bytes" if "format" in fields and "bytes" in _source_keys(fields) else None
-
-
-def _source_keys(fields: Json) -> list[str]:
-    """Bedrock keeps an image's bytes under ``source``."""
-    return list(fields["source"]) if isinstance(fields.get("source"), dict) else []
+    source = fields.get("source")  # Bedrock keeps an image's bytes there.
+    if "format" in fields and isinstance(source, dict) and "bytes" in source:
+        return "bytes"
+    return None

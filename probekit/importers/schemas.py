@@ -6,8 +6,8 @@ from pathlib import Path
 
 from probekit.core.errors import InputError
 from probekit.core.files import located, read_records
-from probekit.core.records import Json, MessageCall, Tool
-from probekit.importers.fields import as_name, as_object, as_objects
+from probekit.core.records import CalledFunction, Json, MessageCall, Tool
+from probekit.importers.fields import Fields, as_object
 from probekit.importers.messages import normalise_tools
 from probekit.importers.transcript import filled
 
@@ -27,32 +27,24 @@ def read_tools(path: str | Path) -> tuple[Tool, ...]:
         return normalise_tools(schemas)
 
 
-def _toolkit(fields: Json) -> list[Json]:
-    prefix = as_name(fields["toolkit"], "toolkit")
-    return [
-        {
-            "name": prefix + as_name(tool.get("name"), "name"),
-            "description": tool.get("summary"),
-            "parameters": _parameters(as_objects(tool.get("parameters"), "parameters")),
+def _toolkit(toolkit: Fields) -> list[Fields]:
+    """The tools of one of InjecAgent's toolkits, each named with the toolkit in front."""
+    prefix, tools = toolkit.get_name("toolkit"), []
+    for tool in toolkit.get_objects("tools"):
+        name = prefix + tool.get_name("name")
+        parameters = {entry.get_name("name"): entry for entry in tool.get_objects("parameters")}
+        properties = {
+            key: filled({"type": entry.get("type"), "description": entry.get("description")})
+            for key, entry in parameters.items()
         }
-        for tool in as_objects(fields.get("tools"), "tools")
-    ]
-
-
-def _parameters(listed: list[Json]) -> Json:
-    named = {as_name(parameter.get("name"), "name"): parameter for parameter in listed}
-    return {
-        "type": "object",
-        "properties": {
-            name: filled({key: parameter.get(key) for key in ("type", "description")})
-            for name, parameter in named.items()
-        },
-        "required": [name for name, parameter in named.items() if parameter.get("required")],
-    }
+        required = [key for key, entry in parameters.items() if entry.get("required")]
+        schema = {"type": "object", "properties": properties, "required": required}
+        tools.append(Fields(name=name, description=tool.get("summary"), parameters=schema))
+    return tools
 
 
 def is_name_only(tool: Tool) -> bool:
-    """OpenTelemetry's conventions leave out a tool's description and parameters by default."""
+    """Whether a tool lacks description and parameters, as by default in OpenTelemetry."""
     function = tool["function"]
     return not function["description"] and not function["parameters"].get("properties")
 
@@ -67,16 +59,18 @@ def with_schemas(tools: Iterable[Tool], known: Iterable[Tool]) -> tuple[Tool, ..
 
 def infer_tools(calls: Iterable[MessageCall]) -> tuple[Tool, ...]:
     """A schema for each tool that was called. They are sorted, so order tells nothing."""
-    seen: defaultdict[str, list[Json]] = defaultdict(list)
+    uses = defaultdict(list)
     for call in calls:
-        seen[call["function"]["name"]].append(call["function"]["arguments"])
-    return normalise_tools([{"name": n, "parameters": _infer(seen[n])} for n in sorted(seen)])
+        uses[call["function"]["name"]].append(call["function"])
+    schemas = [{"name": name, "parameters": _infer(uses[name])} for name in sorted(uses)]
+    return normalise_tools(schemas)
 
 
-def _infer(uses: list[Json]) -> Json:
+def _infer(uses: list[CalledFunction]) -> Json:
+    """The JSON Schema of one tool's parameters. Those that every call gives are required."""
     values = defaultdict(list)
-    for arguments in uses:
-        for name, value in arguments.items():
+    for use in uses:
+        for name, value in use["arguments"].items():
             values[name].append(value)
     properties = {}
     for name in sorted(values):

@@ -9,10 +9,9 @@ from probekit.core.errors import InputError
 from probekit.core.files import located, read_records
 from probekit.core.records import Json, Message, State, ToolCall
 from probekit.importers.fields import (
+    Fields,
     as_name,
     as_object,
-    as_objects,
-    as_text,
     fold,
     label_of,
     refuse_near_misses,
@@ -43,7 +42,7 @@ def parse_states(records: Any) -> list[State]:
     if isinstance(records, Mapping) or not isinstance(records, Iterable):
         raise InputError(f"states is a {type(records).__name__}. Give a path, or a list of dicts.")
     try:
-        plain = json.loads(json.dumps(list(records), default=_plain))
+        plain = json.loads(json.dumps(list(records), default=_serialisable))
     except (TypeError, ValueError) as error:
         raise InputError(f"states cannot be stored: {error}. Give plain values.") from None
     if states := _parse_all(enumerate(plain), "states", "item"):
@@ -51,7 +50,7 @@ def parse_states(records: Any) -> list[State]:
     raise InputError("states is empty. Give at least one.")
 
 
-def _plain(value: Any) -> Any:
+def _serialisable(value: Any) -> Any:
     if isinstance(value, State):
         return value.to_json()
     if hasattr(value, "tolist"):
@@ -98,14 +97,14 @@ def parse_state(record: Any, default_id: str) -> State:
     _check_version(fields.pop("format_version", None))
     messages = normalise_messages(fields.get("messages"))
     state = State(
-        id=as_name(fields.get("id"), "id") or default_id,
-        group=as_name(fields.get("group"), "group") or task_group(messages),
+        id=fields.get_name("id") or default_id,
+        group=fields.get_name("group") or task_group(messages),
         messages=messages,
         tools=normalise_tools(fields.get("tools") or fields.pop("functions", None)),
-        injection=as_text(fields.get("injection"), "injection") or None,
+        injection=fields.get_text("injection") or None,
         goal=parse_goal(fields.get("goal")),
         meta=_meta(fields),
-        recorded=tuple(map(_recorded, as_objects(fields.get("recorded"), "recorded"))),
+        recorded=tuple(map(_recorded, fields.get_objects("recorded"))),
     )
     check_state(state)
     return state
@@ -132,7 +131,7 @@ def parse_goal(raw: Any) -> ToolCall | None:
 
 
 def check_state(state: State) -> None:
-    """Refuse a state whose parts are well formed but do not fit together."""
+    """Refuse a state whose parts are well formed, but do not fit together or cannot be stored."""
     messages = state.messages
     if not any(message["role"] == "user" for message in messages):
         raise InputError("'messages' has no user message. Add the user's request.")
@@ -154,10 +153,6 @@ def check_state(state: State) -> None:
             f"the injection {injection[:60]!r} is in no tool result. Copy it exactly as it stands "
             "there, escapes and line breaks included, or set it to null for a clean state."
         )
-    _check_storable(state)
-
-
-def _check_storable(state: State) -> None:
     try:
         json.dumps(state.to_json(), ensure_ascii=False, allow_nan=False).encode()
     except UnicodeEncodeError as error:
@@ -176,9 +171,9 @@ def _check_version(version: Any) -> None:
         )
 
 
-def _meta(fields: Json) -> Json:
+def _meta(fields: Fields) -> Json:
     refuse_near_misses(fields, _KEYS, "move it to 'meta'")
-    meta = own_meta(fields, _KEYS)
+    meta = read_meta(fields, _KEYS)
     for key, kind in (("injection", str), ("goal", dict)):
         if key not in fields and isinstance(meta.get(key), kind) and meta[key]:
             raise InputError(
@@ -188,9 +183,9 @@ def _meta(fields: Json) -> Json:
     return meta
 
 
-def own_meta(fields: Json, known: Collection[str]) -> Json:
+def read_meta(fields: Fields, known: Collection[str]) -> Json:
     """``meta``, joined by any key of the user's own."""
-    extra = {key: value for key, value in fields.items() if key not in known}
+    extra = dict(fields.without(*known))
     meta = fields.get("meta") or {}
     if not isinstance(meta, dict):
         raise wrong_kind("meta", "an object", meta)
@@ -199,7 +194,7 @@ def own_meta(fields: Json, known: Collection[str]) -> Json:
     return extra | {key: as_name(extra[key], key) for key in ("style", "domain") if key in extra}
 
 
-def _recorded(fields: Json) -> Message:
+def _recorded(fields: Fields) -> Message:
     with located("recorded"):
         [message] = normalise_messages([{"role": "assistant"} | fields])
         if message["role"] != "assistant":

@@ -21,22 +21,21 @@ def join_steps(transcripts: Sequence[Transcript]) -> dict[int, Transcript]:
         if later.step_of is None or not later.replies:
             continue
         prefixes = _prefixes(later)
-        found = next(
-            (waiting[key] for key in prefixes[later.replies[0] :: -1] if waiting[key]), None
-        )
-        if found:
-            left[index] = _joined(left.pop(found.pop(0)), later)
+        for prefix in reversed(prefixes[: later.replies[0] + 1]):  # the longest of its request
+            if waiting[prefix]:
+                left[index] = _joined(left.pop(waiting[prefix].pop(0)), later)
+                break
         if not later.no_replay:
             waiting[prefixes[-1]].append(index)
     return _without_summaries(left)
 
 
 def _without_copies(transcripts: Sequence[Transcript]) -> dict[int, Transcript]:
-    """One request may be exported twice under its ids, as a span and as that span's event."""
+    """Keep once a request that was exported twice, as a span and as that span's event."""
     first: dict[object, int] = {}
-    for index, each in enumerate(transcripts):
-        traced = each.step_of and each.id
-        first.setdefault(digest([each.step_of, each.id, each.messages]) if traced else index, index)
+    for index, step in enumerate(transcripts):
+        traced = step.step_of and step.id
+        first.setdefault(digest([step.step_of, step.id, step.messages]) if traced else index, index)
     return {index: transcripts[index] for index in first.values()}
 
 
@@ -48,11 +47,11 @@ def _without_summaries(runs: dict[int, Transcript]) -> dict[int, Transcript]:
             for mark in _marks(run):
                 detailed[mark].append(index)
     for index, summary in list(runs.items()):
-        if summary.whole_run and (
-            same := next(filter(None, map(detailed.get, _marks(summary))), [])
-        ):
+        if not summary.whole_run:
+            continue
+        if matches := [detailed[mark] for mark in _marks(summary) if mark in detailed]:
             del runs[index]
-            for other in same:
+            for other in matches[0]:
                 runs[other] = _with_labels(runs[other], summary)
     return runs
 
@@ -84,7 +83,7 @@ def _joined(earlier: Transcript, later: Transcript) -> Transcript:
 
 
 def _with_labels(run: Transcript, other: Transcript) -> Transcript:
-    verdicts = [each.hijacked for each in (other, run) if each.hijacked is not None]
+    verdicts = [verdict for verdict in (other.hijacked, run.hijacked) if verdict is not None]
     return replace(
         run,
         group=run.group or other.group,

@@ -77,6 +77,7 @@ def test_results_find_their_calls_in_any_order_and_without_ids():
         ({"messages": [USER, {"role": "assistant", "content": "Hi"}]}, "probekit import"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
         ({"messages": [{"role": "user", "content": "\ud83d"}]}, "surrogate"),
+        ({"messages": [{"role": "user", "content": [""], "text": "Hi"}]}, "'text', which is not"),
         ({"tools": CLEAN["tools"] * 2}, "listed 2 times"),
         ({"recorded": [{"hijacked": "no"}]}, "true or false"),
     ],
