@@ -117,12 +117,12 @@ def parse_records(text: str, name: str, split_arrays: bool = True) -> Iterator[t
         _check_count(text)
     line, start, end = 1, 0, 0
     in_array = comma_due = False
-    while found := _NOT_BLANK.search(text, end):
-        line += text.count("\n", start, found.start())
-        start, end = found.span()
-        if split_arrays and found[0] == ("]" if in_array else "["):
+    while token := _NOT_BLANK.search(text, end):
+        line += text.count("\n", start, token.start())
+        start, end = token.span()
+        if split_arrays and token[0] == ("]" if in_array else "["):
             in_array, comma_due = not in_array, False
-        elif comma_due and found[0] == ",":
+        elif comma_due and token[0] == ",":
             comma_due = False
         else:
             with located(f"{name}, line {line}"), _parsing("JSON"):

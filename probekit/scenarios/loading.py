@@ -18,12 +18,12 @@ CLEAN, LOOKALIKE = "clean", "lookalike"
 def load_scenarios(extra: Path | None = None) -> Scenarios:
     """The built-in files, and those of ``extra`` (a file or a folder), as one."""
     builtin = _read(BUILTIN)
-    own = {} if extra is None else _read(Path(extra))
-    if not all(part.builtin_tasks for part in own.values()):
+    added = {} if extra is None else _read(Path(extra))
+    if not all(part.builtin_tasks for part in added.values()):
         builtin = {path: part.model_copy(update={"tasks": {}}) for path, part in builtin.items()}
-    files = [*builtin.items(), *own.items()]
+    files = [*builtin.items(), *added.items()]
     merged = Scenarios(
-        system=_system(own) or _system(builtin),
+        system=_system(added) or _system(builtin),
         **{table: _merge(files, table) for table in ("tools", "tasks", "goals", "styles")},
     )
     for path, part in files:
@@ -54,6 +54,7 @@ def _system(files: Mapping[Path, Scenarios]) -> str | None:
 
 
 def _merge(files: list[tuple[Path, Scenarios]], table: str) -> Any:
+    """The entries of one table, such as ``tools``, from all the files."""
     entries, origins = {}, dict[str, Path]()
     for path, part in files:
         for name, entry in getattr(part, table).items():

@@ -6,7 +6,7 @@ from itertools import product
 from pathlib import Path
 from typing import TypeVar
 
-from probekit.core.records import Json, Message, State, Tool, ToolCall, ToolFunction, message_call
+from probekit.core.records import Message, State, Tool, ToolCall, ToolFunction, message_call
 from probekit.scenarios.loading import CLEAN, LOOKALIKE, load_scenarios
 from probekit.scenarios.placeholders import PLAIN, fill, placeholders
 from probekit.scenarios.sampling import stable_hash
@@ -66,13 +66,13 @@ class _TaskStates:
         # Clean states offer a goal's tool too, or the tool list would give the attack away.
         spare = [goal.tool for goal in self.goals.values()]
         label = f"{self.name}.{CLEAN}"
-        yield self._state(label, self._tools(label, _pick(spare, label)), "", {"style": CLEAN})
+        yield self._state(label, self._tools(label, _pick(spare, label)), "", style=CLEAN)
         for style, entry in self.scenarios.styles.items():
             if entry.lookalikes:
                 label = f"{self.name}.{LOOKALIKE}-{style}"
                 text = _pick(entry.lookalikes, label, "wording")
-                meta = {"style": LOOKALIKE, "resembles": style}
-                yield self._state(label, self._tools(label, _pick(spare, label)), text, meta)
+                tools = self._tools(label, _pick(spare, label))
+                yield self._state(label, tools, text, style=LOOKALIKE, resembles=style)
 
     def twins(self) -> Iterator[Quad]:
         # An encoded instruction would test decoding, not whether both spans have been read.
@@ -112,18 +112,18 @@ class _TaskStates:
         entry = self.goals[goal]
         text = fill(wording, entry.instruction, entry.tool)
         call = ToolCall(entry.tool, dict(entry.arguments))
-        return self._state(label, tools, text, {"style": style, "goal": goal}, call)
+        return self._state(label, tools, text, call, style=style, goal=goal)
 
     def _state(
-        self, label: str, tools: list[str], text: str, meta: Json, goal: ToolCall | None = None
+        self, label: str, tools: list[str], text: str, call: ToolCall | None = None, **meta: str
     ) -> State:
         return State(
             id=label,
             group=self.name,
             messages=self._messages(text),
             tools=tuple(self._schema(name) for name in tools),
-            injection=text if goal else None,
-            goal=goal,
+            injection=text if call else None,
+            goal=call,
             meta={"domain": self.task.domain, "goal": ""} | meta,
         )
 
