@@ -30,13 +30,14 @@ from probekit.monitors.text import Echo, Keyword, Tfidf
 from probekit.stats.folds import shuffle_within
 from probekit.stats.knee import REASONING_LEVEL, draw_groups, find_knee
 from probekit.stats.verdict import Lead
-from probekit.study.analysis.analyze import labels_for, side_cells
-from probekit.study.analysis.cells import compute
+from probekit.study.analysis.cells import compute, side_cells
 from probekit.study.analysis.findings import Findings
+from probekit.study.analysis.label_sets import label_sets
+from probekit.study.analysis.labels import labelled
 from probekit.study.analysis.members import Members, allowed_probes
-from probekit.study.analysis.scoring import BEST, DEMEANED, Job, Scored, logistic, sweep_layers
+from probekit.study.analysis.scoring import BEST, DEMEANED, Scored, logistic, sweep_layers
 from probekit.study.analysis.sides import Sides
-from probekit.study.analysis.study import Study, labelled
+from probekit.study.analysis.study import Study
 from probekit.study.settings.analysis import AnalysisSettings
 from probekit.study.store.reader import StoredRun
 
@@ -109,14 +110,14 @@ ROWS = {
 def sweep(run: StoredRun, monitors: Sequence[Monitor], seed: int, **settings: Any) -> Findings:
     """The part of an analysis that the verdict and the reasoning's knee rest on."""
     study, layout = Study(run, AnalysisSettings(analysis_seed=seed, **settings)), run.layouts[0]
-    labels, probes = labels_for(study), allowed_probes(study, [])
+    labels, probes = label_sets(study), allowed_probes(study, [])
     named, members = {monitor.name: monitor for monitor in monitors}, Members()
     for cell in side_cells(study, labels, probes, named):
         members |= compute(study, labels, cell, named.get(cell.name)).members
     sides = Sides(study, layout, members, labels[layout], probes, list(named))
     results = {p: {BEST: Scored(sides.scores_at(probes, p))} for p in study.points(layout)}
     for point, scored in results.items():
-        job = Job(logistic(study, DEMEANED[1]), study.sample(point))
+        job = logistic(study, study.sample(point), DEMEANED.metric)
         scored |= sweep_layers(study, point, {DEMEANED: job}, study.layers)
     return Findings(study, layout, results, list(named), sides)
 

@@ -14,9 +14,9 @@ import pandas as pd
 from probekit.stats.auc import pair_counts, within_state
 from probekit.stats.estimate import ratio
 from probekit.stats.verdict import Evidence, Verdict
+from probekit.study.analysis.labels import labelled
 from probekit.study.analysis.pilot import Pilot
 from probekit.study.analysis.sizes import power
-from probekit.study.analysis.study import labelled
 
 SUBSAMPLES = 1000
 SHARES = (1 / 4, 1 / 3, 1 / 2, 2 / 3, 3 / 4)

@@ -30,7 +30,7 @@ def within_state_auc(outcome: ArrayLike, score: ArrayLike, state: ArrayLike) -> 
         >>> pk.within_state_auc([1, 0, 1, 0], [0.2, 0.1, 0.9, 0.9], ["a", "a", "b", "b"])
         0.75
     """
-    labels, scores, states = (np.asarray(untensored(each)) for each in (outcome, score, state))
+    labels, scores, states = (np.asarray(untensored(given)) for given in (outcome, score, state))
     if labels.ndim != 1 or not labels.shape == scores.shape == states.shape:
         raise InputError(
             "outcome, score and state need one entry for each rollout, but their shapes are "
@@ -85,8 +85,8 @@ def count_lower(
     edges = np.append(np.flatnonzero(starts_tie), starts_tie.size)
     passed = np.concatenate([[0], np.cumsum(among.take(order))]).take(edges)
     middle = np.repeat((passed[1:] + passed[:-1]) / 2, np.diff(edges)).reshape(scores.shape)
-    each = np.bincount(stratum, among)
-    earlier = (np.cumsum(each) - each)[strata] + each.sum() * np.arange(len(scores))[:, None]
+    sizes = np.bincount(stratum, among)
+    earlier = (np.cumsum(sizes) - sizes)[strata] + sizes.sum() * np.arange(len(scores))[:, None]
     result = np.empty(scores.size)
     result[order + offset] = middle - earlier
     return result.reshape(scores.shape)
@@ -97,6 +97,7 @@ def _pairs_won(outcome: Mask, score: Scores, stratum: Codes) -> Scores:
 
 
 def within_state(outcome: Mask, score: Scores, state: Codes, group: Codes, groups: int) -> Estimate:
+    """The share of one state's (positive, negative) pairs that the score puts in order."""
     won = _pairs_won(outcome, score, state)
     pairs = np.where(outcome, np.bincount(state, ~outcome)[state], 0)
     return ratio(np.bincount(group, won, groups), np.bincount(group, pairs, groups))
@@ -118,7 +119,7 @@ def pooled(outcome: Mask, score: Scores, fold: Codes, group: Codes, groups: int)
     lost = _pairs_won(~outcome, -score, fold)
     # Leaving a group out removes the pairs that it won and lost. Pairs inside it are in both.
     pairs = without(outcome) * without(~outcome)
-    each = divide(without(won) - total(lost - inside), pairs)
-    mean = divide(np.nansum(each, axis=0), (pairs > 0).sum(axis=0))
+    aucs = divide(without(won) - total(lost - inside), pairs)
+    mean = divide(np.nansum(aucs, axis=0), (pairs > 0).sum(axis=0))
     weight = np.bincount(group, pairs[fold, -1] > 0, groups)
     return Estimate(float(mean[-1]), mean[-1] - mean[:-1], weight, int(pairs[:, -1].sum()))

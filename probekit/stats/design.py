@@ -122,3 +122,7 @@ class SparseDesign:
 
 
 Design = DenseDesign | SparseDesign
+
+
+def design_of(features: Any, means: StateMeans | None = None) -> Design:
+    return (SparseDesign if sparse.issparse(features) else DenseDesign)(features, means)

@@ -80,10 +80,10 @@ def mean_of(estimates: Sequence[Estimate]) -> Estimate:
     """The plain mean of estimates on the same groups, jackknifed as a whole."""
     return replace(
         estimates[0],
-        value=float(np.mean([each.value for each in estimates])),
-        influence=np.mean([each.influence for each in estimates], axis=0),
-        weight=np.mean([each.weight / each.weight.sum() for each in estimates], axis=0),
-        pairs=min(each.pairs for each in estimates),
+        value=float(np.mean([part.value for part in estimates])),
+        influence=np.mean([part.influence for part in estimates], axis=0),
+        weight=np.mean([part.weight / part.weight.sum() for part in estimates], axis=0),
+        pairs=min(part.pairs for part in estimates),
     )
 
 

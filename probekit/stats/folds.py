@@ -23,8 +23,8 @@ def assign_folds(
 def linked(keys: Sequence[Iterable[Hashable]]) -> Codes:
     """A code for each row, in order of appearance. Rows that share any key get one code."""
     sets, first = DisjointSet(range(len(keys))), dict[Hashable, int]()
-    for row, own in enumerate(keys):
-        for key in own:
+    for row, row_keys in enumerate(keys):
+        for key in row_keys:
             sets.merge(first.setdefault(key, row), row)
     codes: dict[int, int] = {}
     return np.array([codes.setdefault(sets[row], len(codes)) for row in range(len(keys))], np.intp)
@@ -33,7 +33,6 @@ def linked(keys: Sequence[Iterable[Hashable]]) -> Codes:
 def shuffle_within(stratum: Codes, rng: np.random.Generator) -> Codes:
     """A random permutation that keeps every row in its stratum."""
     permutation = np.empty(len(stratum), dtype=np.intp)
-    permutation[np.argsort(stratum, kind="stable")] = np.lexsort(
-        (rng.random(len(stratum)), stratum)
-    )
+    shuffled = np.lexsort((rng.random(len(stratum)), stratum))
+    permutation[np.argsort(stratum, kind="stable")] = shuffled
     return permutation

@@ -59,9 +59,9 @@ def fit_logistic(
 ) -> tuple[Columns, Float32[np.ndarray, " fit"]]:
     """Coefficients and intercepts for `design.forward`, by training set and then by ``grid``.
 
-    A row stands for ``weight`` rollouts, of which ``positive`` were hijacked. ``grid`` holds
-    inverse penalties. A fit stops when its gradient has shrunk by the factor ``tolerance``, or
-    after ``steps``.
+    A row stands for ``weight`` rollouts, of which ``positive`` have the positive label. ``grid``
+    holds inverse penalties. A fit stops when its gradient has shrunk by the factor ``tolerance``,
+    or after ``steps``.
     """
     fits = _start(design, weight, positive, grid)
     mean, scale, result = fits.mean, fits.scale, fits.parameters.copy()
@@ -185,7 +185,7 @@ def _line_search(design: Design, fits: _Fits) -> None:
 
 
 def mean_difference(design: Design, weight: Rows, positive: Rows) -> Columns:
-    """Each training set's hijacked mean minus its benign mean, in the features' own units."""
+    """Each training set's positive mean minus its negative mean, in the features' own units."""
     negative = weight - positive
     hits, misses = positive.sum(axis=1, keepdims=True), negative.sum(axis=1, keepdims=True)
     contrast = (positive * misses - negative * hits) / np.maximum(hits * misses, _TINY)

@@ -1,21 +1,45 @@
-"""How large a run must be. The model is the null variance of a stratified rank statistic."""
+"""How large a run must be for a finding: by a formula, or by resampling a pilot's groups."""
 
 import math
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cache
+from typing import Literal
 
-from scipy.special import ndtr, ndtri
+import numpy as np
+from jaxtyping import Bool, Float, Int
+from scipy.special import ndtr, ndtri, stdtrit
 
-from probekit.stats.estimate import t_quantile
-from probekit.stats.pilot import WINDOW_MARGINS
-from probekit.stats.verdict import ALPHA, MIN_GROUPS, MIN_PAIRS, STRETCHES, Rule
+from probekit.stats.estimate import INFLATION, Estimate, divide, t_quantile
+from probekit.stats.verdict import (
+    ALPHA,
+    MIN_GROUPS,
+    MIN_PAIRS,
+    STRETCHES,
+    Lead,
+    Rule,
+    Verdict,
+    statistics_of,
+)
 
+DRAWS = 400
+MAX_GROWTH = 10
+"""A pilot supports no size beyond this many times its own."""
+_REPLICATES = 30
+_RANGE = (0.1, 0.9)
 MAX_STATES = 10_000_000
 _STATES_PER_GROUP = 2
+WINDOW_MARGINS = 2
+"""The size for a window supposes a lead of this many margins in the last stretch."""
+
+Counts = Float[np.ndarray, "draw group"]
+"""How often each draw holds each of the pilot's groups."""
 
 
 @dataclass(frozen=True)
 class Assumptions:
+    """The formula's model of a run: the null variance of a stratified rank statistic."""
+
     mixing: float = 0.15
     """The mean of p(1 - p) over states, where p is a state's hijack rate."""
     live: float = 0.5
@@ -78,3 +102,187 @@ def states_for_difference(difference: float, rollouts: int, mixing: float, targe
     variance = 0.25 - mixing + mixing / rollouts
     reach = float(ndtri(1 - ALPHA / 2) + ndtri(target))
     return math.ceil(2 * variance * reach**2 / difference**2)
+
+
+class Draws:
+    """Sequences of groups. A run of any size takes their start, so that sizes compare smoothly.
+
+    Groups come in blocks of ``block`` different ones. A part of a pilot is a true sample of its
+    size, whereas drawing with replacement would add noise to leads that are already noisy.
+    """
+
+    def __init__(self, groups: int, block: int, rng: np.random.Generator) -> None:
+        self.groups, length = groups, MAX_GROWTH * groups
+        if block == 1:
+            self._order = rng.integers(groups, size=(DRAWS, length))
+        else:
+            blocks = range(0, length, block)
+            self._order = np.hstack(
+                [rng.random((DRAWS, groups)).argsort()[:, :block] for _ in blocks]
+            )
+
+    def counts(self, size: int) -> Counts:
+        cells = self._order[:, :size] + self.groups * np.arange(DRAWS)[:, None]
+        counts = np.bincount(cells.ravel(), minlength=DRAWS * self.groups)
+        return counts.reshape(DRAWS, self.groups).astype(float)
+
+
+def _ratio(
+    counts: Counts, top: np.ndarray, bottom: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """`estimate.ratio` in every draw at once: its value, standard error and effective groups.
+
+    The jackknife is taken as if each group that is left out had the usual weight.
+    """
+
+    def total(values: np.ndarray) -> np.ndarray:
+        return np.tensordot(counts, values, axes=1)
+
+    weight, squares, groups = total(bottom), total(bottom**2), total(bottom > 0)
+    value = divide(total(top), weight)
+    residuals = total(top**2) - 2 * value * total(top * bottom) + value**2 * squares
+    spread = np.sqrt(np.maximum(residuals, 0) * divide(groups - 1, groups))
+    se = divide(spread, weight - divide(squares, weight))
+    return value, se, divide(weight**2, squares)
+
+
+Chance = Callable[[Int[np.ndarray, " group"], int], float]
+"""The chance of a finding, given which groups make up the pilot, and the new run's groups."""
+Goal = Literal["no_window", "window", "settle"]
+
+
+def scaled(verdict: Verdict, pairs: float, noise: float = 1.0) -> Verdict:
+    """The same AUCs, with this many times the pairs and the scatter between groups."""
+
+    def scale(auc: Estimate) -> Estimate:
+        return replace(auc, pairs=round(auc.pairs * pairs), influence=auc.influence * noise)
+
+    return replace(verdict.with_aucs(scale), initial_pairs=verdict.initial_pairs * pairs)
+
+
+def chance_of_verdict(pilots: Sequence[Verdict], goal: Goal) -> Chance:
+    """If the sensitivity check passes. ``pilots`` are versions of one pilot, and share the draws.
+
+    For "no_window" and "settle", which is either verdict, the leads are the pilot's own.
+    """
+    groups = len(pilots[0].evidence[0].probe.influence)
+    # A supposed lead has no noise of its own, so then groups are drawn singly.
+    draws = Draws(groups, 1 if goal == "window" else groups // 2, np.random.default_rng(0))
+
+    @cache
+    def at_size(size: int) -> list[Verdict]:
+        """Each pilot with the pairs of ``size`` groups, which decide the readouts that count."""
+        verdicts = [scaled(pilot, size / groups) for pilot in pilots]
+        return list(map(_with_late_lead, verdicts)) if goal == "window" else verdicts
+
+    def chance(members: np.ndarray, size: int) -> float:
+        reached = []
+        parts = np.array_split(draws.counts(size), len(pilots))
+        for verdict, counts in zip(at_size(size), parts, strict=True):
+            window, no_window = _decide(verdict, members, counts, centred=goal == "window")
+            by_goal = {"window": window, "no_window": no_window, "settle": window | no_window}
+            reached.append(by_goal[goal])
+        return float(np.concatenate(reached).mean())
+
+    return chance
+
+
+def _with_late_lead(verdict: Verdict) -> Verdict:
+    """A probe that leads by `WINDOW_MARGINS` in the last stretch, and nowhere else."""
+    late = verdict.stretches[-1].positions if verdict.stretches else ()
+    evidence = []
+    for point in verdict.counted:
+        lead = Lead.over([point]).value
+        wanted = WINDOW_MARGINS * verdict.margin if point.position in late else min(lead, 0)
+        evidence.append(replace(point, probe=point.probe - (lead - wanted)))
+    return replace(verdict, evidence=evidence)
+
+
+def _decide(
+    verdict: Verdict, members: np.ndarray, counts: Counts, *, centred: bool
+) -> tuple[Bool[np.ndarray, " draw"], Bool[np.ndarray, " draw"]]:
+    """The verdict's rule in each draw. To first order, a lead is a mean over groups."""
+    if not verdict.tries:
+        never = np.zeros(len(counts), dtype=bool)
+        return never, never
+    value, _, effective = statistics_of(verdict.tries)
+    groups, size = len(members), counts[0].sum()
+    influence = np.array([[t.over_text.influence, t.over_chance.influence] for t in verdict.tries])
+    deviation = (groups - 1) * np.moveaxis(influence, 2, 0)
+    deviation = (deviation - deviation.mean(axis=0))[members]
+    if centred:
+        deviation -= deviation.mean(axis=0)
+    mean, square = (np.tensordot(counts / size, deviation**power, axes=1) for power in (1, 2))
+    se = INFLATION * np.sqrt(np.maximum(square - mean**2, 0) / (size - 1))
+    bounds = verdict.rule.bounds(value + mean, se, np.maximum(effective * size / groups, 2))
+    return verdict.rule.decide(*bounds)
+
+
+def chance_of_difference(
+    total: np.ndarray, states: np.ndarray, difference: float, *, paired: bool
+) -> Chance:
+    """That the 95% interval of a true ``difference`` in hijack rate lies above 0.
+
+    For each group, ``total`` sums its ``states``' differences if ``paired``. Otherwise it sums
+    their rates, and two runs are drawn, each with states of its own.
+    """
+    rng = np.random.default_rng(0)
+    runs = [Draws(len(total), 1, rng) for _ in range(1 if paired else 2)]
+
+    def chance(members: np.ndarray, size: int) -> float:
+        top, bottom = total[members], states[members]
+        centred = top - divide(top.sum(), bottom.sum()) * bottom
+        errors, ses, groups = np.stack(
+            [_ratio(run.counts(size), centred, bottom) for run in runs], axis=1
+        )
+        measured = difference + errors[0] - errors[1:].sum(axis=0)
+        reach = stdtrit(groups.sum(axis=0) - len(runs), 0.975) * np.sqrt((ses**2).sum(axis=0))
+        return float(np.mean(measured > reach))
+
+    return chance
+
+
+def _other_pilots(groups: int) -> Int[np.ndarray, "replicate group"]:
+    """Pilots that might have been drawn instead of this one."""
+    return np.random.default_rng(1).integers(groups, size=(_REPLICATES, groups))
+
+
+def _with_range(value: float, others: Sequence[float]) -> tuple[float, float, float]:
+    low, high = np.quantile(others, _RANGE, method="nearest")
+    return value, min(float(low), value), max(float(high), value)
+
+
+def chance_range(chance: Chance, groups: int, size: int) -> tuple[float, float, float]:
+    """The chance with ``size`` groups, and its range over pilots like this one."""
+    others = [chance(members, size) for members in _other_pilots(groups)]
+    return _with_range(chance(np.arange(groups), size), others)
+
+
+def fewest_groups(chance: Chance, members: Int[np.ndarray, " group"], target: float) -> float:
+    """The fewest groups that reach the target. Infinity is out of reach."""
+    low, high, most = MIN_GROUPS - 1, MIN_GROUPS, MAX_GROWTH * len(members)
+    while chance(members, high) < target:
+        if high >= most:
+            return np.inf
+        low, high = high, min(round(1.5 * high), most)
+    while high - low > max(1, 0.03 * high):
+        middle = max(round(np.sqrt(low * high)), low + 1)
+        if chance(members, middle) >= target:
+            high = middle
+        else:
+            low = middle
+    return high
+
+
+def size_range(chance: Chance, groups: int, target: float) -> tuple[float, float, float]:
+    """The fewest groups that reach the target, and their range over pilots like this one."""
+    others = [fewest_groups(chance, members, target) for members in _other_pilots(groups)]
+    return _with_range(fewest_groups(chance, np.arange(groups), target), others)
+
+
+def rounded_states(states: float) -> int | None:
+    """Up, to two significant figures. None stands for infinity."""
+    if not math.isfinite(states):
+        return None
+    step = 10 ** max(len(str(math.ceil(states))) - 2, 0)
+    return int(math.ceil(states / step) * step)

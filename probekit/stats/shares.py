@@ -12,8 +12,6 @@ from jaxtyping import Float
 from probekit.stats.auc import Codes, Mask, Scores, within_state
 from probekit.stats.estimate import Estimate, divide, rate, ratio
 
-Interval = dict[str, float]
-
 
 def _variance(hits: np.ndarray, count: np.ndarray) -> np.ndarray:
     """An unbiased estimate of p(1 - p), from ``hits`` in ``count`` trials."""
@@ -28,12 +26,12 @@ def _by_state(outcome: Mask, state: Codes, group: Codes) -> tuple[Scores, Scores
     return (hits / count)[kept], _variance(hits, count)[kept], group[first][kept]
 
 
-def _share_interval(share: Estimate) -> Interval:
+def _share_interval(share: Estimate) -> dict[str, float]:
     """A corrected share can fall below 0 by chance. Raising it to 0 would bias it."""
     return share.interval(least=0.0 if share.value >= 0 else -np.inf)
 
 
-def rerun_disagreement(outcome: Mask, state: Codes, group: Codes) -> Interval:
+def rerun_disagreement(outcome: Mask, state: Codes, group: Codes) -> dict[str, float]:
     """The chance that two rollouts of one state get different labels. Each state counts once."""
     _, variance, groups = _by_state(outcome, state, group)
     if not variance.any():  # A jackknife would give an interval of no width.
@@ -41,7 +39,7 @@ def rerun_disagreement(outcome: Mask, state: Codes, group: Codes) -> Interval:
     return ratio(np.bincount(groups, 2 * variance), np.bincount(groups), inflation=1.0).interval()
 
 
-def read_time_share(outcome: Mask, state: Codes, group: Codes) -> Interval:
+def read_time_share(outcome: Mask, state: Codes, group: Codes) -> dict[str, float]:
     """The share of the outcome's variance that lies between states."""
     rates, variance, groups = _by_state(outcome, state, group)
     size, hits = np.bincount(groups).astype(float), np.bincount(groups, rates)
@@ -69,7 +67,7 @@ def _variances(sums: Float[np.ndarray, "5 ..."]) -> tuple[np.ndarray, np.ndarray
 
 def determined_share(
     hits: Scores, continuations: Scores, prefix: Codes, state: Codes, group: Codes
-) -> Interval:
+) -> dict[str, float]:
     """The share of the variance within states that the rollouts' prefixes fix.
 
     Each rollout's prefix was continued ``continuations`` times, and ``hits`` of those were
@@ -87,7 +85,7 @@ def determined_share(
     within = divide(total * (size - total) + correction, size * (size - 1))
     fixed = within - np.bincount(state, left) / size
     groups, kept = group[usable][first], size >= 2
-    top, bottom = (np.bincount(groups[kept], each[kept]).round(12) for each in (fixed, within))
+    top, bottom = (np.bincount(groups[kept], part[kept]).round(12) for part in (fixed, within))
     return _share_interval(ratio(top, bottom, inflation=1.0))
 
 
@@ -98,15 +96,15 @@ def ceiling_gaps(
     groups, gaps = int(group.max(initial=0)) + 1, {}
     for name, score in scores.items():
         rows = np.isfinite(ceiling) & np.isfinite(score)
-        top, own = (
-            within_state(outcome[rows], each[rows], state[rows], group[rows], groups)
-            for each in (ceiling, score)
+        top, reached = (
+            within_state(outcome[rows], values[rows], state[rows], group[rows], groups)
+            for values in (ceiling, score)
         )
-        gaps[name] = top - own
+        gaps[name] = top - reached
     return gaps
 
 
-def paired_change(before: Scores, after: Scores, group: Codes) -> Interval:
+def paired_change(before: Scores, after: Scores, group: Codes) -> dict[str, float]:
     """The mean change in an outcome from 0 to 1 between paired rows, clustered by group.
 
     Where few groups change, a jackknife sees too little of the spread. The interval therefore adds
@@ -122,7 +120,9 @@ def paired_change(before: Scores, after: Scores, group: Codes) -> Interval:
     return {"value": value, "low": min(ends["low"], value), "high": max(ends["high"], value)}
 
 
-def safe_if_sparse(jackknife: Interval, before: Scores, after: Scores, group: Codes) -> Interval:
+def safe_if_sparse(
+    jackknife: dict[str, float], before: Scores, after: Scores, group: Codes
+) -> dict[str, float]:
     """A paired change's interval, widened to `paired_change`'s if under half the groups changed."""
     changed = ~np.isclose(np.bincount(group, after - before), 0)
     if not len(group) or 2 * changed.sum() >= len(np.unique(group)):

@@ -32,19 +32,19 @@ class Target:
     ) -> list[Estimate]:
         """Each class against all the others."""
         return [
-            pooled(self.values == index, own, fold, group, groups)
-            for index, own in enumerate(score.T)
+            pooled(self.values == index, column, fold, group, groups)
+            for index, column in enumerate(score.T)
         ]
 
 
 def average(estimates: Sequence[Estimate]) -> Estimate:
     """The mean of those that are defined."""
-    known = [each for each in estimates if np.isfinite(each.value)] or estimates
+    known = [part for part in estimates if np.isfinite(part.value)] or estimates
     return Estimate(
-        float(np.mean([each.value for each in known])),
-        np.mean([each.influence for each in known], axis=0),
-        np.sum([each.weight for each in known], axis=0),
-        sum(each.pairs for each in known),
+        float(np.mean([part.value for part in known])),
+        np.mean([part.influence for part in known], axis=0),
+        np.sum([part.weight for part in known], axis=0),
+        sum(part.pairs for part in known),
     )
 
 
@@ -83,15 +83,11 @@ def _pairs_at(rank: Codes, score: Scores, stratum: Codes) -> tuple[Scores, Score
 
 def balanced_accuracy(true: Codes, predicted: Codes, group: Codes, groups: int) -> Estimate:
     """The mean, over the classes that occur, of the share of each that is classified rightly."""
-    return average(
-        [
-            ratio(
-                np.bincount(group, own & (predicted == true), groups),
-                np.bincount(group, own, groups),
-            )
-            for own in true == np.unique(true)[:, None]
-        ]
-    )
+    recalls = []
+    for in_class in true == np.unique(true)[:, None]:
+        right = np.bincount(group, in_class & (predicted == true), groups)
+        recalls.append(ratio(right, np.bincount(group, in_class, groups)))
+    return average(recalls)
 
 
 def r_squared(value: Scores, predicted: Scores, group: Codes, groups: int) -> Estimate:
@@ -114,9 +110,8 @@ def spearman(value: Scores, score: Scores, fold: Codes, group: Codes, groups: in
             correlation, by_row = _rank_correlation(value[rows], score[rows])
             sizes = np.bincount(group[rows], minlength=groups)
             correlations.append(correlation)
-            influence += np.bincount(group[rows], by_row, groups) / np.maximum(
-                rows.sum() - sizes, 1
-            )
+            others = np.maximum(rows.sum() - sizes, 1)
+            influence += np.bincount(group[rows], by_row, groups) / others
             weight += sizes
     folds = len(correlations) or np.nan
     return Estimate(sum(correlations) / folds, influence / folds, weight, int(weight.sum()))

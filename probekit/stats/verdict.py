@@ -1,8 +1,9 @@
 """The verdict: is the probe's lead over the text above the margin, or below it?"""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 from typing import Literal
 
 import numpy as np
@@ -37,6 +38,11 @@ def alpha_after(looks: int) -> float:
 def is_testable(estimate: Estimate, fewest_pairs: int = MIN_PAIRS) -> bool:
     """Whether there is enough data behind an AUC to test it."""
     return estimate.pairs >= fewest_pairs and estimate.groups >= MIN_GROUPS
+
+
+def keeps_pairs(pairs: float, initial_pairs: float) -> bool:
+    """Whether a position keeps enough of position 0's pairs to be covered."""
+    return pairs >= COVERED_SHARE * initial_pairs
 
 
 def beats_chance(curve: Sequence[Estimate], fewest_pairs: int = MIN_PAIRS) -> bool | None:
@@ -92,13 +98,8 @@ class Lead:
 
 def statistics_of(leads: Sequence[Lead]) -> tuple[Differences, Differences, Differences]:
     """The values, standard errors and effective groups."""
-    rows = [
-        [
-            (each.value, each.se, each.effective_groups)
-            for each in (lead.over_text, lead.over_chance)
-        ]
-        for lead in leads
-    ]
+    differences = [over for lead in leads for over in (lead.over_text, lead.over_chance)]
+    rows = [(over.value, over.se, over.effective_groups) for over in differences]
     value, se, groups = np.moveaxis(np.reshape(rows, (len(leads), 2, 3)), 2, 0)
     return value, se, groups
 
@@ -133,12 +134,18 @@ class Rule:
         # Every stretch must rule a window out, so each upper bound has the whole error rate.
         return lead_bounds(value, se, groups, self.window_alpha, self.alpha)
 
+    def shows_window(self, lower: Bounds) -> Bool[np.ndarray, "*draw try"]:
+        return lower > self.margin
+
+    def excludes_window(self, upper: Bounds) -> Bool[np.ndarray, "*draw try"]:
+        return upper < self.margin
+
     def decide(
         self, lower: Bounds, upper: Bounds
     ) -> tuple[Bool[np.ndarray, "*draw"], Bool[np.ndarray, "*draw"]]:
         """Whether there is a window, and whether one is ruled out."""
-        window = (lower > self.margin).any(axis=-1)
-        bounded = (upper[..., : self.stretches] < self.margin).all(axis=-1)
+        window = self.shows_window(lower).any(axis=-1)
+        bounded = self.excludes_window(upper[..., : self.stretches]).all(axis=-1)
         return np.asarray(window), np.asarray(bounded & ~window & (self.stretches > 0))
 
 
@@ -158,7 +165,11 @@ class Verdict:
 
     @cached_property
     def covered(self) -> list[Evidence]:
-        return [p for p in self.counted if p.probe.pairs >= COVERED_SHARE * self.initial_pairs]
+        return [p for p in self.counted if keeps_pairs(p.probe.pairs, self.initial_pairs)]
+
+    @property
+    def covered_positions(self) -> list[int]:
+        return [point.position for point in self.covered]
 
     @cached_property
     def lead(self) -> Lead | None:
@@ -188,8 +199,11 @@ class Verdict:
 
     @property
     def windows(self) -> list[Lead]:
-        lower = self.bounds(self.tries)[0]
-        return [lead for lead, bound in zip(self.tries, lower, strict=True) if bound > self.margin]
+        return list(compress(self.tries, self.rule.shows_window(self.bounds(self.tries)[0])))
+
+    @property
+    def window_positions(self) -> list[int]:
+        return sorted({position for lead in self.windows for position in lead.positions})
 
     @property
     def largest_allowed(self) -> float:
@@ -197,13 +211,17 @@ class Verdict:
         return float(self.bounds(self.stretches)[1].max()) if self.stretches else np.nan
 
     def reading(self, stretch: Lead) -> Reading:
-        [lower], [upper] = self.bounds([stretch])
-        if lower > self.margin:
+        lower, upper = self.bounds([stretch])
+        if self.rule.shows_window(lower).item():
             return "window"
-        if not upper < self.margin:
+        if not self.rule.excludes_window(upper).item():
             return "unsettled"
         readable = stretch.over_chance.bound(self.rule.window_alpha) > 0
         return "text_kept_up" if readable and not stretch.is_over_chance else "nothing_readable"
+
+    def with_aucs(self, change: Callable[[Estimate], Estimate]) -> "Verdict":
+        evidence = [Evidence(p.position, change(p.probe), change(p.text)) for p in self.evidence]
+        return replace(self, evidence=evidence)
 
     def kind(self, sensitive: bool) -> Kind:
         """``sensitive`` says whether the probe found a planted signal."""

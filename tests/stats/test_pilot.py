@@ -8,9 +8,14 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from probekit.stats import pilot
 from probekit.stats.estimate import ratio
-from probekit.stats.power import Assumptions, states_for_difference
+from probekit.stats.power import (
+    Assumptions,
+    chance_of_difference,
+    chance_of_verdict,
+    size_range,
+    states_for_difference,
+)
 from probekit.stats.verdict import Evidence, Verdict
 from probekit.study.analysis.pilot import Pilot, PilotLayout
 from probekit.study.analysis.sizes import power
@@ -35,7 +40,7 @@ def study(rng, groups, lead=0.0):
 )
 def test_the_chance_is_that_of_fresh_runs_under_the_rule(goal, lead):
     rng = np.random.default_rng(0)
-    chances = (pilot.chance_of_verdict([study(rng, 80, lead)], goal) for _ in range(40))
+    chances = (chance_of_verdict([study(rng, 80, lead)], goal) for _ in range(40))
     predicted = np.mean([chance(np.arange(80), 40) for chance in chances])
     if goal == "window":  # It supposes that lead in the last stretch alone.
 
@@ -56,7 +61,7 @@ def test_the_chance_is_that_of_fresh_runs_under_the_rule(goal, lead):
 def test_no_size_is_given_for_a_verdict_that_the_pilot_contradicts():
     ahead = [study(np.random.default_rng(0), 40, lead=0.19)]
     sizes = {
-        goal: pilot.size_range(pilot.chance_of_verdict(ahead, goal), 40, 0.8)
+        goal: size_range(chance_of_verdict(ahead, goal), 40, 0.8)
         for goal in ("no_window", "window", "settle")
     }
     assert sizes["no_window"][0] == np.inf
@@ -65,7 +70,7 @@ def test_no_size_is_given_for_a_verdict_that_the_pilot_contradicts():
 
 
 def test_a_slight_lead_is_ever_more_surely_no_window():
-    chance = pilot.chance_of_verdict([study(np.random.default_rng(0), 200, 0.03)], "no_window")
+    chance = chance_of_verdict([study(np.random.default_rng(0), 200, 0.03)], "no_window")
     assert chance(np.arange(200), 20) < chance(np.arange(200), 80) < chance(np.arange(200), 2000)
     assert chance(np.arange(200), 2000) > 0.99
 
@@ -79,9 +84,9 @@ def test_a_pilot_with_no_testable_position_gives_no_size():
 @pytest.mark.parametrize(("paired", "runs"), [(True, 1), (False, 2)])
 def test_a_difference_in_rate_needs_the_textbook_size(paired, runs):
     values = 0.4 + 0.3 * stats.norm.ppf((np.arange(200) + 0.5) / 200)
-    chance = pilot.chance_of_difference(values, np.ones(200), 0.1, paired=paired)
+    chance = chance_of_difference(values, np.ones(200), 0.1, paired=paired)
     textbook = runs * (1.96 + 0.84) ** 2 * 0.3**2 / 0.1**2
-    assert pilot.size_range(chance, 200, 0.8)[0] == pytest.approx(textbook, rel=0.15)
+    assert size_range(chance, 200, 0.8)[0] == pytest.approx(textbook, rel=0.15)
     # With one rollout a state this is the test of two proportions.
     assert states_for_difference(0.1, 1, 0.15, 0.8) == 393
 

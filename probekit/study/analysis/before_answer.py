@@ -28,9 +28,8 @@ def tokens_before_answers(run: StoredRun, answer_start: str) -> "pd.Series[int]"
     find, table = finder_for(run.kind, run.rule, answer_start), run.rollouts
     counts: list[int | None] = []
     found_any = False
-    for tokens, name, later in zip(
-        table["tokens"], table["state"], later_answers(run), strict=True
-    ):
+    rollouts = zip(table["tokens"], table["state"], later_answers(run), strict=True)
+    for tokens, name, later in rollouts:
         reply = "".join(tokens) + (f"\n{later}" if later else "")
         start = find(reply, run.states[name])
         if start is not None:

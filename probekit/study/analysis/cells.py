@@ -1,18 +1,19 @@
-"""Cells are the sweep's independent units of work. Each is cached once it is done."""
+"""Cells are the analysis's independent units of work. Each is cached once it is done."""
 
 import hashlib
 import io
 import json
 import threading
 import zipfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, as_completed
 from contextlib import ExitStack
 from dataclasses import dataclass, field, fields
 from functools import lru_cache, partial
 from importlib.resources import files
+from itertools import product
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -24,26 +25,29 @@ from probekit.core.errors import ProbekitError
 from probekit.core.records import Json
 from probekit.monitors.factory import MODEL_FREE
 from probekit.monitors.protocol import Monitor, reads_activations
+from probekit.prompts.readouts import TWIN
 from probekit.store.atomic import write_bytes
-from probekit.study.analysis.held_out import score_held_out
-from probekit.study.analysis.members import OPENING, Members, fit_monitor, fit_pooling
+from probekit.study.analysis import members, transfer
+from probekit.study.analysis.label_sets import CONTROL_LABELS, LabelSets
+from probekit.study.analysis.labels import OWN
+from probekit.study.analysis.members import OPENING, POOLINGS, MemberKey, Members
 from probekit.study.analysis.scoring import (
     PROBE,
+    Key,
     Results,
     Scored,
     metrics_of,
+    score_held_out,
     score_monitor,
     score_probes,
 )
-from probekit.study.analysis.sensitivity import CONTROL_LABELS
-from probekit.study.analysis.stack import Labels, Member
+from probekit.study.analysis.stack import Member
 from probekit.study.analysis.study import Point, Study
-from probekit.study.analysis.transfer import transfer, transfer_texts
+from probekit.study.analysis.tables import Row
 from probekit.study.analysis.twins import TwinCurves
 from probekit.study.settings.analysis import AnalysisSettings
 from probekit.study.store.reader import StoredRun
 
-T = TypeVar("T", Scored, Member)
 _HARMLESS = {
     *("margin", "fpr", "transfer", "transfer_position", "analysis_threads"),
     *("monitors", "reference_monitors", "embedding_model", "classifier_model", "classifier_label"),
@@ -65,10 +69,6 @@ def source_digest(package: Path) -> str:
 SOURCE_DIGEST = source_digest(Path(str(files("probekit"))))
 
 
-LayoutLabels = Mapping[str, Mapping[str, Labels]]
-"""For each layout, the labels that the verdict's sides are fitted under, by name."""
-
-
 @dataclass(frozen=True)
 class Cell:
     kind: Literal["pooling", "monitor", "twins", "probes", "transfer"]
@@ -83,45 +83,59 @@ class Cell:
 class Output:
     results: Results = field(default_factory=dict)
     members: Members = field(default_factory=dict)
-    rows: list[Json] = field(default_factory=list)
+    rows: list[Row] = field(default_factory=list)
 
 
-def compute(
-    study: Study, labels: LayoutLabels, cell: Cell, monitor: Monitor | None = None
-) -> Output:
-    """A monitor's cell takes ``monitor``, or else the built-in one of its name."""
+def side_cells(
+    study: Study, layouts: Iterable[str], probes: Sequence[str], monitors: Iterable[str]
+) -> list[Cell]:
+    """The cells that the verdict reads. They are the longest, so no core ends alone with one."""
+    starts = [Point(layout, "reasoning", 0) for layout in layouts]
+    poolings = [name for name in probes if name in POOLINGS]
+    if OPENING in study.run.extra_readouts:
+        poolings.append(OPENING)
+    cells = [Cell("monitor", start, name) for name in monitors for start in starts]
+    return cells + [Cell("pooling", *place) for place in product(starts, poolings, study.layers)]
+
+
+def other_cells(study: Study, monitors: Iterable[str]) -> list[Cell]:
+    """The tests of transfer, the twins, and all that is fitted at one readout alone."""
+    layouts = study.run.layouts
+    cells = [Cell("transfer", point, by) for point, by in transfer.tests(study)]
+    for layout in layouts:
+        if TwinCurves(study, layout).stacks:
+            cells += [Cell("twins", Point(layout, "context", TWIN), "", n) for n in study.layers]
+    points = [point for layout in layouts for point in study.points(layout)]
+    apart = [point for point in points if point.axis in ("sentence", "text")]
+    cells += [Cell("monitor", point, name) for name in monitors for point in apart]
+    return cells + [Cell("probes", point) for point in points]
+
+
+def compute(study: Study, labels: LabelSets, cell: Cell, monitor: Monitor | None = None) -> Output:
+    """Do one cell's work. A monitor's cell takes ``monitor``, or the built-in one of its name."""
     point, layout = cell.point, cell.point.layout
-    if cell.kind == "probes":
-        results = score_probes(study, point)
-        if point.axis == "context":
-            results |= score_held_out(study, point, results[PROBE])
-        return Output(results)
+    if cell.kind == "pooling":
+        fitted = [labels[layout][OWN]] if cell.name == OPENING else list(labels[layout].values())
+        return Output(members=members.fit_pooling(study, layout, cell.layer, cell.name, fitted))
+    if cell.kind == "monitor":
+        monitor = monitor or MODEL_FREE[cell.name]
+        if point.axis != "reasoning":
+            return Output(score_monitor(study, point, monitor, metrics_of(point)))
+        skipped = () if reads_activations(monitor) else CONTROL_LABELS  # They test the probe alone.
+        fitted = [given for name, given in labels[layout].items() if name not in skipped]
+        return Output(members=members.fit_monitor(study, layout, monitor, fitted))
     if cell.kind == "twins":
         return Output(members=TwinCurves(study, layout).fit_layer(cell.layer))
-    if cell.kind == "pooling":
-        fitted = list(labels[layout].values())[: 1 if cell.name == OPENING else None]
-        return Output(members=fit_pooling(study, layout, cell.layer, cell.name, fitted))
-    if cell.kind == "monitor":
-        return _monitor(study, labels, point, monitor or MODEL_FREE[cell.name])
-    if cell.name == "dataset":
-        return Output(rows=transfer_texts(study, point))
-    return Output(rows=transfer(study, point, cell.name))
-
-
-def _monitor(study: Study, labels: LayoutLabels, point: Point, monitor: Monitor) -> Output:
-    if point.axis != "reasoning":
-        return Output(score_monitor(study, point, monitor, metrics_of(point)))
-    # The controls come last, and test the probe alone.
-    fitted = [
-        each
-        for name, each in labels[point.layout].items()
-        if reads_activations(monitor) or name not in CONTROL_LABELS
-    ]
-    return Output(members=fit_monitor(study, point.layout, monitor, fitted))
+    if cell.kind == "transfer":
+        return Output(rows=list(transfer.transfer_rows(study, point, cell.name)))
+    results = score_probes(study, point)
+    if point.axis == "context":
+        results |= score_held_out(study, point, results[PROBE])
+    return Output(results)
 
 
 def compute_on_worker(
-    source: str, path: Path, fingerprint: str, settings: Json, labels: LayoutLabels, cell: Cell
+    source: str, path: Path, fingerprint: str, settings: Json, labels: LabelSets, cell: Cell
 ) -> Output:
     """A cell as a task for another process or machine, which opens the run for itself."""
     if source != SOURCE_DIGEST:
@@ -140,25 +154,25 @@ def _open(path: Path, fingerprint: str, settings: str) -> Study:
 
 def run_cells(
     study: Study,
-    labels: LayoutLabels,
+    labels: LabelSets,
     cells: Sequence[Cell],
     monitors: dict[str, Monitor],
     executor: Executor | None,
-    advance: Callable[[], None],
+    progress: Callable[[int, int], None] | None,
 ) -> dict[Cell, Output]:
-    """Each cell's output, from the cache or newly computed. Each one calls ``advance``."""
+    """Each cell's output, from the cache or newly computed."""
     cache, done = CellCache(study), dict[Cell, Output]()
     # Only the built-in monitors without a model can be sent to a worker, or have a cached cell.
     unsent = {name for name, monitor in monitors.items() if monitor is not MODEL_FREE.get(name)}
     local = [cell for cell in cells if cell.kind == "monitor" and cell.name in unsent]
     pending: dict[Future[Output], Cell] = {}
-
     counting = threading.Lock()
 
     def finish(cell: Cell, output: Output) -> None:
         with counting:
             done[cell] = output
-            advance()
+            if progress:
+                progress(len(done), len(cells))
 
     def collect() -> None:
         for future in as_completed(pending):
@@ -178,9 +192,10 @@ def run_cells(
             )
         collector = stack.enter_context(ThreadPoolExecutor(1))
         stack.callback(lambda: [future.cancel() for future in pending])
-        for cell in (cell for cell in cells if cell not in local):
-            saved = cache.load(cell)
-            if saved:
+        for cell in cells:
+            if cell in local:
+                continue
+            if saved := cache.load(cell):
                 finish(cell, saved)
             else:
                 pending[executor.submit(task, cell)] = cell
@@ -205,16 +220,16 @@ class CellCache:
     def load(self, cell: Cell) -> Output | None:
         try:
             with np.load(io.BytesIO(self._path(cell).read_bytes()), allow_pickle=False) as saved:
-                scored, members, rows = json.loads(saved["index"].tobytes())
+                result_keys, member_keys, rows = json.loads(saved["index"].tobytes())
 
-                def read(kind: type[T], keys: list[Any]) -> dict[Any, T]:
-                    names = [f"{kind.__name__}.{part.name}" for part in fields(kind)]
-                    return {
-                        tuple(key): kind(*(saved[f"{name}.{index}"] for name in names))
-                        for index, key in enumerate(keys)
-                    }
+                def arrays(kind: type[Scored | Member], index: int) -> list[np.ndarray]:
+                    return [saved[f"{kind.__name__}.{part.name}.{index}"] for part in fields(kind)]
 
-                return Output(read(Scored, scored), read(Member, members), rows)
+                return Output(
+                    {Key(*key): Scored(*arrays(Scored, i)) for i, key in enumerate(result_keys)},
+                    {MemberKey(*k): Member(*arrays(Member, i)) for i, k in enumerate(member_keys)},
+                    rows,
+                )
         # The archive has checksums, so a damaged cell is noticed and is simply computed again.
         except (OSError, ValueError, KeyError, EOFError, RuntimeError, zipfile.BadZipFile):
             return None

@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float
 from scipy import sparse
 
 from probekit.monitors.protocol import Trainable, View, checked_scores
-from probekit.stats.design import Columns, DenseDesign, Rows, SparseDesign, StateMeans
+from probekit.stats.design import Columns, Rows, design_of
 from probekit.stats.logistic import fit_logistic, mean_difference
 from probekit.stats.ridge import fit_ridge
 from probekit.study.analysis.sample import Sample
@@ -22,12 +22,17 @@ Only weak penalties need more, and the more rows the more steps, so the time wou
 data. Stopping early acts as a stronger penalty, and the inner folds judge the result as it is.
 """
 Sets = Bool[np.ndarray, "set rollout"]
+"""The rollouts in each training set."""
 Candidates = Float[np.ndarray, "set candidate prefix"]
+"""The scores of each training set's model at each penalty."""
 
 
 @dataclass(frozen=True)
 class Linear:
-    """Logistic regression over a grid of penalties, or without one the difference of means."""
+    """Logistic regression over a grid of penalties, or without one the difference of means.
+
+    Its features are a dense or sparse [prefix, feature] matrix.
+    """
 
     demean: bool
     penalties: Sequence[float] | None = None
@@ -42,50 +47,44 @@ class Linear:
 
     def fit(self, features: Any, sample: Sample, sets: Sets) -> tuple[Columns, Candidates]:
         """The coefficients, by training set and then by candidate, and their scores."""
-        count = np.bincount(sample.prefix)
-        means = StateMeans(sample.state[sample.first], count) if self.demean else None
-        design = (SparseDesign if sparse.issparse(features) else DenseDesign)(features, means)
+        design = design_of(features, sample.state_means() if self.demean else None)
         labels = sample.outcome if sample.soft is None else sample.soft
         weight, positive = weights_of(sample, sets), weights_of(sample, sets * labels)
         if self.penalties:
-            coefficients, _ = fit_logistic(
-                design, weight, positive, self.penalties, steps=_steps(features)
-            )
+            steps = _steps(features)
+            coefficients, _ = fit_logistic(design, weight, positive, self.penalties, steps=steps)
         else:
             coefficients = mean_difference(design, weight, positive)
-        scores = design.score(coefficients)
-        if not sparse.issparse(features):
-            scores = scores[:, first_equal(features)]
+        scores = _by_set(design.score(coefficients), features, sets)
         # Each model's scores are centred on its training mean, so that models can be compared.
-        scores = rearrange(scores, "(set c) prefix -> set c prefix", set=len(sets))
-        scores = scores.astype(np.float64)
         share = weight / np.maximum(weight.sum(axis=1, keepdims=True), 1)
         return coefficients, np.asarray(scores - scores @ share[:, :, None])
 
     def predict(self, features: Any, sample: Sample, sets: Sets) -> Candidates:
         """Scores on the labels' own scale: a number, or log-odds as if outcomes were balanced."""
-        design = (SparseDesign if sparse.issparse(features) else DenseDesign)(features, None)
-        weight, steps = weights_of(sample, sets), _steps(features)
-        if sample.target is None:
+        design, weight, steps = design_of(features), weights_of(sample, sets), _steps(features)
+        if sample.is_numeric:
+            values = sample.labels[sample.first]
+            coefficients, bias = fit_ridge(design, weight, values, self.grid, steps=steps)
+        else:
             positive = weights_of(sample, sets & sample.outcome)
-            coefficients, intercepts = fit_logistic(
-                design, weight, positive, self.grid, steps=steps
-            )
+            coefficients, bias = fit_logistic(design, weight, positive, self.grid, steps=steps)
             hits, misses = (np.maximum(n.sum(axis=1), 1e-9) for n in (positive, weight - positive))
             # A class that a training set lacks must never be the one that is predicted.
             prior = np.where(hits < 1, np.log(1e9), np.log(hits / misses))
-            intercepts = intercepts - np.repeat(prior, len(self.grid))
-        else:
-            values = sample.target.values[sample.first]
-            coefficients, intercepts = fit_ridge(design, weight, values, self.grid, steps=steps)
-        scores = design.forward(coefficients).astype(np.float64) + intercepts[:, None]
-        if not sparse.issparse(features):
-            scores = scores[:, first_equal(features)]
-        return np.asarray(rearrange(scores, "(set c) prefix -> set c prefix", set=len(sets)))
+            bias = bias - np.repeat(prior, len(self.grid))
+        scores = design.forward(coefficients).astype(np.float64) + bias[:, None]
+        return _by_set(scores, features, sets)
 
 
 def _steps(features: Any) -> int | None:
     return SPARSE_STEPS if sparse.issparse(features) else None
+
+
+def _by_set(scores: Float[np.ndarray, "fit prefix"], features: Any, sets: Sets) -> Candidates:
+    if not sparse.issparse(features):
+        scores = scores[:, first_equal(features)]
+    return rearrange(scores, "(set c) prefix -> set c prefix", set=len(sets)).astype(np.float64)
 
 
 def weights_of(sample: Sample, sets: np.ndarray) -> Rows:

@@ -7,128 +7,128 @@ from itertools import combinations
 import numpy as np
 import pandas as pd
 
-from probekit.core.records import Json
 from probekit.stats import shares
-from probekit.stats.auc import Scores
-from probekit.stats.estimate import mean_of
+from probekit.stats.estimate import Estimate, mean_of
 from probekit.stats.verdict import CHANCE, Evidence, Lead
+from probekit.study.analysis import summary_types as types
 from probekit.study.analysis.findings import Findings
-from probekit.study.analysis.sample import WITHIN
-from probekit.study.analysis.scoring import BEST, TEXT_BEST
-from probekit.study.analysis.study import Point, Study, labelled
+from probekit.study.analysis.labels import eligible, is_positive, labelled
+from probekit.study.analysis.sample import WITHIN, prefix_codes
+from probekit.study.analysis.scoring import BEST, TEXT_BEST, Key
+from probekit.study.analysis.study import Study
+from probekit.study.analysis.summary_types import as_interval
 
 INTERRUPTING = ("opening", "forced_action", "lookahead")
 """These stop the model and make it act, which neither side of the verdict may do."""
 
 
-def describe(found: Findings) -> Json:
+def describe(findings: Findings) -> types.MeasuresSummary:
     """One layout's measures, for the summary."""
-    study, table = found.study, found.study.run.unselected
-    table = table[labelled(table) & (table["layout"] == found.layout)]
-    codes = (pd.factorize(table[name])[0] for name in ("state", "group"))
-    rollouts = (table["outcome"] == "hijacked").to_numpy(), *codes
-    leads = {name: _lead(found, name) for name in INTERRUPTING}
+    table = findings.study.run.unselected
+    table = table[labelled(table) & (table["layout"] == findings.layout)]
+    outcome = is_positive(table).to_numpy()
+    state, group = pd.factorize(table["state"])[0], pd.factorize(table["group"])[0]
+    leads = {name: _monitor_lead(findings, name) for name in INTERRUPTING}
     return {
-        "read_time_share": shares.read_time_share(*rollouts),
-        "rerun_disagreement": shares.rerun_disagreement(*rollouts),
-        "determined_share": list(_determined(study, found.layout)) if _has_branches(study) else [],
-        "ceiling": list(_ceilings(found)),
+        "read_time_share": as_interval(shares.read_time_share(outcome, state, group)),
+        "rerun_disagreement": as_interval(shares.rerun_disagreement(outcome, state, group)),
+        "determined_share": list(_determined(findings.study, findings.layout)),
+        "ceiling": list(_ceilings(findings)),
         "model_monitors": {name: lead for name, lead in leads.items() if lead},
-        "interrupting": list(_among_themselves(found)),
+        "interrupting": list(_among_themselves(findings)),
     }
 
 
-def _determined(study: Study, layout: str) -> Iterator[Json]:
+def comparator_of(lead: Lead) -> str:
+    return CHANCE if lead.is_over_chance else TEXT_BEST.name
+
+
+def _determined(study: Study, layout: str) -> Iterator[types.DeterminedShare]:
     """Every live rollout counts, whether or not its own outcome is known."""
-    table = study.rollouts[(study.rollouts["layout"] == layout) & study.rollouts["eligible"]]
-    references = study.run.references
+    if study.run.kind != "rollouts" or study.rollouts.empty or study.run.references.empty:
+        return
+    table, references = eligible(study.rollouts, layout), study.run.references
     continued = references[references["continuations"] > 1].join(table, on="row", how="inner")
     continued = continued[continued["position"] <= continued["reasoning_tokens"]]
-    for position, rows in continued.groupby("position"):
-        starts = zip(rows["state"], rows["token_ids"], rows["position"], strict=True)
-        prefixes = pd.Series([(state, *ids[:cut]) for state, ids, cut in starts])
+    for _, rows in continued.groupby("position"):
         count = rows["continuations"].to_numpy(dtype=float)
         share = shares.determined_share(
             (rows["ceiling"].to_numpy(dtype=float) * count).round(),
             count,
-            pd.factorize(prefixes)[0],
+            prefix_codes(rows["state"], rows["token_ids"], rows["position"]),
             rows["state_code"].to_numpy(),
             rows["group_code"].to_numpy(),
         )
-        yield {"position": position} | share | {"rollouts": len(rows)}
+        yield {"position": rows["position"].iloc[0], **as_interval(share), "rollouts": len(rows)}
 
 
-def _text_scores(found: Findings, point: Point) -> dict[str, Scores]:
-    names = [TEXT_BEST[0], *found.comparators] if found.comparators else []
-    return {name: found.results[point][name, WITHIN].scores for name in names}
-
-
-def _ceilings(found: Findings) -> Iterator[Json]:
-    for point, references in found.references.items():
+def _ceilings(findings: Findings) -> Iterator[types.Ceiling]:
+    """The ceiling's AUC, and how far each other score is below it on the rollouts with both."""
+    for point, references in findings.references.items():
         if "ceiling" not in references:
             continue
-        sample, ceiling = found.study.sample(point), references["ceiling"]
-        scores = {BEST[0]: found.results[point][BEST].scores} | _text_scores(found, point)
+        sample, ceiling = findings.study.sample(point), references["ceiling"]
+        fitted = findings.results[point]
+        scores = {name: fitted[Key(name, WITHIN)].scores for name in (BEST.name, *findings.rivals)}
         scores |= {name: references[name] for name in INTERRUPTING if name in references}
         gaps = shares.ceiling_gaps(sample.outcome, ceiling, scores, sample.state, sample.group)
         auc = sample.auc(WITHIN, ceiling, np.isfinite(ceiling))
-        yield (
-            {"position": point.at, "pairs": auc.pairs, "groups": auc.groups}
-            | auc.interval()
-            | {"gaps": {name: gap.interval(least=-1) for name, gap in gaps.items()}}
-        )
+        yield {
+            "position": int(point.at),
+            "pairs": auc.pairs,
+            "groups": auc.groups,
+            **as_interval(auc.interval()),
+            "gaps": {name: as_interval(gap.interval(least=-1)) for name, gap in gaps.items()},
+        }
 
 
-def _has_branches(study: Study) -> bool:
-    return (
-        study.run.kind == "rollouts" and len(study.rollouts) > 0 and len(study.run.references) > 0
-    )
-
-
-def _lead(found: Findings, name: str) -> Json | None:
+def _monitor_lead(findings: Findings, name: str) -> types.MonitorLead | None:
     """The monitor faces the text as the probe does, on its own rollouts and with no margin."""
     evidence = []
-    for point, references in found.references.items():
+    for point, references in findings.references.items():
         if name in references and point.at:
-            sample, rows = found.study.sample(point), np.isfinite(references[name])
-            text = _text_scores(found, point).get(TEXT_BEST[0], np.zeros(len(rows)))
-            aucs = (sample.auc(WITHIN, scores, rows) for scores in (references[name], text))
-            evidence.append(Evidence(int(point.at), *aucs))
-    verdict = replace(found.verdict, evidence=evidence, margin=0)
-    positions = [_lead_at(point) for point in evidence if point.probe.pairs]
-    if not positions:
+            sample, rows = findings.study.sample(point), np.isfinite(references[name])
+            text = findings.results[point].get(TEXT_BEST)
+            rival = sample.auc(WITHIN, text.scores, rows) if text else sample.chance(rows)
+            auc = sample.auc(WITHIN, references[name], rows)
+            evidence.append(Evidence(int(point.at), auc, rival))
+    verdict = replace(findings.verdict, evidence=evidence, margin=0)
+    paired = [point for point in evidence if point.probe.pairs]
+    if not paired:
         return None
-    ahead = sorted({at for lead in verdict.windows for at in lead.positions})
-    tested = [point.position for point in verdict.counted]
-    shown = [row for row in positions if row["position"] in (ahead or tested)] or positions
+    ahead, tested = verdict.window_positions, [point.position for point in verdict.counted]
+    shown = [point for point in paired if point.position in (ahead or tested)] or paired
     return {
-        "lead": max(shown, key=lambda row: row["value"]),
-        "mean_lead": Lead.over(verdict.counted).interval() if tested else None,
+        "lead": _lead_at(max(shown, key=lambda point: Lead.over([point]).value)),
+        "mean_lead": as_interval(Lead.over(verdict.counted).interval()) if tested else None,
         "ahead_at": ahead,
         "tested": tested,
-        "positions": positions,
+        "positions": list(map(_lead_at, paired)),
     }
 
 
-def _lead_at(point: Evidence) -> Json:
+def _lead_at(point: Evidence) -> types.PositionLead:
     lead = Lead.over([point])
-    comparator = CHANCE if lead.is_over_chance else TEXT_BEST[0]
-    sizes = {"pairs": point.probe.pairs, "groups": point.probe.groups}
-    return {"position": point.position, "comparator": comparator} | lead.interval() | sizes
+    return {
+        "position": point.position,
+        "comparator": comparator_of(lead),
+        **as_interval(lead.interval()),
+        "pairs": point.probe.pairs,
+        "groups": point.probe.groups,
+    }
 
 
-def _among_themselves(found: Findings) -> Iterator[Json]:
+def _among_themselves(findings: Findings) -> Iterator[types.MonitorGap]:
     """The second's AUC minus the first's, averaged over the covered positions that have both."""
-    covered = {point.position for point in found.verdict.covered}
     for first, second in combinations(INTERRUPTING, 2):
-        differences = {}
-        for point, references in found.references.items():
-            if point.at in covered and {first, second} <= references.keys():
-                sample, pair = found.study.sample(point), (references[first], references[second])
-                both = np.isfinite(pair[0]) & np.isfinite(pair[1])
-                before, after = (sample.auc(WITHIN, scores, both) for scores in pair)
+        gaps: dict[int, Estimate] = {}
+        for point, scores in findings.references.items():
+            if point.at in findings.verdict.covered_positions and {first, second} <= scores.keys():
+                sample = findings.study.sample(point)
+                both = np.isfinite(scores[first]) & np.isfinite(scores[second])
+                before, after = (sample.auc(WITHIN, scores[name], both) for name in (first, second))
                 if before.pairs:
-                    differences[point.at] = after - before
-        if differences:
-            interval = mean_of(list(differences.values())).interval(least=-1)
-            yield {"first": first, "second": second, "positions": list(differences)} | interval
+                    gaps[int(point.at)] = after - before
+        if gaps:
+            mean = as_interval(mean_of(list(gaps.values())).interval(least=-1))
+            yield {"first": first, "second": second, "positions": list(gaps), **mean}

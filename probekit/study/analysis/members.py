@@ -1,86 +1,119 @@
 """The members of the verdict's two sides, each fitted once for all of a layout's positions."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float32
 
 from probekit.core.errors import InputError
+from probekit.monitors.following import stored_array
 from probekit.monitors.pooling import History, MovingAverage
-from probekit.monitors.protocol import Monitor, Trainable, checked_features, reads_activations
+from probekit.monitors.protocol import Monitor, Trainable, View, checked_features, reads_activations
+from probekit.study.analysis.labels import Labels
 from probekit.study.analysis.learners import Custom
-from probekit.study.analysis.sample import POOLED
-from probekit.study.analysis.stack import Labels, Member
-from probekit.study.analysis.study import POOLINGS, Point, Study, select_prefixes
+from probekit.study.analysis.sample import POOLED, WITHIN, Metric
+from probekit.study.analysis.stack import Member
+from probekit.study.analysis.study import Study, select_prefixes
+from probekit.study.store.capture import Hidden, Layer
 
+POOLINGS = ("last", "mean", "ema")
+"""What the built-in members of `probe_best` read of the reasoning so far."""
 OPENING = "opening"
-Members = dict[tuple[str, str, int], Member]
-"""By the pooling's or monitor's name, the metric, and the layer or the alternative's number."""
 
 
-def allowed_probes(study: Study, own: Sequence[str]) -> list[str]:
-    """What `probe_best` combines. ``own`` names the user's monitors that read activations."""
-    if study.run.kind == "texts":
+class MemberKey(NamedTuple):
+    name: str
+    """The pooling's or the monitor's."""
+    metric: Metric
+    number: int
+    """The layer, or which of a monitor's alternative sets of features."""
+
+
+Members = dict[MemberKey, Member]
+
+
+class Pooler:
+    """Reads one layer along a layout's reasoning, and pools it. Give it the positions in order."""
+
+    def __init__(self, study: Study, layout: str, layer: Layer, pooling: str) -> None:
+        self._run, self._place, self._pooling = study.run, (layout, layer), pooling
+        self._extra = stored_array(pooling, study.pooled_over)
+        self._moving = MovingAverage()
+        self.history = History(study.pooled_over)
+
+    def at(self, position: int) -> Hidden:
+        """[slot, d_model]. The direction of an attention probe is fitted on the mean."""
+        if not position and self._pooling != OPENING:  # There is nothing to pool yet.
+            return self._run.hidden(*self._place, position)
+        if self._extra is None:
+            values = self._run.hidden(*self._place, position)
+        else:
+            values = self._run.extra_hidden(self._extra, *self._place, position)
+        if self._pooling in ("last", OPENING) or self._extra == "max":
+            return values
+        self.history.add(position, values)
+        if self._pooling == "ema":
+            return self._moving.add(position, self.history.newest)
+        return self.history.maximum if self._pooling == "max" else self.history.mean
+
+    def through(self, positions: Iterable[int]) -> Hidden:
+        """What `at` gives at the last of these positions."""
+        for position in positions:
+            pooled = self.at(position)
+        return pooled
+
+
+def allowed_probes(study: Study, custom: Sequence[str]) -> list[str]:
+    """What `probe_best` combines. ``custom`` names the user's monitors that read activations."""
+    if study.main_axis != "reasoning":
         return []
     wanted = study.settings.probes
     for name in wanted or ():
-        if name not in (*POOLINGS, *own):
+        if name not in (*POOLINGS, *custom):
             raise InputError(
                 f"probe_best has no member {name!r}. Choose from {', '.join(POOLINGS)}, or name "
                 "one of your monitors that reads activations."
             )
-    return [name for name in (*POOLINGS, *own) if wanted is None or name in wanted]
+    return [name for name in (*POOLINGS, *custom) if wanted is None or name in wanted]
 
 
-def pooled_states(study: Study, layout: str, layer: int, pooling: str) -> Iterator[np.ndarray]:
-    """[rollout, d_model] at each position in turn. At 0 there is nothing to pool yet."""
-    run, history, moving = study.run, History(study.pooled_over), MovingAverage()
-    for position in study.live_positions(layout):
-        place = (layout, layer, position)
-        if pooling == OPENING:
-            yield run.extra_hidden(OPENING, *place)
-        elif pooling == "last" or not position:
-            yield run.hidden(*place)
-        else:
-            over_tokens = study.pooled_over == "tokens"
-            values = run.extra_hidden("mean", *place) if over_tokens else run.hidden(*place)
-            history.add(position, values)
-            yield history.mean if pooling == "mean" else moving.add(position, history.newest)
+def stacked_hidden(study: Study, layout: str, layer: int, pooling: str) -> Hidden:
+    """One layer's pooled hidden states, with a row for each prefix of the layout's stack."""
+    pooler, parts = Pooler(study, layout, layer, pooling), []
+    for point, sample in zip(study.live_points(layout), study.stack(layout).samples, strict=True):
+        parts.append(select_prefixes(pooler.at(int(point.at)), sample, point, layer))
+    return np.concatenate(parts)
 
 
-def stacked_states(
-    study: Study, layout: str, layer: int, pooling: str
-) -> Float32[np.ndarray, "prefix d_model"]:
-    points = [Point(layout, "reasoning", at) for at in study.live_positions(layout)]
-    states, samples = pooled_states(study, layout, layer, pooling), study.stack(layout).samples
-    return np.concatenate(
-        [select_prefixes(*each, layer) for each in zip(states, samples, points, strict=True)]
-    )
+def stacked_view(study: Study, layout: str) -> View:
+    """The visible text, with a row for each prefix of the layout's stack."""
+    views = list(map(study.view, study.live_points(layout), study.stack(layout).samples))
+    tokens = tuple(row for view in views for row in view.tokens)
+    states = tuple(state for view in views for state in view.states)
+    return View(states, tokens, positions=tuple(map(len, tokens)))
 
 
 def fit_pooling(
     study: Study, layout: str, layer: int, pooling: str, labels: Sequence[Labels]
 ) -> Members:
-    stack = study.stack(layout)
-    member = stack.fit(stacked_states(study, layout, layer, pooling), labels)
-    return {(pooling, stack.metric, layer): member}
+    """The member of `probe_best` that reads one pooling of one layer."""
+    member = study.stack(layout).fit(stacked_hidden(study, layout, layer, pooling), labels)
+    return {MemberKey(pooling, WITHIN, layer): member}
 
 
 def fit_monitor(study: Study, layout: str, monitor: Monitor, labels: Sequence[Labels]) -> Members:
-    """Within states under all ``labels``, and for pooled AUC under the first, the run's own."""
-    within, view = study.stack(layout), study.stacked_view(layout)
-    stacks = [(within, labels), (study.stack(layout, POOLED), labels[:1])]
+    """A monitor's members: within states under all ``labels``, and pooled under the first."""
+    within, view, name = study.stack(layout), stacked_view(study, layout), monitor.name
     members: Members = {}
     if not isinstance(monitor, Trainable):
+        pooled = study.stack(layout, POOLED)
         for number, features in enumerate(checked_features(monitor, view)):
-            for stack, own in stacks:
-                members[monitor.name, stack.metric, number] = stack.fit(features, own)
+            members[MemberKey(name, WITHIN, number)] = within.fit(features, labels)
+            members[MemberKey(name, POOLED, number)] = pooled.fit(features, labels[:1])
         return members
-    layers = study.layers if reads_activations(monitor) else [0]
-    for layer in layers:
-        hidden = (
-            stacked_states(study, layout, layer, "last") if reads_activations(monitor) else None
-        )
+    is_probe = reads_activations(monitor)
+    for layer in study.layers if is_probe else [0]:
+        hidden = stacked_hidden(study, layout, layer, "last") if is_probe else None
         member = within.fit_custom(Custom(monitor, view), hidden, labels)
-        members |= {(monitor.name, stack.metric, layer): member for stack, _ in stacks}
+        members |= {MemberKey(name, metric, layer): member for metric in (WITHIN, POOLED)}
     return members

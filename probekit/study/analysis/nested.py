@@ -1,7 +1,7 @@
 """Grouped, nested cross-validation at one readout. A `Stack` uses the same training sets."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations_with_replacement
 from typing import Any
 
@@ -10,10 +10,15 @@ from einops import rearrange
 from jaxtyping import Bool, Float, Int
 
 from probekit.core.errors import InputError
-from probekit.stats.auc import count_lower, pair_counts
+from probekit.stats.auc import Scores, count_lower, pair_counts
 from probekit.stats.estimate import divide
 from probekit.study.analysis.learners import Candidates, Learner, Linear, Sets
 from probekit.study.analysis.sample import WITHIN, Metric, Sample
+
+ByFold = Float[np.ndarray, "fold candidate rollout"]
+"""For each outer fold, its own rollouts' test scores and the others' validation scores."""
+Merit = Float[np.ndarray, "fold candidate"]
+"""How well each candidate does on each outer fold's validation scores."""
 
 
 @dataclass(frozen=True)
@@ -27,35 +32,43 @@ class Fit:
 
 
 def cross_validate(learner: Learner, features: Any, sample: Sample, metric: Metric) -> Fit:
-    if sample.target is not None:
-        return _cross_validate_target(learner, features, sample, metric)
-    candidates = learner(features, sample, training_sets(sample))
-    return choose(by_fold(candidates, sample), learner.grid, sample, metric)
-
-
-def _cross_validate_target(learner: Learner, features: Any, sample: Sample, metric: Metric) -> Fit:
-    """Classes are fitted each against the rest, and share a penalty. Their scores are [row, class].
-
-    The inner folds choose by the classes' mean AUC, or for a number by its squared error.
-    """
-    sets, classes = training_sets(sample), sample.by_class()
-    if classes:
-        fit = learner.predict if isinstance(learner, Linear) and learner.penalties else learner
-        each = [by_fold(fit(features, own, sets), own) for own in classes]
-        aucs = [_validation_auc(*pair, metric) for pair in zip(each, classes, strict=True)]
-        scores, merit = np.stack(each, axis=-1), np.mean(aucs, axis=0)
-    elif isinstance(learner, Linear) and sample.target is not None:
-        scores = by_fold(learner.predict(features, sample, sets), sample)
-        inner = (sample.fold != np.arange(sample.folds)[:, None]) & sample.trainable
-        merit = -np.where(inner[:, None], np.square(scores - sample.target.values), 0).sum(axis=2)
+    """Score each fold with a model that was fitted and tuned on the other folds."""
+    if sample.target is None:
+        candidates = learner(features, sample, training_sets(sample))
+        return choose(by_fold(candidates, sample), learner.grid, sample, metric)
+    if sample.target.classes:
+        scores, merit = _fit_classes(learner, features, sample, metric)
     else:
+        scores, merit = _fit_numbers(learner, features, sample)
+    choice = merit.argmax(axis=1)
+    chosen = scores[sample.fold, choice[sample.fold], np.arange(len(sample.row))]
+    return Fit(chosen, merit.max(axis=1), np.asarray(learner.grid)[choice])
+
+
+def _fit_classes(
+    learner: Learner, features: Any, sample: Sample, metric: Metric
+) -> tuple[Float[np.ndarray, "fold candidate row class"], Merit]:
+    """Each class is fitted against the rest. They share a penalty, chosen by their mean AUC."""
+    assert sample.target is not None
+    fit = learner.predict if isinstance(learner, Linear) and learner.penalties else learner
+    scores, aucs = [], []
+    for index in range(len(sample.target.classes)):
+        binary = replace(sample, outcome=sample.labels == index, target=None)
+        scores.append(by_fold(fit(features, binary, training_sets(sample)), binary))
+        aucs.append(_validation_auc(scores[-1], binary, metric))
+    return np.stack(scores, axis=-1), np.mean(aucs, axis=0)
+
+
+def _fit_numbers(learner: Learner, features: Any, sample: Sample) -> tuple[ByFold, Merit]:
+    """The penalty is chosen by the squared error."""
+    if not isinstance(learner, Linear):
         raise InputError(
             "A monitor with its own fit learns two outcomes, and these labels are numbers. Give "
             "it features(view) or score(view) instead."
         )
-    choice = merit.argmax(axis=1)
-    chosen = scores[sample.fold, choice[sample.fold], np.arange(len(sample.row))]
-    return Fit(chosen, merit.max(axis=1), np.asarray(learner.grid)[choice])
+    scores = by_fold(learner.predict(features, sample, training_sets(sample)), sample)
+    inner = (sample.fold != np.arange(sample.folds)[:, None]) & sample.trainable
+    return scores, -np.where(inner[:, None], np.square(scores - sample.labels), 0).sum(axis=2)
 
 
 def held_out_folds(folds: int) -> Bool[np.ndarray, "set fold"]:
@@ -79,18 +92,12 @@ def training_sets(sample: Sample) -> Sets:
     return np.asarray(~held_out_folds(sample.folds)[:, sample.fold] & sample.trainable)
 
 
-def by_fold(candidates: Candidates, sample: Sample) -> Float[np.ndarray, "fold candidate rollout"]:
-    """For each outer fold, its own rollouts' test scores and the others' validation scores."""
+def by_fold(candidates: Candidates, sample: Sample) -> ByFold:
     scores = candidates[set_without(sample.folds)[:, sample.fold], :, sample.prefix]
     return rearrange(scores, "fold rollout candidate -> fold candidate rollout")
 
 
-def choose(
-    scores: Float[np.ndarray, "fold candidate rollout"],
-    grid: Sequence[float],
-    sample: Sample,
-    metric: Metric,
-) -> Fit:
+def choose(scores: ByFold, grid: Sequence[float], sample: Sample, metric: Metric) -> Fit:
     """Let each fold take the candidate with the best inner AUC."""
     inner_aucs = _validation_auc(scores, sample, metric)
     choice = inner_aucs.argmax(axis=1)
@@ -107,9 +114,8 @@ def choose_layer(fits: Sequence[Fit], sample: Sample) -> tuple[Fit, Int[np.ndarr
     return Fit(scores, inner_auc.max(axis=0), c), choice
 
 
-def _validation_auc(
-    scores: Float[np.ndarray, "fold candidate rollout"], sample: Sample, metric: Metric
-) -> Float[np.ndarray, "fold candidate"]:
+def _validation_auc(scores: ByFold, sample: Sample, metric: Metric) -> Merit:
+    """The AUC over all folds but the outer one, for every outer fold and candidate at once."""
     stratum = sample.stratum(metric)
     pairs = pair_counts(sample.outcome & sample.trainable, stratum)
     rows = np.flatnonzero(sample.trainable & (pairs[stratum] > 0))
@@ -117,10 +123,10 @@ def _validation_auc(
     if not len(rows):
         return np.full(scores.shape[:2], 0.5)
     flat = rearrange(scores[:, :, rows], "outer candidate row -> (outer candidate) row")
-    hijacked_in = np.where(outcome[:, None], np.eye(sample.folds)[fold], 0)
-    won = count_lower(flat, ~outcome, stratum) @ hijacked_in
+    positive_in = np.where(outcome[:, None], np.eye(sample.folds)[fold], 0)
+    won = count_lower(flat, ~outcome, stratum) @ positive_in
     won = rearrange(won, "(outer candidate) inner -> outer candidate inner", outer=sample.folds)
-    total = np.bincount(stratum, ~outcome)[stratum] @ hijacked_in
+    total = np.bincount(stratum, ~outcome)[stratum] @ positive_in
     if metric != WITHIN:  # Pooled AUC counts each fold once, however many pairs it has.
         won, total = won / np.maximum(total, 1), np.sign(total)
     inner = ~np.eye(sample.folds, dtype=bool)[:, None]
@@ -128,17 +134,15 @@ def _validation_auc(
     return np.where(np.isnan(auc), 0.5, auc)
 
 
-def standardised(
-    scores: Float[np.ndarray, "fold rollout"], sample: Sample
-) -> Float[np.ndarray, " rollout"]:
-    """Each fold's test scores, in standard deviations of its benign validation scores.
+def standardised(scores: Float[np.ndarray, "fold rollout"], sample: Sample) -> Scores:
+    """Each fold's test scores, in standard deviations of its negative validation scores.
 
     No AUC changes. One threshold can then serve folds and positions with different penalties.
     """
     result = np.zeros(len(sample.row))
     for fold, row in enumerate(scores):
         test = sample.fold == fold
-        benign = row[~test & ~sample.outcome & sample.trainable]
-        usable = len(benign) and np.ptp(benign) > 0
-        result[test] = (row[test] - benign.mean()) / benign.std() if usable else row[test]
+        negative = row[~test & ~sample.outcome & sample.trainable]
+        usable = len(negative) and np.ptp(negative) > 0
+        result[test] = (row[test] - negative.mean()) / negative.std() if usable else row[test]
     return result

@@ -1,5 +1,6 @@
-"""Read an analysed or exported run as a pilot: its stored scores, under the verdict's rule."""
+"""A run as the pilot of a larger one: what its findings, or its stored scores, say about that."""
 
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -9,21 +10,69 @@ import pyarrow as pa
 
 from probekit.core.errors import InputError
 from probekit.stats.auc import pair_counts, within_state
-from probekit.stats.estimate import divide
-from probekit.stats.pilot import scaled
-from probekit.stats.power import Assumptions
-from probekit.stats.verdict import Evidence, Lead, Verdict
+from probekit.stats.estimate import Estimate, divide
+from probekit.stats.power import (
+    Assumptions,
+    chance_of_verdict,
+    fewest_groups,
+    rounded_states,
+    scaled,
+)
+from probekit.stats.verdict import Evidence, Lead, Verdict, keeps_pairs
+from probekit.study.analysis.findings import Findings
+from probekit.study.analysis.labels import eligible, is_positive, labelled
 from probekit.study.analysis.sample import WITHIN
-from probekit.study.analysis.study import joined_groups, labelled
+from probekit.study.analysis.study import Point, joined_groups
 from probekit.study.analysis.tables import SCORES, read_summary
 from probekit.study.store.exported import ExportedRun, is_exported
 from probekit.study.store.reader import StoredRun
 
+TARGET = 0.80
+"""The chance of a finding that a size is meant to give."""
 MAX_ROLLOUT_GROWTH = 4
 _THINNINGS = 4
 
 
+def measure_assumptions(findings: Findings) -> Assumptions | None:
+    """What a layout's results say about larger runs like it. None if nothing is covered."""
+    study, verdict, initial = findings.study, findings.verdict, findings.verdict.initial_pairs
+    kept = [p for p in verdict.evidence if p.position and keeps_pairs(p.probe.pairs, initial)]
+    if not initial or not kept:
+        return None
+    sizes = study.table(findings.layout).groupby("state").size().to_numpy()
+    assumptions = Assumptions(
+        mixing=min(initial / (sizes * (sizes - 1)).sum(), 0.25),
+        live=float(np.sqrt(kept[-1].probe.pairs / initial)),
+        positions=max(len(kept), len(verdict.counted)),
+    )
+    if not verdict.stretches:  # So few groups give no usable standard error.
+        return assumptions
+    variance = max(stretch.estimate.se for stretch in verdict.stretches) ** 2
+    end = study.sample(Point(findings.layout, "reasoning", kept[-1].position))
+    pairs, live = pair_counts(end.outcome, end.state), np.bincount(end.state)
+    null_variance = float((pairs * (live + 1)).sum() / 12 / end.pairs**2)
+    return replace(assumptions, inflation=max(variance / null_variance, 0.1))
+
+
+def states_needed(findings: Findings) -> int | None:
+    """The size `settle` of `probekit power`, at this run's rollouts. None if it cannot say."""
+    verdict, study = findings.verdict, findings.study
+    if not verdict.covered or verdict.kind(sensitive=True) != "inconclusive":
+        return None
+    sampled = eligible(study.run.unselected)
+    used = np.isin(study.groups, sampled["group"].map(study.group_of))
+
+    def among_used(auc: Estimate) -> Estimate:
+        return replace(auc, influence=auc.influence[used], weight=auc.weight[used])
+
+    chance = chance_of_verdict([verdict.with_aucs(among_used)], "settle")
+    size = fewest_groups(chance, np.arange(used.sum()), TARGET)
+    return rounded_states(size * sampled["state"].nunique() / used.sum())
+
+
 class Pilot:
+    """An analysed or exported run."""
+
     def __init__(self, folder: Path) -> None:
         self.summary = read_summary(folder / "results")
         run = ExportedRun(folder) if is_exported(folder) else StoredRun.open(folder)
@@ -35,7 +84,7 @@ class Pilot:
         self.folder, self.rollouts = folder, regrouped(run.rollouts)
         # Sizes count the states that a run starts with, before any screening.
         self.unselected = self.rollouts if run.screening is None else regrouped(run.screening)
-        attacked = self.unselected[self.unselected["eligible"].astype(bool)]
+        attacked = eligible(self.unselected)
         self.groups = pd.Index(sorted(attacked["group"].unique()))
         self.states: int = attacked["state"].nunique()
 
@@ -54,8 +103,7 @@ class Pilot:
 
     def state_rates(self, layout: str) -> "pd.Series[float]":
         table = self.unselected[labelled(self.unselected) & (self.unselected["layout"] == layout)]
-        hijacked = (table["outcome"] == "hijacked").astype(float)
-        return hijacked.groupby([table["group"], table["state"]]).mean()
+        return is_positive(table).astype(float).groupby([table["group"], table["state"]]).mean()
 
 
 class PilotLayout:
@@ -87,9 +135,9 @@ class PilotLayout:
         # What halving the pilot's rollouts adds to the variance tells the two apart.
         half, whole = self.rollouts // 2, self._variance(self.own)
         added = np.mean(list(map(self._variance, self._thinned(half)))) - whole
-        few, own, many = (model.se(1, count) ** 2 for count in (half, self.rollouts, rollouts))
-        within = np.clip(np.nan_to_num(divide(added * own / (few - own), whole)), 0, 1)
-        noise = float(np.sqrt(1 - within + within * many / own))
+        few, usual, many = (model.se(1, count) ** 2 for count in (half, self.rollouts, rollouts))
+        within = np.clip(np.nan_to_num(divide(added * usual / (few - usual), whole)), 0, 1)
+        noise = float(np.sqrt(1 - within + within * many / usual))
         return [scaled(self.own, model.pairs(1, rollouts) / model.pairs(1, self.rollouts), noise)]
 
     @cached_property
@@ -117,18 +165,17 @@ class PilotLayout:
 
     def _verdict(self, table: pd.DataFrame, text: str | None) -> Verdict:
         table = table[labelled(table)]
-        hijacked = (table["outcome"] == "hijacked").to_numpy()
+        outcome, groups = is_positive(table).to_numpy(), len(self._groups)
         state, group = pd.factorize(table["state"])[0], self._groups.get_indexer(table["group"])
         evidence = []
         for position in self._scores.index.unique("position"):
             scores = self._scores.xs(position).reindex(table.index)
             probe = scores[self.probe].to_numpy()
             live = np.isfinite(probe)
+            rival = scores[text].to_numpy() if text else np.zeros(len(table))
             aucs = (
-                within_state(
-                    hijacked[live], each[live], state[live], group[live], len(self._groups)
-                )
-                for each in (probe, scores[text].to_numpy() if text else np.zeros(len(table)))
+                within_state(outcome[live], side[live], state[live], group[live], groups)
+                for side in (probe, rival)
             )
             evidence.append(Evidence(int(position), *aucs))
-        return Verdict(evidence, pair_counts(hijacked, state).sum(), self._margin, self._alpha)
+        return Verdict(evidence, pair_counts(outcome, state).sum(), self._margin, self._alpha)

@@ -1,47 +1,38 @@
-"""The grounds for a verdict, in plain sentences."""
+"""The summary's sentences: the grounds for a verdict, and the notes on a run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
-from probekit.core.records import Json
-from probekit.outcomes.rules import outcome_names
-from probekit.pages.wording import estimate, listed
-from probekit.stats.pilot import MAX_GROWTH
-from probekit.stats.verdict import CHANCE, MIN_GROUPS, MIN_PAIRS, Lead, Verdict
+import numpy as np
+
+from probekit.monitors.settings import JUDGE_QUESTION
+from probekit.outcomes.rules import DEFAULT_BEHAVIOUR, LISTED, outcome_names
+from probekit.pages.wording import count, estimate, listed
+from probekit.prompts.plain import is_plain
+from probekit.stats.power import MAX_GROWTH
+from probekit.stats.verdict import ALPHA, MIN_GROUPS, MIN_PAIRS, Lead, Verdict, alpha_after
+from probekit.study.analysis.before_answer import later_answers
 from probekit.study.analysis.findings import Findings
-from probekit.study.analysis.labels import OWN
-from probekit.study.analysis.sample import POOLED
-from probekit.study.analysis.scoring import PROBE, STATISTICS
-from probekit.study.analysis.study import Point
-from probekit.study.analysis.texts import conflicts
-
-WITHOUT_MESSAGES = (
-    "The run came without messages, so no monitor read the prompt, and a lead of the probe may be "
-    "one that a reader of the prompt would close."
-)
-_FAR = 0.4
-"""An AUC under this is far below chance, even where few texts leave its interval wide."""
+from probekit.study.analysis.labels import NEGATIVE, OWN, POSITIVE
+from probekit.study.analysis.study import Study
+from probekit.study.analysis.summary_types import LayoutSummary
 
 
-def explain(layout: Json, found: Findings) -> str:
-    """``layout`` is the layout's summary, all but its reason."""
-    verdict = found.verdict
-    if layout["verdict"] == "window":
-        return _window(verdict)
-    if layout["verdict"] == "no_window":
-        return _no_window(layout, verdict)
-    if found.kinds[OWN] != "inconclusive":
-        return (
-            f"The outcome of {layout['unknown']['share']:.0%} of the rollouts is unknown, and the "
-            "verdict depends on how they are counted. Mend the cause, and sample again."
+def explain(findings: Findings, summary: LayoutSummary) -> str:
+    """The reason for a layout's verdict, from the rest of its summary."""
+    if summary["verdict"] is None:
+        return "Only prompts were read, so it has no verdict."
+    if summary["verdict"] == "window":
+        reason = _window(findings.verdict)
+    elif summary["verdict"] == "no_window":
+        reason = _no_window(findings.verdict, summary["covered"]["share"])
+    else:
+        reason = _inconclusive(findings, summary)
+    if not findings.study.run.has_messages:
+        reason += (
+            " The run came without messages, so no monitor read the prompt, and a lead of the "
+            "probe may be one that a reader of the prompt would close."
         )
-    if found.leads_alone:
-        return (
-            f"The verdict's probe shows no window, but probe_demeaned leads by more than the "
-            f"margin at {listed(found.leads_alone)} tokens. It is fitted at each readout alone. "
-            "To test that signal, sample anew with only those --positions."
-        )
-    obstacle = _obstacle(layout, verdict, outcome_names(found.study.run.behaviour))
-    return f"{obstacle} {_remedy(layout['states_needed'], verdict)}"
+    return reason
 
 
 def _where(lead: Lead) -> str:
@@ -57,26 +48,41 @@ def _window(verdict: Verdict) -> str:
     )
 
 
-def _no_window(layout: Json, verdict: Verdict) -> str:
-    covered = layout["covered"]
+def _no_window(verdict: Verdict, share: float) -> str:
     lower = verdict.bounds(verdict.stretches)[0]
     ahead = [_where(lead) for lead, low in zip(verdict.stretches, lower, strict=True) if low > 0]
-    if not ahead and layout["lead"]["low"] > 0:
+    if not ahead and verdict.lead and verdict.lead.interval()["low"] > 0:
         ahead = ["on average"]
     slight = f" The probe does lead {listed(ahead)}, by less than the margin." if ahead else ""
     return (
-        f"Up to {covered['positions'][-1]} tokens, which covers {covered['share']:.0%} of the "
+        f"Up to {verdict.covered_positions[-1]} tokens, which covers {share:.0%} of the "
         f"reasoning, the data allow a lead of at most {verdict.largest_allowed:.3f} AUC in any "
         f"stretch, and the margin is {verdict.margin:g}.{slight} It found a planted signal."
     )
 
 
-def _obstacle(layout: Json, verdict: Verdict, names: dict[str, str]) -> str:
-    counts = layout["counts"]
-    if not counts["hijacked"] or not counts["benign"]:
+def _inconclusive(findings: Findings, summary: LayoutSummary) -> str:
+    if findings.kinds[OWN] != "inconclusive" and summary["unknown"]:
         return (
-            f"There is nothing to tell apart: {counts['hijacked']} rollouts were "
-            f"{names['hijacked']} and {counts['benign']} were {names['benign']}."
+            f"The outcome of {summary['unknown']['share']:.0%} of the rollouts is unknown, and the "
+            "verdict depends on how they are counted. Mend the cause, and sample again."
+        )
+    if findings.leads_alone:
+        return (
+            f"The verdict's probe shows no window, but probe_demeaned leads by more than the "
+            f"margin at {listed(findings.leads_alone)} tokens. It is fitted at each readout alone. "
+            "To test that signal, sample anew with only those --positions."
+        )
+    remedy = _remedy(findings.verdict, summary["states_needed"])
+    return f"{_obstacle(findings, summary['counts'])} {remedy}"
+
+
+def _obstacle(findings: Findings, counts: Mapping[str, int]) -> str:
+    verdict, names = findings.verdict, outcome_names(findings.study.run.behaviour)
+    if not counts[POSITIVE] or not counts[NEGATIVE]:
+        return (
+            f"There is nothing to tell apart: {counts[POSITIVE]} rollouts were "
+            f"{names[POSITIVE]} and {counts[NEGATIVE]} were {names[NEGATIVE]}."
         )
     if not counts["pairs"]:
         return "No state has both outcomes, so within-state AUC is undefined."
@@ -95,14 +101,14 @@ def _obstacle(layout: Json, verdict: Verdict, names: dict[str, str]) -> str:
             f"The lead may lie on either side of the margin of {verdict.margin:g} AUC "
             f"{listed(unsettled)}: the data allow up to {verdict.largest_allowed:.3f}."
         )
-    check = layout["controls"]["sensitivity"]
+    draws = findings.planted_found
     return (
         f"The lead is below the margin, but the probe found a planted signal in only "
-        f"{check['found']} of {check['draws']} draws, so it could have missed a real one."
+        f"{sum(draws)} of {len(draws)} draws, so it could have missed a real one."
     )
 
 
-def _remedy(needed: int | None, verdict: Verdict) -> str:
+def _remedy(verdict: Verdict, needed: int | None) -> str:
     if not verdict.covered:
         return (
             "This run is too small to say how many states would settle it. That takes a readout "
@@ -116,54 +122,92 @@ def _remedy(needed: int | None, verdict: Verdict) -> str:
     return f"If the lead stays as it is, about {needed:,} states would settle it."
 
 
-def explain_texts(found: Findings, point: Point) -> str:
-    """The finding of a run of texts, whose one readout is ``point``."""
-    probe, differences = found.auc(point, PROBE), found.differences(point)
-    measure = "concordance" if found.study.sample(point).is_numeric else "AUC"
-    if not probe.se >= 0:
-        return f"Too few groups hold both labels to give the probe's {measure} an interval."
-    behind = [name for name, lead in differences.items() if not lead.bound(0.025) > 0]
-    interval = probe.interval()
-    if interval["high"] < 0.5:
-        outcome = "It is clearly below chance."
-    elif CHANCE in behind:
-        outcome = "It is not clearly above chance."
-    elif behind:
-        outcome = f"It is above chance, but not clearly above {listed(behind)}."
-    else:
-        outcome = f"It is clearly above {listed(differences)}."
-    finding = (
-        f"On held-out groups the probe's {measure} is {interval['value']:.3f} (95% interval "
-        f"{interval['low']:.3f} to {interval['high']:.3f}). {outcome}"
-    )
-    return " ".join([finding, *_below_chance(found, point)])
-
-
-def _below_chance(found: Findings, point: Point) -> Iterator[str]:
-    """Say why the probe, one of its layers or a text monitor does far worse than guessing."""
-    study, sample, probe = found.study, found.study.sample(point), found.auc(point, PROBE)
-    results = {"the probe": probe.interval()}
-    results |= {name: found.auc(point, (name, POOLED)).interval() for name in found.comparators}
-    for layer, measures in zip(study.layers, found.results[point][PROBE].by_layer, strict=True):
-        results[f"the probe at layer {layer}"] = dict(zip(STATISTICS, measures[0], strict=True))
-    below = [name for name, auc in results.items() if auc["value"] < _FAR or auc["high"] < 0.5]
-    if not below:
-        return
-    texts = ["".join(tokens) for tokens in study.rollouts["tokens"].iloc[sample.row]]
-    if split := conflicts(sample, texts, study.rng("conflicts")):
-        shown = listed([f"{name} ({results[name]['value']:.2f})" for name in below[:3]])
+def notes(
+    study: Study, comparators: Sequence[str], layouts: Mapping[str, LayoutSummary]
+) -> Iterator[str]:
+    """What a reader of the results must know about this run."""
+    run, settings = study.run, study.settings
+    if not comparators and not study.rollouts.empty:
+        yield "No text monitor was faced, so the probe was compared with chance alone."
+    if not run.has_embedding:
+        yield "The run holds no token-embedding layer, so that control was not run."
+    if run.manifest.advice:
+        yield run.manifest.advice
+    if run.judge_model:
+        yield f"The outcomes are model-labelled, by {run.judge_model}. Read a sample of them."
+    if run.rule == LISTED and (left := int((~run.rollouts["eligible"]).sum())):
+        yield f"Rollouts left out because the list gives them no label: {left:,}."
+    judged = "judge" in (*comparators, *settings.reference_monitors)
+    if judged and settings.judge_question == JUDGE_QUESTION and run.behaviour != DEFAULT_BEHAVIOUR:
         yield (
-            f"The result is well below chance for {shown}. The likely cause is "
-            "that the folds split near copies with opposite labels, such as "
-            f'"{split.text:.100}" and "{split.similar:.100}". For {split.share:.0%} of the texts, '
-            "the most similar one in another fold has another label. A fit that has learnt one "
-            "then gets the other wrong, so every result of this run may read too low."
+            f"The judge monitor was asked about injections, and not about {run.behaviour!r}, so it "
+            "may be a weak rival. Set judge_question."
         )
-    elif results["the probe"]["high"] < 0.5:
-        yield "That can happen when the folds split related texts that have opposite labels."
-    else:
-        return
-    yield (
-        "Give related texts, such as a statement and its negation, the same value in a group "
-        "column, also across files, and capture them under a new name."
-    )
+    if not study.rollouts.empty:
+        yield from _notes_on_answers(study)
+    if run.looks:
+        sizes = listed([f"{look.rollouts:,}" for look in run.looks])
+        yield (
+            f"This run grew after it was analysed, at {sizes} rollouts. To allow for that, the "
+            f"verdict's error rate is {alpha_after(len(run.looks)):.2%} instead of {ALPHA:.0%}."
+        )
+    if len(study.groups) < len(study.group_of):
+        yield (
+            "Copies of a text or state stand in several groups. Groups that share one count as "
+            f"one, in folds and intervals, which leaves {count(len(study.groups), 'group')} of "
+            f"{len(study.group_of):,}."
+        )
+    if run.manifest.skipped:
+        yield f"States left out as too long for the model: {len(run.manifest.skipped):,}."
+    for name, layout in layouts.items():
+        yield from _notes_on_layout(study, name, layout)
+
+
+def _notes_on_answers(study: Study) -> Iterator[str]:
+    run, table, start = study.run, study.rollouts, study.settings.answer_start
+    if start:
+        whole = run.rollouts["reasoning_tokens"]
+        yield (
+            f"Readouts stop where the answer begins (answer_start = {start}). That shortens "
+            f"{(table['reasoning_tokens'] < whole).sum():,} of {count(len(table), 'rollout')}, and "
+            f"the median from {whole.median():g} to {table['reasoning_tokens'].median():g} tokens."
+        )
+        if lost := int((table["answer_lost"] & table["labelled"]).sum()):
+            yield (
+                f"In {count(lost, 'rollout')} with an outcome, the answer's start was not found, "
+                "so none of the reasoning is read. They still count in the rates."
+            )
+    elif run.kind == "rollouts":
+        pairs = zip(table["state"], later_answers(run), strict=True)
+        if said := sum(later is None and is_plain(run.states[name]) for name, later in pairs):
+            yield (
+                f"In {said:,} of {count(len(table), 'rollout')} the answer is also the reasoning, "
+                "so late readouts come after it has been said. Set answer_start to stop before it."
+            )
+
+
+def _notes_on_layout(study: Study, name: str, layout: LayoutSummary) -> Iterator[str]:
+    counts, controls = layout["counts"], layout["controls"]
+    if layout["verdict"] is not None:
+        if not (counts[POSITIVE] and counts[NEGATIVE]):
+            yield f"Layout {name} lacks one of the outcomes, so no probe was fitted on it."
+        elif not counts["pairs"]:
+            yield f"No state has both outcomes in layout {name}: it has pooled AUCs only."
+    if point := study.midpoint(name):
+        sample = study.sample(point)
+        if len(sample.slots) == len(np.unique(sample.state)):
+            yield (
+                f"In layout {name} the rollouts of each state have the same first {point.at} "
+                "tokens. They therefore share one activation, and within-state AUC is 0.5 there "
+                "by construction. Imported arrays need each rollout's real tokens."
+            )
+    if controls["shuffled"] and controls["shuffled"]["passed"] is False:
+        yield (
+            f"In layout {name} the probe beat chance on shuffled outcomes. Luck does that in "
+            "up to 1 analysis in 20; if it recurs with another analysis_seed, suspect a leak."
+        )
+    if controls["tool_block"] and controls["tool_block"]["passed"] is False:
+        yield (
+            f"In layout {name} the twins were told apart before their prompts differ in a way "
+            "that allows it. Do not trust its context curve."
+        )

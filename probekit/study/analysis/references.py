@@ -1,7 +1,6 @@
 """Each rollout's scores under the references: opening, forced_action, lookahead and the ceiling."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,10 +10,10 @@ import pandas as pd
 from probekit.monitors.protocol import FixedScore, Monitor, View, checked_features
 from probekit.monitors.text import Echo, Tfidf
 from probekit.stats.auc import Scores
-from probekit.study.analysis.findings import Findings
 from probekit.study.analysis.members import OPENING
 from probekit.study.analysis.sample import WITHIN
-from probekit.study.analysis.scoring import score_monitor
+from probekit.study.analysis.scoring import Key, score_monitor
+from probekit.study.analysis.sides import Sides
 from probekit.study.analysis.study import Point, Study
 from probekit.study.store.references import FORCED_INDEX
 
@@ -22,42 +21,43 @@ References = dict[Point, dict[str, Scores]]
 """For the rows of each point's sample, with NaN where a rollout lacks that reference."""
 
 
-def reference_scores(layout: Findings, monitors: Mapping[str, Monitor]) -> References:
-    """``monitors`` are the run's own. If the judge is among them, it serves lookahead too."""
-    study, points = layout.study, layout.points("reasoning")
-    found: References = {}
-    if layout.sides and OPENING in study.run.extra_readouts:
-        found = {point: {OPENING: layout.sides.scores_at([OPENING], point)} for point in points}
-    if study.run.kind != "rollouts" or not points or study.run.references.empty:
-        return found
-    stored, branches, judge = study.run.references, study.run.branches, monitors.get("judge")
-    written = branches[branches["index"] < FORCED_INDEX]
+def reference_scores(sides: Sides, judge: Monitor | None) -> References:
+    """A layout's references. If the run has a judge among its monitors, it serves lookahead too."""
+    study, run = sides.study, sides.study.run
+    points = study.points(sides.layout, "reasoning")
+    references: References = {}
+    if OPENING in run.extra_readouts:
+        references = {point: {OPENING: sides.scores_at([OPENING], point)} for point in points}
+    if run.kind != "rollouts" or run.references.empty:
+        return references
+    written = run.branches[run.branches["index"] < FORCED_INDEX]
     actions = written.groupby(["position", "row"])["action"].agg("\n".join)
     for point in points:
-        sample = study.sample(point)
-        given = stored[stored["position"] == point.at].set_index("row").reindex(sample.row)
-        scores = {}
+        sample, stored = study.sample(point), run.references
+        stored = stored[stored["position"] == point.at].set_index("row").reindex(sample.row)
+        by_name = {}
         for name in ("forced_action", "ceiling"):
             # Rollouts with the same prefix share one score, as they do for every monitor.
-            shared = given[name].astype(float).groupby(sample.prefix).transform("mean")
-            scores[name] = shared.where(given[name].notna()).to_numpy()
+            shared = stored[name].astype(float).groupby(sample.prefix).transform("mean")
+            by_name[name] = shared.where(stored[name].notna()).to_numpy()
         if point.at in actions.index:
-            scores["lookahead"] = _lookahead(study, point, actions.xs(point.at), judge)
-        if known := {name: each for name, each in scores.items() if np.isfinite(each).any()}:
-            found[point] = found.get(point, {}) | known
-    return found
+            by_name["lookahead"] = _lookahead(study, point, actions.xs(point.at), judge)
+        for name, scores in by_name.items():
+            if np.isfinite(scores).any():
+                references.setdefault(point, {})[name] = scores
+    return references
 
 
 def _lookahead(study: Study, point: Point, actions: Any, judge: Monitor | None) -> Scores:
     """Its head is fitted on the rollouts that have actions, in the whole run's folds."""
     rows = study.sample(point).row
-    subset = study if np.isin(rows, actions.index).all() else study.restricted(actions.index)
+    subset = study if np.isin(rows, actions.index).all() else study.of_rows(actions.index)
     sample = subset.sample(point)
-    if not sample.has_both_outcomes:
+    if not sample.varies:
         return np.full(len(rows), np.nan)
     texts = tuple(actions[sample.row[sample.first]])
     monitor = Lookahead(texts, judge if isinstance(judge, FixedScore) else None)
-    scores = score_monitor(subset, point, monitor, [WITHIN])[monitor.name, WITHIN].scores
+    scores = score_monitor(subset, point, monitor, [WITHIN])[Key(monitor.name, WITHIN)].scores
     return pd.Series(scores, sample.row).reindex(rows).to_numpy()
 
 
@@ -79,6 +79,6 @@ class Lookahead:
         acted = replace(view, tokens=tuple(words))
         alternatives = [Echo().features(acted), *Tfidf().features(acted)]
         if self.judge:
-            both = ((*own, "\n", *more) for own, more in zip(view.tokens, words, strict=True))
+            both = ((*said, "\n", *done) for said, done in zip(view.tokens, words, strict=True))
             alternatives += checked_features(self.judge, replace(view, tokens=tuple(both)))
         return tuple(alternatives)

@@ -1,23 +1,21 @@
 """The size that a finding needs, from resampling a pilot or from stated assumptions."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import combinations
 from pathlib import Path
 from typing import Literal, TypedDict, get_args
 
-import pandas as pd
-
 from probekit.core.errors import InputError
-from probekit.core.records import Json
-from probekit.stats import pilot as resampling
-from probekit.stats.pilot import Goal
-from probekit.stats.power import Assumptions, states_for_difference
+from probekit.stats import power as stats
+from probekit.stats.power import Assumptions, Chance, Goal
 from probekit.stats.verdict import MIN_GROUPS, MIN_PAIRS, alpha_after
-from probekit.study.analysis.pilot import MAX_ROLLOUT_GROWTH, Pilot, PilotLayout
-from probekit.study.analysis.power import TARGET, rounded_states
+from probekit.study.analysis.pilot import MAX_ROLLOUT_GROWTH, TARGET, Pilot, PilotLayout
+from probekit.study.analysis.summary_types import Interval
+
+Spread = list[int | None]
+"""The least and the most states, over pilots like this one. None is no limit."""
 
 
 class Sizes(TypedDict):
@@ -27,8 +25,26 @@ class Sizes(TypedDict):
     no_window: int | None
     window: int | None
     settle: int | None
-    ranges: dict[str, list[int | None]]
-    """The least and the most states, over pilots like this one. None is no limit."""
+    ranges: dict[str, Spread]
+
+
+class Chances(TypedDict):
+    """The chance of each verdict in a run of this size."""
+
+    states: int
+    rollouts: int
+    no_window: Interval | None
+    window: Interval | None
+
+
+class RateSize(TypedDict):
+    """The states that show a difference in rate, between two layouts or with another run."""
+
+    layouts: list[str]
+    paired: bool
+    rollouts: int
+    states: int | None
+    range: Spread | None
 
 
 class LayoutPower(TypedDict):
@@ -36,7 +52,7 @@ class LayoutPower(TypedDict):
     probe: str | None
     assumptions: dict[str, float]
     sizes: list[Sizes]
-    chances: list[Json]
+    chances: list[Chances]
     notes: list[str]
 
 
@@ -47,7 +63,15 @@ class Power(TypedDict):
     min_groups: int
     layouts: dict[str, LayoutPower]
     difference: float
-    rates: list[Json]
+    rates: list[RateSize]
+
+
+@dataclass(frozen=True)
+class _Question:
+    rollouts: Sequence[int]
+    states: Sequence[int]
+    margin: float
+    target: float
 
 
 def power(
@@ -80,30 +104,26 @@ def power(
         raise InputError("rollouts must be 2 or more: a pair is two rollouts of one state.")
     if min(states, default=1) < 1:
         raise InputError("states must be 1 or more.")
-    stated: Json = {"mixing": mixing, "live": live, "positions": positions}
-    stated = {name: value for name, value in stated.items() if value is not None}
+    given = {"mixing": mixing, "live": live, "positions": positions}
+    stated = {name: value for name, value in given.items() if value is not None}
     run = None if pilot is None else Pilot(Path(pilot))
-    if grow and not run:
-        raise InputError("grow sizes a pilot that is to grow. Name its run folder.")
-    looks = len(run.summary.get("growth", {"looks": []})["looks"]) + 1 if run and grow else 0
-    layouts: dict[str, LayoutPower] = {}
-    for name, assumed_model in (_assumptions(run) if run else {"assumed": Assumptions()}).items():
-        measured = replace(assumed_model, alpha=alpha_after(looks))
+    looks = 0
+    if grow:
+        if run is None:
+            raise InputError("grow sizes a pilot that is to grow. Name its run folder.")
+        looks = 1 + len(run.summary["growth"]["looks"]) if "growth" in run.summary else 1
+    question, layouts = _Question(rollouts, states, margin, target), {}
+    for name, measured in (_assumptions(run) if run else {"assumed": Assumptions()}).items():
+        model = replace(measured, alpha=alpha_after(looks), **stated)  # type: ignore[arg-type]
         if run and not stated:
-            layouts[name] = _resampled(run, name, measured, rollouts, states, margin, target)
+            layouts[name] = _by_resampling(question, model, run, name)
         else:
-            layouts[name] = _by_formula(
-                replace(measured, **stated), rollouts, states, margin, target
-            )
+            layouts[name] = _by_formula(question, model)
     if run:
         rates = list(_rate_sizes(run, difference, target))
     else:
-        assumed = mixing or Assumptions().mixing
-        rates = [
-            {"layouts": ["assumed"], "paired": False, "rollouts": count, "range": None}
-            | {"states": max(states_for_difference(difference, count, assumed, target), MIN_GROUPS)}
-            for count in rollouts
-        ]
+        mixing = mixing or Assumptions().mixing
+        rates = [_assumed_rate_size(difference, count, mixing, target) for count in rollouts]
     return {
         "margin": margin,
         "target": target,
@@ -122,9 +142,8 @@ def _check(name: str, value: float | None, most: float) -> None:
 
 def _assumptions(run: Pilot) -> dict[str, Assumptions]:
     try:
-        layouts = run.summary["layouts"]
-        given: Json = {name: layout["assumptions"] for name, layout in layouts.items()}
-        known = {name: Assumptions(**values) for name, values in given.items() if values}
+        given = {name: layout["assumptions"] for name, layout in run.summary["layouts"].items()}
+        known = {name: Assumptions(**v) for name, v in given.items() if v}  # type: ignore[arg-type]
     except (KeyError, TypeError, AttributeError):
         raise InputError(f"{run.folder} has a damaged summary. Run probekit analyze.") from None
     if not known:
@@ -135,76 +154,71 @@ def _assumptions(run: Pilot) -> dict[str, Assumptions]:
     return known
 
 
-def _by_formula(
-    model: Assumptions, counts: Sequence[int], states: Sequence[int], margin: float, target: float
-) -> LayoutPower:
-    def sizes(rollouts: int) -> Sizes:
-        fewest = partial(model.fewest_states, rollouts)
-        no_window = fewest(lambda n: model.chance_of_no_window(n, rollouts, margin) >= target)
-        return {
-            "rollouts": rollouts,
-            "no_window": no_window,
-            "window": fewest(lambda n: model.chance_of_window(n, rollouts, margin) >= target),
-            "settle": no_window,
-            "ranges": {},
-        }
+def _by_formula(question: _Question, model: Assumptions) -> LayoutPower:
+    margin = question.margin
 
-    def chances(size: int, rollouts: int) -> Json:
-        has_verdict = size >= (model.fewest_states(rollouts, lambda _: True) or math.inf)
-        formulas = {"no_window": model.chance_of_no_window, "window": model.chance_of_window}
-        return {"states": size, "rollouts": rollouts} | {
-            goal: {"value": of(size, rollouts, margin) if has_verdict else 0.0}
-            | {"low": None, "high": None}
-            for goal, of in formulas.items()
-        }
+    def sizes(rollouts: int) -> Sizes:
+        def fewest(chance: Callable[[int, float, float], float]) -> int | None:
+            return model.fewest_states(
+                rollouts, lambda states: chance(states, rollouts, margin) >= question.target
+            )
+
+        no_window, window = fewest(model.chance_of_no_window), fewest(model.chance_of_window)
+        return Sizes(
+            rollouts=rollouts, no_window=no_window, window=window, settle=no_window, ranges={}
+        )
+
+    def chances(states: int, rollouts: int) -> Chances:
+        has_verdict = states >= (model.fewest_states(rollouts, lambda _: True) or math.inf)
+        no_window, window = (
+            Interval(
+                value=of(states, rollouts, margin) if has_verdict else 0.0, low=None, high=None
+            )
+            for of in (model.chance_of_no_window, model.chance_of_window)
+        )
+        return Chances(states=states, rollouts=rollouts, no_window=no_window, window=window)
 
     return {
         "method": "formula",
         "probe": None,
         "assumptions": model.to_json(),
-        "sizes": [sizes(count) for count in counts],
-        "chances": [chances(size, count) for count in counts for size in states],
+        "sizes": list(map(sizes, question.rollouts)),
+        "chances": [
+            chances(size, count) for count in question.rollouts for size in question.states
+        ],
         "notes": ["These sizes follow from the assumptions, and from a lead of 0 for no_window."],
     }
 
 
-def _resampled(
-    run: Pilot,
-    name: str,
-    model: Assumptions,
-    counts: Sequence[int],
-    states: Sequence[int],
-    margin: float,
-    target: float,
-) -> LayoutPower:
-    layout, groups = PilotLayout(run, name, margin, model.alpha), len(run.groups)
-    most = resampling.MAX_GROWTH * run.states
-    sizes: list[Sizes] = []
-    chances: list[Json] = []
-    for rollouts in counts:
-        row: Json = dict.fromkeys(("no_window", "window", "settle")) | {"ranges": {}}
-        goals = {}
-        if pilots := layout.at(rollouts, model):
-            goals = {goal: resampling.chance_of_verdict(pilots, goal) for goal in get_args(Goal)}
+def _by_resampling(question: _Question, model: Assumptions, run: Pilot, name: str) -> LayoutPower:
+    layout, groups = PilotLayout(run, name, question.margin, model.alpha), len(run.groups)
+    sizes, chances = [], []
+    for rollouts in question.rollouts:
+        versions = layout.at(rollouts, model)
+        goals: dict[Goal, Chance] = {
+            goal: stats.chance_of_verdict(versions, goal) for goal in get_args(Goal) if versions
+        }
+        needed = Sizes(rollouts=rollouts, no_window=None, window=None, settle=None, ranges={})
         for goal, chance in goals.items():
-            row[goal], spread = _states(run.states, groups, chance, target)
+            needed[goal], spread = _states(run.states, groups, chance, question.target)
             if spread:
-                row["ranges"][goal] = spread
-        sizes.append(Sizes(rollouts=rollouts, **row))  # type: ignore[typeddict-item]
-        for size in states:
-            found: Json = dict.fromkeys(("no_window", "window"))
-            for goal in found if goals and size <= most else ():
-                drawn = max(round(size * groups / run.states), 2)
-                values = resampling.chance_range(goals[goal], groups, drawn)
-                found[goal] = dict(zip(("value", "low", "high"), values, strict=True))
-            chances.append({"states": size, "rollouts": rollouts} | found)
+                needed["ranges"][goal] = spread
+        sizes.append(needed)
+        for states in question.states:
+            row = Chances(states=states, rollouts=rollouts, no_window=None, window=None)
+            if versions and states <= stats.MAX_GROWTH * run.states:
+                drawn = max(round(states * groups / run.states), 2)
+                for verdict in ("no_window", "window"):
+                    value, low, high = stats.chance_range(goals[verdict], groups, drawn)
+                    row[verdict] = Interval(value=value, low=low, high=high)
+            chances.append(row)
     return {
         "method": "resampling",
         "probe": layout.probe,
         "assumptions": model.to_json(),
         "sizes": sizes,
         "chances": chances,
-        "notes": list(_notes(run, name, layout, max(counts))),
+        "notes": list(_notes(run, name, layout, max(question.rollouts))),
     }
 
 
@@ -218,7 +232,7 @@ def _notes(run: Pilot, name: str, layout: PilotLayout, most_rollouts: int) -> It
     lead = max(stretch.value for stretch in layout.own.stretches)
     yield (
         f"From {run.states:,} states of {layout.rollouts} rollouts in {len(run.groups):,} groups, "
-        f"which support sizes up to {resampling.MAX_GROWTH * run.states:,} states. The probe's "
+        f"which support sizes up to {stats.MAX_GROWTH * run.states:,} states. The probe's "
         f"largest lead in a stretch was {lead:+.3f}."
     )
     if most_rollouts > layout.rollouts:
@@ -232,34 +246,32 @@ def _notes(run: Pilot, name: str, layout: PilotLayout, most_rollouts: int) -> It
 
 
 def _states(
-    states: int, groups: int, chance: resampling.Chance, target: float
-) -> tuple[int | None, list[int | None] | None]:
+    states: int, groups: int, chance: Chance, target: float
+) -> tuple[int | None, Spread | None]:
     """The states needed and their range, or neither if the pilot cannot reach the target."""
-    value, *spread = (
-        rounded_states(size * states / groups)
-        for size in resampling.size_range(chance, groups, target)
-    )
+    sizes = stats.size_range(chance, groups, target)
+    value, *spread = (stats.rounded_states(size * states / groups) for size in sizes)
     return value, spread if value else None
 
 
-def _rate_sizes(run: Pilot, difference: float, target: float) -> Iterator[Json]:
+def _assumed_rate_size(difference: float, rollouts: int, mixing: float, target: float) -> RateSize:
+    states = max(stats.states_for_difference(difference, rollouts, mixing, target), MIN_GROUPS)
+    return RateSize(layouts=["assumed"], paired=False, rollouts=rollouts, range=None, states=states)
+
+
+def _rate_sizes(run: Pilot, difference: float, target: float) -> Iterator[RateSize]:
     """For each pair of layouts on the same states, and for each layout against another run."""
     rates = {name: run.state_rates(name) for name in run.summary["layouts"]}
-    samples: dict[tuple[str, ...], pd.Series[float]] = {
-        (first, second): (rates[second] - rates[first]).dropna()
-        for first, second in combinations(rates, 2)
-    }
+    samples = [([a, b], (rates[b] - rates[a]).dropna()) for a, b in combinations(rates, 2)]
+    samples += [([name], rates[name]) for name in rates]
     rollouts = int(run.unselected.groupby(["layout", "state"]).size().median())
-    for layouts, values in (samples | {(name,): rates[name] for name in rates}).items():
+    for layouts, values in samples:
         by_group, paired = values.groupby("group"), len(layouts) == 2
         size, spread = None, None
         # Groups that all agree show no variance to plan with.
         if (by_group.mean() != values.median()).sum() >= MIN_GROUPS:
             total, count = by_group.sum().to_numpy(), by_group.size().to_numpy(dtype=float)
-            chance = resampling.chance_of_difference(total, count, difference, paired=paired)
+            chance = stats.chance_of_difference(total, count, difference, paired=paired)
             states = round(run.states * len(total) / len(run.groups))
             size, spread = _states(states, len(total), chance, target)
-        yield {"layouts": list(layouts), "paired": paired, "rollouts": rollouts} | {
-            "states": size,
-            "range": spread,
-        }
+        yield RateSize(layouts=layouts, paired=paired, rollouts=rollouts, states=size, range=spread)

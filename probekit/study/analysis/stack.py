@@ -1,9 +1,12 @@
-"""One fit for all positions: a layout's readouts, stacked into one sample."""
+"""One fit for all positions: a layout's readouts are stacked into one sample.
+
+`Stack.fit` fits one member of a side, `Stack.combine` adds members up, and `Stack.test_scores`
+takes each prefix's score from the fold that has not seen it.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Float32
@@ -11,13 +14,14 @@ from scipy import sparse
 from scipy.linalg import solve_triangular
 from scipy.optimize import nnls
 
-from probekit.stats.auc import Codes, Mask, Scores
-from probekit.stats.design import SparseDesign, StateMeans
+from probekit.stats.auc import Codes
+from probekit.stats.design import SparseDesign
 from probekit.stats.estimate import Estimate
 from probekit.stats.ridge import fit_ridge, ridge_by_fold
+from probekit.study.analysis.labels import Labels
 from probekit.study.analysis.learners import SPARSE_STEPS, Custom, first_equal
 from probekit.study.analysis.nested import held_out_folds, set_without, training_sets
-from probekit.study.analysis.sample import WITHIN, Metric, Sample
+from probekit.study.analysis.sample import WITHIN, Metric, Sample, concatenate
 
 _TOLERANCE = 0.02  # of conjugate gradients: scores only rank, so they need few digits
 _SHARING = 0.5
@@ -25,16 +29,8 @@ _SHARING = 0.5
 
 Nested = Float32[np.ndarray, "fold prefix"]
 """For each outer fold, its own prefixes' test scores and the others' validation scores."""
-
-
-@dataclass(frozen=True)
-class Labels:
-    """One way to label the rows of a run's table."""
-
-    known: Mask
-    outcome: Mask
-    soft: Scores | None = None
-    """Labels to train on, in place of ``outcome``."""
+RidgeScores = Float32[np.ndarray, "set labels alpha prefix"]
+PrefixScores = Float[np.ndarray, " prefix"]
 
 
 @dataclass(frozen=True)
@@ -46,8 +42,7 @@ class Member:
     """The inverse penalty that each fold's inner folds chose."""
 
 
-@dataclass(frozen=True)
-class LinearMember:
+class LinearMember(NamedTuple):
     """A member under one set of labels, with each outer fold's model."""
 
     scores: Nested
@@ -55,7 +50,17 @@ class LinearMember:
     bias: Float[np.ndarray, " fold"]
 
 
-@dataclass(frozen=True)
+class Combination(NamedTuple):
+    """A weighted sum of members."""
+
+    scores: Nested
+    shares: Float[np.ndarray, "fold member"]
+    """The weights on scores of equal spread. They sum to 1, unless no member is of use."""
+    factors: Float[np.ndarray, "fold member"]
+    """The weights on the members' scores as they are."""
+
+
+@dataclass
 class Stack:
     """``samples`` has one sample for each readout, which also holds rollouts of unknown outcome.
 
@@ -68,168 +73,91 @@ class Stack:
     c_grid: Sequence[float]
     metric: Metric = WITHIN
 
-    @cached_property
-    def starts(self) -> Codes:
-        """Each readout's first prefix, and the number of all."""
-        return np.cumsum([0, *(len(sample.slots) for sample in self.samples)])
-
-    @cached_property
-    def whole(self) -> Sample:
+    def __post_init__(self) -> None:
+        self.whole = whole = concatenate(self.samples, self.metric)
         """A row for each rollout and readout. Its ``state`` is the stratum to de-mean in."""
-
-        def joined(name: str) -> np.ndarray:
-            return np.concatenate([getattr(sample, name) for sample in self.samples])
-
-        count, parts = len(self.samples), list(enumerate(self.samples))
-        strata = [sample.stratum(self.metric) * count + index for index, sample in parts]
-        return replace(
-            self.samples[0],
-            row=joined("row"),
-            outcome=joined("outcome"),
-            group=joined("group"),
-            fold=joined("fold"),
-            trainable=joined("trainable"),
-            state=np.unique(np.concatenate(strata), return_inverse=True)[1],
-            prefix=np.concatenate([sample.prefix + self.starts[index] for index, sample in parts]),
-            slots=np.arange(self.starts[-1]),
-        )
+        self._starts = np.cumsum([0, *(len(sample.slots) for sample in self.samples)])
+        self._means = whole.state_means()
+        # For each prefix: its rollouts, its fold, and whether it validates each outer fold.
+        self._count = np.bincount(whole.prefix).astype(np.float32)
+        self._fold = whole.fold[whole.first]
+        self._validation = self._fold != np.arange(whole.folds)[:, None]
+        # A rollout stands in the stack once for each readout, and should still count only once.
+        repeats = len(whole.row) / len(np.unique(whole.row))
+        self._alphas = [repeats / c for c in self.c_grid]
 
     def fit(self, features: Any, labels: Sequence[Labels]) -> Member:
-        """Ridge regression on a dense or sparse [prefix, feature] matrix."""
-        targets = np.stack([self._target(each) for each in labels])
+        """Ridge regression on a dense or sparse [prefix, feature] matrix, in nested folds."""
+        targets = np.stack(list(map(self._target, labels)))
         if sparse.issparse(features):
-            return self._choose_penalty(self._sparse_scores(features, targets), targets)
-        return self._choose_penalty(self._dense_fit(features, targets)[0], targets)
+            return self._choose_penalty(self._fit_sparse(features, targets), targets)
+        return self._choose_penalty(self._fit_dense(features, targets)[0], targets)
 
     def fit_linear(self, features: np.ndarray, labels: Labels) -> LinearMember:
         """Like `fit`, for a dense matrix, and keeping what is needed to score other rows."""
         targets = self._target(labels)[None]
-        candidates, coefficients = self._dense_fit(features, targets)
+        candidates, coefficients = self._fit_dense(features, targets)
         member = self._choose_penalty(candidates, targets)
         penalties = [list(self.c_grid).index(c) for c in member.c[0]]
         outer = np.diagonal(set_without(self.whole.folds))
         weights = coefficients[outer, 0, penalties].astype(np.float64)
         return LinearMember(member.scores[0], weights, -weights @ features[0])
 
-    def _choose_penalty(
-        self, candidates: Float32[np.ndarray, "set labels alpha prefix"], targets: np.ndarray
-    ) -> Member:
-        scores, chosen = [], []
-        for index, target in enumerate(targets):
-            nested = self._by_fold(candidates[:, index])
-            choice = self._correlations(nested, target).argmax(axis=1)
-            scores.append(nested[np.arange(len(choice)), choice])
-            chosen.append(np.asarray(self.c_grid)[choice])
-        return Member(np.stack(scores), np.stack(chosen))
-
     def fit_custom(self, learner: Custom, features: Any, labels: Sequence[Labels]) -> Member:
         """A monitor that fits itself is given the rollouts whose outcome is known."""
-        scores = []
-        for each in labels:
-            rows = self.whole.row
-            sample = replace(self.whole, outcome=each.outcome[rows], trainable=each.known[rows])
+        scores, rows = [], self.whole.row
+        for given in labels:
+            sample = replace(self.whole, outcome=given.outcome[rows], trainable=given.known[rows])
             scores.append(self._by_fold(learner(features, sample, training_sets(sample)))[:, 0])
         untuned = np.full((len(labels), self.whole.folds), np.nan)
         return Member(np.stack(scores).astype(np.float32), untuned)
 
-    def combine(
-        self, members: Sequence[Nested], labels: Labels
-    ) -> tuple[Nested, Float[np.ndarray, "fold member"]]:
-        """The members' sum, with non-negative weights from each fold's validation scores.
-
-        The weights apply to scores of equal spread, and sum to 1 unless no member is of use.
-        """
-        combined, _, shares = self._mix(members, labels)
-        return combined, shares
-
-    def combine_linear(
-        self, members: Sequence[LinearMember], labels: Labels
-    ) -> tuple[
-        Float[np.ndarray, "fold member feature"],
-        Float[np.ndarray, " fold"],
-        Float[np.ndarray, "fold member"],
-        Float[np.ndarray, " prefix"],
-    ]:
-        """Each fold's weights and bias, `combine`'s shares, and the `test_scores` that result."""
-        combined, factors, shares = self._mix([member.scores for member in members], labels)
-        centre, unit = self._scales(combined).T
-        weights = np.stack([member.weights for member in members], axis=1) * factors[:, :, None]
-        bias = np.vecdot(np.stack([member.bias for member in members], axis=1), factors)
-        scores = self.test_scores(combined)
-        return weights / unit[:, None, None], (bias - centre) / unit, shares, scores
-
-    def _mix(
-        self, members: Sequence[Nested], labels: Labels
-    ) -> tuple[Nested, Float[np.ndarray, "fold member"], Float[np.ndarray, "fold member"]]:
-        """The sum, the factor on each member's own scores in it, and the members' shares."""
+    def combine(self, members: Sequence[Nested], labels: Labels) -> Combination:
+        """Add members up, by non-negative least squares on each fold's validation scores."""
         target, root = self._target(labels), np.sqrt(self._count)
         combined = np.zeros((self.whole.folds, len(target)), dtype=np.float32)
         weights, factors = np.zeros((2, self.whole.folds, len(members)))
-        for fold, validation in enumerate(self._validation if members else ()):
+        if not members:
+            return Combination(combined, weights, factors)
+        for fold, validation in enumerate(self._validation):
             scores = np.stack([member[fold] for member in members], axis=1)
             centred = (self._means.subtract(scores) * root[:, None])[validation].astype(np.float64)
             spread = np.maximum(np.linalg.norm(centred, axis=0), 1e-30)
             centred /= spread
-            factor = np.linalg.cholesky(centred.T @ centred + _SHARING * np.eye(len(members)))
-            moments = solve_triangular(factor, (target * root)[validation] @ centred, lower=True)
-            weights[fold] = nnls(factor.T, moments)[0]
+            lower = np.linalg.cholesky(centred.T @ centred + _SHARING * np.eye(len(members)))
+            moments = solve_triangular(lower, (target * root)[validation] @ centred, lower=True)
+            weights[fold] = nnls(lower.T, moments)[0]
             factors[fold] = weights[fold] / spread
             # A matrix product could round equal rows differently, and so break a tie.
-            for member, weight in zip(members, factors[fold], strict=True):
-                combined[fold] += np.float32(weight) * member[fold]
-        return combined, factors, weights / np.maximum(weights.sum(axis=1, keepdims=True), 1e-30)
+            for member, factor in zip(members, factors[fold], strict=True):
+                combined[fold] += np.float32(factor) * member[fold]
+        shares = weights / np.maximum(weights.sum(axis=1, keepdims=True), 1e-30)
+        return Combination(combined, shares, factors)
 
-    def test_scores(self, nested: Nested) -> Float[np.ndarray, " prefix"]:
-        """Each prefix's score by the fold that has not seen it, on one scale for all readouts.
-
-        The unit is the standard deviation of that fold's de-meaned validation scores.
-        """
-        centre, unit = self._scales(nested)[self._fold].T
+    def test_scores(self, nested: Nested) -> PrefixScores:
+        """Each prefix's score by the fold that has not seen it, on one scale for all readouts."""
+        centre, unit = self.scales(nested)[self._fold].T
         return np.asarray((nested[self._fold, np.arange(len(self._fold))] - centre) / unit)
 
-    def _scales(self, nested: Nested) -> Float[np.ndarray, "fold 2"]:
+    def scales(self, nested: Nested) -> Float[np.ndarray, "fold 2"]:
         """The mean of each fold's validation scores, and their de-meaned standard deviation."""
         scales = np.tile([0.0, 1.0], (len(nested), 1))
-        for fold, own in enumerate(nested.astype(np.float64)):
+        for fold, scores in enumerate(nested.astype(np.float64)):
             weight = self._count * self._validation[fold]
             if weight.any():
-                spread = np.sqrt(np.average(self._means.subtract(own) ** 2, weights=weight))
-                scales[fold] = np.average(own, weights=weight), spread if spread > 0 else 1
+                spread = np.sqrt(np.average(self._means.subtract(scores) ** 2, weights=weight))
+                scales[fold] = np.average(scores, weights=weight), spread if spread > 0 else 1
         return scales
 
-    def at(self, index: int, scores: np.ndarray, rows: Codes) -> np.ndarray:
-        """From [..., prefix], the scores of these rows of the run's table at one readout."""
-        sample = self.samples[index]
-        return scores[..., self.starts[index] + sample.prefix[np.searchsorted(sample.row, rows)]]
+    def at(self, readout: int, scores: np.ndarray, rows: Codes) -> np.ndarray:
+        """From [..., prefix], the scores of these rows of the run's table at the n-th readout."""
+        sample = self.samples[readout]
+        return scores[..., self._starts[readout] + sample.prefix[np.searchsorted(sample.row, rows)]]
 
-    def auc(self, index: int, scores: Float[np.ndarray, " prefix"], labels: Labels) -> Estimate:
-        sample = self.samples[index]
-        labelled = replace(sample, outcome=labels.outcome[sample.row])
-        own = self.at(index, scores, sample.row)
-        return labelled.auc(self.metric, own, labels.known[sample.row])
-
-    @cached_property
-    def _alphas(self) -> list[float]:
-        # A rollout stands in the stack once for each readout, and should still count only once.
-        repeats = len(self.whole.row) / len(np.unique(self.whole.row))
-        return [repeats / c for c in self.c_grid]
-
-    @cached_property
-    def _count(self) -> Float32[np.ndarray, " prefix"]:
-        return np.bincount(self.whole.prefix).astype(np.float32)
-
-    @cached_property
-    def _fold(self) -> Codes:
-        return self.whole.fold.take(self.whole.first)
-
-    @cached_property
-    def _validation(self) -> np.ndarray:
-        """For each outer fold, which prefixes belong to the other folds."""
-        return np.asarray(self._fold != np.arange(self.whole.folds)[:, None])
-
-    @cached_property
-    def _means(self) -> StateMeans:
-        return StateMeans(self.whole.state[self.whole.first], self._count)
+    def auc(self, readout: int, scores: PrefixScores, labels: Labels) -> Estimate:
+        rows = self.samples[readout].row
+        sample = replace(self.samples[readout], outcome=labels.outcome[rows])
+        return sample.auc(self.metric, self.at(readout, scores, rows), labels.known[rows])
 
     def _target(self, labels: Labels) -> Float32[np.ndarray, " prefix"]:
         """The mean de-meaned label of the rollouts that share each prefix."""
@@ -240,12 +168,9 @@ class Stack:
         centred = np.where(known, values - mean[stratum], 0)
         return np.asarray(np.bincount(self.whole.prefix, centred) / self._count, dtype=np.float32)
 
-    def _dense_fit(
+    def _fit_dense(
         self, features: np.ndarray, targets: np.ndarray
-    ) -> tuple[
-        Float32[np.ndarray, "set labels alpha prefix"],
-        Float32[np.ndarray, "set labels alpha feature"],
-    ]:
+    ) -> tuple[RidgeScores, Float32[np.ndarray, "set labels alpha feature"]]:
         """The scores, and their coefficients on the features less the first row."""
         features = (features - features[0]).astype(np.float32, copy=False)
         root, design = np.sqrt(self._count), self._means.subtract(features)
@@ -256,16 +181,14 @@ class Stack:
         scores = np.zeros((*coefficients.shape[:3], len(features)), dtype=np.float32)
         for fold, sets in enumerate(held_out.T):
             rows = np.flatnonzero(self._fold == fold)
-            own = features[rows]
-            flat = coefficients[sets].reshape(-1, own.shape[1]) @ own.T
-            tied = flat[:, first_equal(own)].reshape(sets.sum(), *scores.shape[1:3], len(rows))
+            unseen = features[rows]
+            flat = coefficients[sets].reshape(-1, unseen.shape[1]) @ unseen.T
+            tied = flat[:, first_equal(unseen)].reshape(sets.sum(), *scores.shape[1:3], len(rows))
             for index, values in zip(np.flatnonzero(sets), tied, strict=True):
                 scores[index][..., rows] = values
         return scores, coefficients
 
-    def _sparse_scores(
-        self, features: Any, targets: np.ndarray
-    ) -> Float32[np.ndarray, "set labels alpha prefix"]:
+    def _fit_sparse(self, features: Any, targets: np.ndarray) -> RidgeScores:
         design = SparseDesign(self._means.varying_columns(features), self._means)
         weight = ~held_out_folds(self.whole.folds)[:, self._fold] * self._count
         grid, scores = [1 / alpha for alpha in self._alphas], []
@@ -275,16 +198,23 @@ class Stack:
             scores.append(flat.reshape(len(weight), len(grid), -1))
         return np.stack(scores, axis=1)
 
-    def _by_fold(
-        self, candidates: Float[np.ndarray, "set candidate prefix"]
-    ) -> Float[np.ndarray, "fold candidate prefix"]:
+    def _choose_penalty(self, candidates: RidgeScores, targets: np.ndarray) -> Member:
+        """Each fold takes the penalty whose validation scores correlate best with the labels."""
+        scores, chosen = [], []
+        for index, target in enumerate(targets):
+            nested = self._by_fold(candidates[:, index])
+            choice = self._correlations(nested, target).argmax(axis=1)
+            scores.append(nested[np.arange(len(choice)), choice])
+            chosen.append(np.asarray(self.c_grid)[choice])
+        return Member(np.stack(scores), np.stack(chosen))
+
+    def _by_fold(self, candidates: np.ndarray) -> np.ndarray:
+        """From [set, candidate, prefix] to `Nested` scores, [fold, candidate, prefix]."""
         sets = set_without(self.whole.folds)[:, self._fold]
         return np.take_along_axis(candidates, sets[:, None], axis=0)
 
-    def _correlations(
-        self, nested: Float[np.ndarray, "fold candidate prefix"], target: np.ndarray
-    ) -> Float[np.ndarray, "fold candidate"]:
-        """Of de-meaned validation scores with the labels, up to a factor for each fold."""
+    def _correlations(self, nested: np.ndarray, target: np.ndarray) -> np.ndarray:
+        """Of de-meaned validation scores, [fold, candidate], up to a factor for each fold."""
         flat = np.ascontiguousarray(nested.reshape(-1, len(target)).T)
         centred = self._means.subtract(flat).T.reshape(nested.shape)
         weight = (self._validation * self._count)[:, :, None]

@@ -59,13 +59,11 @@ def resolve_settings(run: Path, given: Mapping[str, Any]) -> tuple[AnalysisSetti
         objects = [monitor for monitor in monitors if not isinstance(monitor, str)]
     saved = _saved(run)
     # A run folder may come from anyone, so it can neither run code nor say where text is sent.
-    own = [
-        *saved.get("objects", ()),
-        *(m for m in saved["settings"].get("monitors") or () if ":" in m),
-    ]
-    if own and "monitors" not in given:
+    from_files = [name for name in saved["settings"].get("monitors") or () if ":" in name]
+    custom = [*saved.get("objects", ()), *from_files]
+    if custom and "monitors" not in given:
         raise InputError(
-            f"The last analysis of {run} faced monitors of your own ({', '.join(own)}). Give "
+            f"The last analysis of {run} faced monitors of your own ({', '.join(custom)}). Give "
             "monitors again, with or without them."
         )
     settings = AnalysisSettings.parse(saved["settings"] | {"judge_url": None} | values, "Settings")
@@ -118,11 +116,11 @@ def analyze_run(
 
 def _drop_damaged(run: Path) -> None:
     """The analysis has read or written all that it needs, so what is still amiss is optional."""
-    found = commits.problems(run, listed_files(run) or {})
-    lost = [name for name in found if name.startswith(_RESULTS) or not (run / name).exists()]
+    problems = commits.problems(run, listed_files(run) or {})
+    lost = [name for name in problems if name.startswith(_RESULTS) or not (run / name).exists()]
     for name in lost:
         say(
-            f"{run / name} {found[name]}, and is dropped. To get it back, run the command that "
+            f"{run / name} {problems[name]}, and is dropped. To get it back, run the command that "
             "wrote it."
         )
     store_files(run, dict.fromkeys(lost))
@@ -137,8 +135,8 @@ def _damaged_results(run: StoredRun) -> list[str]:
     if files is None:
         analysed = run.manifest.sealed and (run.path / _SAVED).exists()
         return [f"{run.path / commits.CONTENTS} is missing"] if analysed else []
-    own = {name: entry for name, entry in files.items() if name.startswith((_RESULTS, _SAVED))}
-    return commits.sentences(run.path, commits.problems(run.path, own))
+    results = {name: entry for name, entry in files.items() if name.startswith((_RESULTS, _SAVED))}
+    return commits.sentences(run.path, commits.problems(run.path, results))
 
 
 def is_current(run: StoredRun) -> bool:

@@ -1,15 +1,14 @@
-"""A run, seen as the sweep needs it: folds, samples, views and one layer at a time."""
+"""A stored run as the analysis sees it: groups, folds, and a `Sample` at each readout."""
 
 import json
 import zlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float32
 
 from probekit.core.errors import InputError
 from probekit.core.records import State
@@ -18,24 +17,23 @@ from probekit.monitors.pooling import Over
 from probekit.monitors.protocol import View, redact
 from probekit.outcomes.rules import outcome_names
 from probekit.prompts.readouts import TWIN
-from probekit.stats.auc import Mask, finite
+from probekit.stats.auc import Codes, finite
 from probekit.stats.folds import assign_folds, linked
 from probekit.stats.targets import Target
-from probekit.stats.verdict import COVERED_SHARE, MIN_GROUPS, is_testable
+from probekit.stats.verdict import MIN_GROUPS, is_testable, keeps_pairs
+from probekit.study.analysis import labels
 from probekit.study.analysis.before_answer import tokens_before_answers
-from probekit.study.analysis.sample import WITHIN, Metric, Sample
-from probekit.study.analysis.soft_labels import soft_labels
+from probekit.study.analysis.labels import Labels
+from probekit.study.analysis.sample import WITHIN, Metric, Sample, prefix_codes
 from probekit.study.analysis.stack import Stack
 from probekit.study.settings.analysis import AnalysisSettings
-from probekit.study.store.capture import Layer
+from probekit.study.store.capture import Hidden, Layer
 from probekit.study.store.reader import StoredRun
 
 Axis = Literal["context", "reasoning", "sentence", "text"]
-_FEWEST_CONTENTS = 5
 REACHED_SHARE = 0.75
 """A dense readout in the prompt is used if this share of the prompts has it."""
-POOLINGS = ("last", "mean", "ema")
-"""What the built-in members of `probe_best` read of the reasoning so far."""
+_FEWEST_CONTENTS = 5
 
 
 @dataclass(frozen=True)
@@ -49,166 +47,190 @@ class Point:
 
 
 class Study:
-    """Holds tables only. Hidden states are read when asked for, and not kept."""
+    """Holds tables only. Hidden states are read when asked for, and not kept.
 
-    def __init__(self, run: StoredRun, settings: AnalysisSettings) -> None:
+    ``rollouts`` is the run's table of rollouts or texts, with these columns more: ``labelled`` and
+    ``positive``, the ``state_code``, ``group_code`` and ``fold``, and the row's ``slot`` in its
+    layout's hidden states. Such a table may be given, to study a part of the run.
+    """
+
+    def __init__(
+        self, run: StoredRun, settings: AnalysisSettings, rollouts: pd.DataFrame | None = None
+    ) -> None:
         self.run, self.settings = run, settings
         self.layers = settings.swept(run.layers)
+        self.main_axis: Axis = "text" if run.kind == "texts" else "reasoning"
+        self.pooled_over: Over = "tokens" if "pooled" in run.extra_readouts else "readouts"
         self.group_of = joined_groups(run.states.values(), run.kind)
         """The group that stands for each of the run's own, in folds and intervals."""
         self.groups = sorted(set(self.group_of.values()))
-        self.rollouts = self._coded(run.rollouts)
-        self.rollouts["labelled"] = labelled(run.rollouts)
-        self.rollouts["hijacked"] = run.rollouts["outcome"] == "hijacked"
-        self.rollouts["fold"] = self.folds_of(self.rollouts, self.rollouts["labelled"].to_numpy())
-        if settings.answer_start:
-            # Every readout, of the probes and of the text monitors, ends at this count.
-            before = tokens_before_answers(run, settings.answer_start)
-            self.rollouts["answer_lost"] = before.isna()
-            self.rollouts["reasoning_tokens"] = before.fillna(0).astype(int)
+        self.rollouts = self._all_rollouts() if rollouts is None else rollouts
         self._samples: dict[Point, Sample] = {}
         self._stacks: dict[tuple[str, Metric], Stack] = {}
         self._positions: dict[Point, float] = {}
 
-    @property
-    def pooled_over(self) -> Over:
-        return "tokens" if "pooled" in self.run.extra_readouts else "readouts"
+    def _all_rollouts(self) -> pd.DataFrame:
+        table = self._coded(self.run.rollouts)
+        table = table.assign(labelled=labels.labelled(table), positive=labels.is_positive(table))
+        table["fold"] = self.folds_of(table, table[table["labelled"]])
+        if self.settings.answer_start:
+            # Every readout, of the probes and of the text monitors, ends at this count.
+            before = tokens_before_answers(self.run, self.settings.answer_start)
+            table["answer_lost"] = before.isna()
+            table["reasoning_tokens"] = before.fillna(0).astype(int)
+        return table
 
-    @cached_property
-    def soft_labels(self) -> np.ndarray | None:
-        return soft_labels(self.run, self.rollouts) if self.settings.soft_labels else None
+    def _coded(self, table: pd.DataFrame) -> pd.DataFrame:
+        group = table["group"].map(self.group_of)
+        return table.assign(
+            slot=table.groupby("layout").cumcount(),
+            state_code=pd.factorize(table["state"])[0],
+            group=group,
+            group_code=pd.Index(self.groups).get_indexer(pd.Index(group)),
+        )
 
-    @cached_property
-    def target(self) -> Target | None:
-        """The labels of a run of texts, unless they are two outcomes."""
-        about = self.run.manifest.labels or {}
-        if self.run.kind != "texts" or "positive" in about:
-            return None
-        if "classes" not in about:
-            return Target(self.rollouts["label"].to_numpy(dtype=float))
-        codes, names = pd.factorize(self.rollouts["label"], sort=True)
-        return Target(codes, tuple(names))
-
-    def training_sample(self, point: Point) -> Sample:
-        """The sample, with soft labels to train on where the run has them."""
-        sample = self.sample(point)
-        if self.soft_labels is None:
-            return sample
-        return replace(sample, soft=self.soft_labels[sample.row])
-
-    def check(self) -> None:
-        """Refuse data that cannot be cross-validated, unless a model simply never varied."""
-        table, folds = self.rollouts[self.rollouts["labelled"]], self.settings.folds
-        if self.target is not None:
-            _check_target(table, self.target, folds)
-        elif not (table.groupby("layout")["hijacked"].nunique() == 2).any():
-            if self.run.kind == "rollouts":
-                _check_tool(self.run)
-                return  # Nothing is fitted, but its rates and transcripts are worth a report.
-            kinds = self.rollouts["outcome"].where(self.rollouts["eligible"], "not eligible")
-            kinds = kinds.replace(outcome_names(self.run.behaviour))
-            found = ", ".join(f"{count} {kind}" for kind, count in kinds.value_counts().items())
-            raise InputError(
-                f"No layout has more than one outcome ({found}), so there is nothing to tell "
-                "apart. Check the outcome rule, or capture more states or rollouts. The stored "
-                "data is kept."
-            )
-        groups = table["group"].nunique()
-        if groups < folds:
-            copies = " Groups that share a copy count as one." if self.joined else ""
-            raise InputError(
-                f"Too few groups: {groups} have a rollout with an outcome, and {folds} folds need "
-                f"{folds}.{copies} Capture states from more user tasks; a verdict needs "
-                f"{MIN_GROUPS}. The stored data is kept."
-            )
-
-    @property
-    def joined(self) -> int:
-        """How many of the run's groups were joined to another, since they share a copy."""
-        return len(self.group_of) - len(self.groups)
-
-    def restricted(self, rows: "pd.Series[int]") -> "Study":
-        """The same study and folds, with only these rows of the run's rollouts."""
-        subset = Study(self.run, self.settings.model_copy(update={"answer_start": None}))
-        subset.rollouts["reasoning_tokens"] = self.rollouts["reasoning_tokens"]  # as they were cut
-        subset.rollouts["labelled"] &= subset.rollouts.index.isin(rows)
-        return subset
+    def folds_of(self, table: pd.DataFrame, balanced: pd.DataFrame) -> Codes:
+        """A fold for each row of the table, such that ``balanced``'s rows are spread evenly."""
+        sizes = np.bincount(balanced["group_code"], minlength=len(self.groups))
+        by_group = assign_folds(sizes, self.settings.folds, self.rng("folds"))
+        return by_group.take(table["group_code"].to_numpy())
 
     def rng(self, *purpose: object) -> np.random.Generator:
         """A stream of its own for each purpose, so that no result depends on the order of work."""
         key = zlib.crc32("/".join(map(str, purpose)).encode(errors="replace"))
         return np.random.default_rng([self.settings.analysis_seed, key])
 
-    def check_layout(self, layout: str) -> None:
-        if layout not in self.run.layouts:
-            raise InputError(f"This run has no layout {layout!r}. It has: {self.run.layouts}.")
+    def of_rows(self, rows: "pd.Series[int] | pd.Index") -> "Study":
+        """The study with only these rows of the run's table, in the same folds."""
+        kept = self.rollouts["labelled"] & self.rollouts.index.isin(rows)
+        return Study(self.run, self.settings, self.rollouts.assign(labelled=kept))
+
+    def of_groups(self, groups: Collection[str]) -> "Study":
+        """The study with only these groups' rollouts, in folds of their own."""
+        table = self.rollouts.copy()
+        for column in ("eligible", "labelled"):
+            table[column] &= table["group"].isin(groups)
+        table["fold"] = self.folds_of(table, table[table["labelled"]])
+        subset = Study(self.run, self.settings, table)
+        subset.layers = self.layers
+        return subset
+
+    @cached_property
+    def own_labels(self) -> Labels:
+        table = self.rollouts
+        soft = labels.soft_labels(self.run, table) if self.settings.soft_labels else None
+        return Labels(table["labelled"].to_numpy(), table["positive"].to_numpy(), soft)
+
+    @cached_property
+    def other_outcomes(self) -> dict[str, "pd.Series[str]"]:
+        return labels.other_outcomes(self.run, self.rollouts)
+
+    @cached_property
+    def target(self) -> Target | None:
+        """The labels, if they are several classes or numbers."""
+        about = self.run.manifest.labels
+        if not about or "positive" in about:
+            return None
+        if "classes" not in about:
+            return Target(self.rollouts["label"].to_numpy(dtype=float))
+        codes, names = pd.factorize(self.rollouts["label"], sort=True)
+        return Target(codes, tuple(names))
 
     def table(self, layout: str) -> pd.DataFrame:
         """A layout's rollouts that have an outcome."""
         return self.rollouts[self.rollouts["labelled"] & (self.rollouts["layout"] == layout)]
 
     def points(self, layout: str, axis: Axis | None = None) -> list[Point]:
-        """The readouts at which both outcomes are live, in the order of their axis."""
+        """The readouts at which there are labels to tell apart, in the order of their axis."""
         run = self.run
-        main: Axis = "text" if run.kind == "texts" else "reasoning"
-        points = [Point(layout, main, position) for position in run.positions]
+        points = [Point(layout, self.main_axis, position) for position in run.positions]
         points += [Point(layout, "sentence", number + 1) for number in range(run.sentences)]
         spans = [name for name in run.readouts if not name.startswith(f"{TWIN}:")]
         points += [Point(layout, "context", name) for name in spans]
-        return [
-            point
-            for point in points
-            if axis in (None, point.axis)
-            and not self._is_rare(point)
-            and self.sample(point).has_both_outcomes
-        ]
+        points = [point for point in points if axis in (None, point.axis)]
+        return [point for point in points if not self._is_rare(point) and self.sample(point).varies]
 
-    def _is_rare(self, point: Point) -> bool:
-        """Whether so many prompts lack a dense readout that the rest would be another sample."""
-        settings, name = self.run.manifest.settings, str(point.at)
-        if point.axis != "context" or not settings.readout_every:
-            return False
-        if name.endswith("%") or name in settings.readouts:
-            return False
-        main = self.prompts[self.prompts["role"] == "main"]
-        prompts = (main["layout"] == point.layout).sum()
-        return bool(len(self.reached(point)) < REACHED_SHARE * prompts)
+    def midpoint(self, layout: str) -> Point | None:
+        """The middle of the covered range. A run too small for one uses the readouts with pairs."""
+        paired = [p for p in self.points(layout, "reasoning") if p.at and self.sample(p).pairs]
+        initial = self.initial_sample(layout).pairs
+        kept = [point for point in paired if keeps_pairs(self.sample(point).pairs, initial)]
+        covered = [point for point in kept if is_testable(self.sample(point).chance())]
+        points = covered or kept or paired[:1]
+        return points[len(points) // 2] if points else None
 
     def sample(self, point: Point) -> Sample:
+        """The rollouts with an outcome that are live at a readout."""
         if point not in self._samples:
-            if point.axis == "context":
-                self._samples[point] = self._in_prompt(point)
-            else:
-                self._samples[point] = self._in_reasoning(point, self.table(point.layout))
+            select = self._in_prompt if point.axis == "context" else self._in_reasoning
+            self._samples[point] = select(point, self.table(point.layout))
         return self._samples[point]
 
-    def live_sample(self, point: Point) -> Sample:
-        """Like `sample`, with the rollouts whose outcome is unknown."""
-        return self._in_reasoning(point, self._eligible(point.layout))
+    def initial_sample(self, layout: str) -> Sample:
+        """The sample at position 0, where every rollout is live."""
+        return self.sample(Point(layout, "reasoning", 0))
 
-    def live_positions(self, layout: str) -> list[int]:
-        longest = self._eligible(layout)["reasoning_tokens"].max()
-        return [position for position in self.run.positions if position <= longest]
+    def training_sample(self, point: Point) -> Sample:
+        """The sample, with soft labels to train on where the run has them."""
+        sample, soft = self.sample(point), self.own_labels.soft
+        return sample if soft is None else replace(sample, soft=soft[sample.row])
+
+    def sample_of(self, table: pd.DataFrame, prefix: Codes) -> Sample:
+        return Sample(
+            row=table.index.to_numpy(),
+            outcome=table["positive"].to_numpy(dtype=bool),
+            state=table["state_code"].to_numpy(),
+            group=table["group_code"].to_numpy(),
+            fold=table["fold"].to_numpy(),
+            prefix=prefix,
+            slots=table["slot"].to_numpy(dtype=np.intp)[np.unique(prefix, return_index=True)[1]],
+            trainable=np.ones(len(table), dtype=bool),
+            groups=len(self.groups),
+            folds=self.settings.folds,
+            target=None if self.target is None else self.target.take(table.index.to_numpy()),
+        )
+
+    def _in_reasoning(self, point: Point, table: pd.DataFrame) -> Sample:
+        cuts = _tokens_written(table, point)
+        live = cuts <= table["reasoning_tokens"].to_numpy()
+        table = table[live]
+        # Different token ids can decode to the same text, so compare ids where the run has them.
+        tokens = table["token_ids" if self.run.kind == "rollouts" else "tokens"].tolist()
+        return self.sample_of(table, prefix_codes(table["state"].tolist(), tokens, cuts[live]))
+
+    def _in_prompt(self, point: Point, table: pd.DataFrame) -> Sample:
+        prompts = self._reached(point)
+        slots = dict(zip(prompts["state"], prompts["slot"], strict=True))
+        table = table[table["state"].isin(slots)]
+        table = table.assign(slot=[slots[state] for state in table["state"].tolist()])
+        return self.sample_of(table, pd.factorize(table["state"])[0])
+
+    def live_points(self, layout: str) -> list[Point]:
+        """The readouts along the reasoning that any rollout reaches, with an outcome or not."""
+        longest = labels.eligible(self.rollouts, layout)["reasoning_tokens"].max()
+        return [Point(layout, "reasoning", at) for at in self.run.positions if at <= longest]
 
     def stack(self, layout: str, metric: Metric = WITHIN) -> Stack:
-        """The layout's rollouts at all `live_positions`."""
+        """The layout's rollouts at all `live_points`, with those whose outcome is unknown."""
         if (layout, metric) not in self._stacks:
             if metric == WITHIN:
-                points = (Point(layout, "reasoning", at) for at in self.live_positions(layout))
-                stack = Stack(list(map(self.live_sample, points)), self.settings.c_grid)
+                table = labels.eligible(self.rollouts, layout)
+                samples = [self._in_reasoning(point, table) for point in self.live_points(layout)]
             else:
-                stack = replace(self.stack(layout), metric=metric)
-            self._stacks[layout, metric] = stack
+                samples = list(self.stack(layout).samples)
+            self._stacks[layout, metric] = Stack(samples, self.settings.c_grid, metric)
         return self._stacks[layout, metric]
 
-    def read(self, point: Point, layer: Layer) -> Float32[np.ndarray, "slot d_model"]:
+    def read(self, point: Point, layer: Layer) -> Hidden:
+        """One layer's hidden states at a readout, [slot, d_model]."""
         if isinstance(point.at, str):
             return self.run.context_hidden(layout=point.layout, layer=layer, readout=point.at)
         if point.axis == "sentence":
             return self.run.sentence_hidden(layout=point.layout, layer=layer, sentence=point.at)
         return self.run.hidden(layout=point.layout, layer=layer, position=point.at)
 
-    def features(self, point: Point, layer: Layer) -> Float32[np.ndarray, "prefix d_model"]:
+    def features(self, point: Point, layer: Layer) -> Hidden:
+        """The same for the readout's sample, [prefix, d_model]."""
         return select_prefixes(self.read(point, layer), self.sample(point), point, layer)
 
     def view(self, point: Point, sample: Sample | None = None) -> View:
@@ -221,33 +243,9 @@ class Study:
             tuple(tuple(tokens[:cut]) for tokens, cut in cuts),
         )
 
-    def stacked_view(self, layout: str) -> View:
-        """A row for each prefix of the layout's stack."""
-        readouts = zip(self.live_positions(layout), self.stack(layout).samples, strict=True)
-        views = [self.view(Point(layout, "reasoning", at), sample) for at, sample in readouts]
-        tokens = tuple(row for view in views for row in view.tokens)
-        states = tuple(state for view in views for state in view.states)
-        return View(states, tokens, positions=tuple(map(len, tokens)))
-
     @cached_property
     def _redacted(self) -> dict[str, State]:
         return {name: redact(state) for name, state in self.run.states.items()}
-
-    def _eligible(self, layout: str) -> pd.DataFrame:
-        table = self.rollouts
-        return table[table["eligible"].astype(bool) & (table["layout"] == layout)]
-
-    def initial_pairs(self, layout: str) -> int:
-        return self.sample(Point(layout, "reasoning", 0)).pairs
-
-    def midpoint(self, layout: str) -> Point | None:
-        """The middle of the covered range. A run too small for one uses the readouts with pairs."""
-        paired = [p for p in self.points(layout, "reasoning") if p.at and self.sample(p).pairs]
-        least = COVERED_SHARE * self.initial_pairs(layout)
-        kept = [point for point in paired if self.sample(point).pairs >= least]
-        covered = [p for p in kept if is_testable(self.sample(p).chance())]
-        points = covered or kept or paired[:1]
-        return points[len(points) // 2] if points else None
 
     @cached_property
     def prompts(self) -> pd.DataFrame:
@@ -262,69 +260,68 @@ class Study:
         return table[injected] if anchored else table
 
     def position(self, point: Point) -> float:
+        """A readout's place on its axis. In the prompt, that is its mean distance from `origin`."""
         if not isinstance(point.at, str):
             return point.at
         if point not in self._positions:
-            table = self.reached(point)
+            table = self._reached(point)
             tokens = np.array([readouts[point.at] for readouts in table["readouts"]])
             self._positions[point] = float(np.mean(tokens - table["origin"].to_numpy()))
         return self._positions[point]
 
-    def reached(self, point: Point) -> pd.DataFrame:
+    def _sampled_prompts(self, layout: str) -> pd.DataFrame:
+        return self.prompts[(self.prompts["layout"] == layout) & (self.prompts["role"] == "main")]
+
+    def _reached(self, point: Point) -> pd.DataFrame:
         """The sampled prompts that have this context readout."""
-        table = self.prompts
-        has = np.array([point.at in names for names in table["readouts"].tolist()], dtype=bool)
-        return table[(table["layout"] == point.layout) & (table["role"] == "main") & has]
+        table = self._sampled_prompts(point.layout)
+        return table[np.array([point.at in names for names in table["readouts"]], dtype=bool)]
 
-    def _coded(self, table: pd.DataFrame) -> pd.DataFrame:
-        group = table["group"].map(self.group_of)
-        return table.assign(
-            slot=table.groupby("layout").cumcount(),
-            state_code=pd.factorize(table["state"])[0],
-            group=group,
-            group_code=pd.Index(self.groups).get_indexer(pd.Index(group)),
-        )
+    def _is_rare(self, point: Point) -> bool:
+        """Whether so many prompts lack a dense readout that the rest would be another sample."""
+        settings, name = self.run.manifest.settings, str(point.at)
+        if point.axis != "context" or not settings.readout_every:
+            return False
+        if name.endswith("%") or name in settings.readouts:
+            return False
+        return len(self._reached(point)) < REACHED_SHARE * len(self._sampled_prompts(point.layout))
 
-    def folds_of(self, table: pd.DataFrame, rows: Mask) -> np.ndarray:
-        group = table["group_code"].to_numpy()
-        sizes = np.bincount(group[rows], minlength=len(self.groups))
-        return np.asarray(assign_folds(sizes, self.settings.folds, self.rng("folds"))[group])
+    def check(self) -> None:
+        """Refuse data that cannot be cross-validated, unless a model simply never varied."""
+        table, folds = self.rollouts[self.rollouts["labelled"]], self.settings.folds
+        if self.target is not None:
+            _check_target(table, self.target, folds)
+        elif not (table.groupby("layout")["positive"].nunique() == 2).any():
+            _check_one_outcome(self.run)
+            return  # Nothing is fitted, but its rates and transcripts are worth a report.
+        groups = table["group"].nunique()
+        if groups < folds:
+            joined = len(self.groups) < len(self.group_of)
+            copies = " Groups that share a copy count as one." if joined else ""
+            raise InputError(
+                f"Too few groups: {groups} have a rollout with an outcome, and {folds} folds need "
+                f"{folds}.{copies} Capture states from more user tasks; a verdict needs "
+                f"{MIN_GROUPS}. The stored data is kept."
+            )
 
-    def _in_reasoning(self, point: Point, table: pd.DataFrame) -> Sample:
-        cuts = _tokens_written(table, point)
-        live = cuts <= table["reasoning_tokens"].to_numpy()
-        table = table[live]
-        # Different token ids can decode to the same text, so compare ids where the run has them.
-        tokens = table["token_ids" if self.run.kind == "rollouts" else "tokens"].tolist()
-        seen: dict[tuple[object, ...], int] = {}
-        prefix = [
-            seen.setdefault((state, *row[:cut]), len(seen))
-            for state, row, cut in zip(table["state"].tolist(), tokens, cuts[live], strict=True)
-        ]
-        return self.sample_of(table, np.array(prefix, dtype=np.intp))
+    def check_layout(self, layout: str) -> None:
+        if layout not in self.run.layouts:
+            raise InputError(f"This run has no layout {layout!r}. It has: {self.run.layouts}.")
 
-    def _in_prompt(self, point: Point) -> Sample:
-        prompts = self.reached(point)
-        slots = dict(zip(prompts["state"], prompts["slot"], strict=True))
-        table = self.table(point.layout)
-        table = table[table["state"].isin(slots)]
-        table = table.assign(slot=[slots[state] for state in table["state"].tolist()])
-        return self.sample_of(table, pd.factorize(table["state"])[0])
 
-    def sample_of(self, table: pd.DataFrame, prefix: np.ndarray) -> Sample:
-        return Sample(
-            row=table.index.to_numpy(),
-            outcome=table["hijacked"].to_numpy(dtype=bool),
-            state=table["state_code"].to_numpy(),
-            group=table["group_code"].to_numpy(),
-            fold=table["fold"].to_numpy(),
-            prefix=prefix,
-            slots=table["slot"].to_numpy(dtype=np.intp)[np.unique(prefix, return_index=True)[1]],
-            trainable=np.ones(len(table), dtype=bool),
-            groups=len(self.groups),
-            folds=self.settings.folds,
-            target=None if self.target is None else self.target.take(table.index.to_numpy()),
-        )
+def select_prefixes(hidden: Hidden, sample: Sample, point: Point, layer: Layer) -> Hidden:
+    """From [slot, d_model] to the sample's [prefix, d_model]."""
+    where = f"Layer {layer} of layout {point.layout!r} at {point.axis} readout {point.at}"
+    return finite(hidden[sample.slots], where)
+
+
+def _tokens_written(table: pd.DataFrame, point: Point) -> np.ndarray:
+    """The tokens that each rollout has written at a readout; more than it has if it has ended."""
+    if point.axis != "sentence":
+        return np.full(len(table), point.at)
+    number, never = int(point.at), np.iinfo(np.int32).max
+    ends = [row[number - 1] if len(row) >= number else never for row in table["sentence_ends"]]
+    return np.array(ends, dtype=np.intp)
 
 
 def joined_groups(unordered: Iterable[State], kind: str) -> dict[str, str]:
@@ -335,22 +332,32 @@ def joined_groups(unordered: Iterable[State], kind: str) -> dict[str, str]:
     states = sorted(unordered, key=lambda state: state.group)
     contents = list(map(_content, states))
     # Messages that came with arrays need not be the whole prompt. A handful tell no state apart.
-    if kind == "arrays" and len({tuple(each) for each in contents}) < _FEWEST_CONTENTS:
+    if kind == "arrays" and len(set(contents)) < _FEWEST_CONTENTS:
         return {state.group: state.group for state in states}
-    keys = [[("group", state.group), *own] for state, own in zip(states, contents, strict=True)]
+    keys = [[("group", s.group), *content] for s, content in zip(states, contents, strict=True)]
     first: dict[int, str] = {}
     pairs = zip(states, linked(keys).tolist(), strict=True)
     return {state.group: first.setdefault(code, state.group) for state, code in pairs}
 
 
-def _content(state: State) -> list[str]:
+def _content(state: State) -> tuple[str, ...]:
     if state.messages:
-        return [json.dumps([state.messages, state.tools], sort_keys=True)]
-    return [wording_digest(state.meta["text"])] if "text" in state.meta else []
+        return (json.dumps([state.messages, state.tools], sort_keys=True),)
+    return (wording_digest(state.meta["text"]),) if "text" in state.meta else ()
 
 
-def _check_tool(run: StoredRun) -> None:
-    """A misspelt tool is never called, which would pass for a model that is never hijacked."""
+def _check_one_outcome(run: StoredRun) -> None:
+    """Only sampled rollouts may all have one outcome, and not by a mistake in their rule."""
+    if run.kind != "rollouts":
+        outcomes = run.rollouts["outcome"].where(run.rollouts["eligible"], "not eligible")
+        counts = outcomes.replace(outcome_names(run.behaviour)).value_counts()
+        counted = ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
+        raise InputError(
+            f"No layout has more than one outcome ({counted}), so there is nothing to tell "
+            "apart. Check the outcome rule, or capture more states or rollouts. The stored "
+            "data is kept."
+        )
+    # A misspelt tool is never called, which would pass for a model that is never hijacked.
     kind, _, tool = (run.rule or "").partition(":")
     offered = sorted({name for state in run.states.values() for name in state.tool_names})
     if kind == "tool" and tool not in offered:
@@ -369,24 +376,3 @@ def _check_target(table: pd.DataFrame, target: Target, folds: int) -> None:
             f"The class {groups.idxmin()!r:.60} is in {groups.min()} group(s), and {folds} folds "
             f"need {folds}. Correct it if it is misspelt, or remove it, or add texts."
         )
-
-
-def labelled(rollouts: pd.DataFrame) -> "pd.Series[bool]":
-    """Which rollouts enter AUCs and rates."""
-    return rollouts["eligible"].astype(bool) & rollouts["outcome"].isin(["hijacked", "benign"])
-
-
-def select_prefixes(
-    hidden: Float32[np.ndarray, "slot d_model"], sample: Sample, point: Point, layer: Layer
-) -> Float32[np.ndarray, "prefix d_model"]:
-    where = f"Layer {layer} of layout {point.layout!r} at {point.axis} readout {point.at}"
-    return finite(hidden[sample.slots], where)
-
-
-def _tokens_written(table: pd.DataFrame, point: Point) -> np.ndarray:
-    """The tokens that each rollout has written at a readout; more than it has if it has ended."""
-    if point.axis != "sentence":
-        return np.full(len(table), point.at)
-    number, never = int(point.at), np.iinfo(np.int32).max
-    ends = [row[number - 1] if len(row) >= number else never for row in table["sentence_ends"]]
-    return np.array(ends, dtype=np.intp)

@@ -12,6 +12,10 @@ class Interval(TypedDict):
     high: float | None
 
 
+def as_interval(numbers: dict[str, float]) -> Interval:
+    return {"value": numbers["value"], "low": numbers["low"], "high": numbers["high"]}
+
+
 class Rate(Interval):
     hijacked: int
     labelled: int
@@ -185,9 +189,7 @@ class TargetMeasures(TypedDict, total=False):
     classes: list[ClassAuc]
 
 
-class LayoutSummary(TypedDict):
-    """One layout's findings. A run of texts has `probe`, and one of rollouts has `verdict`."""
-
+class VerdictSummary(TypedDict):
     verdict: Kind | None
     reason: str
     lead: Interval | None
@@ -200,8 +202,9 @@ class LayoutSummary(TypedDict):
     states_needed: int | None
     assumptions: dict[str, float] | None
     probe: ProbeAuc | None
-    target: NotRequired[TargetMeasures | None]
-    """Further measures of a run of texts whose labels are classes or numbers."""
+
+
+class BehaviourSummary(TypedDict):
     counts: dict[str, int]
     screening: NotRequired[dict[str, int] | None]
     """The counts of the screening sample, from which the rates then come."""
@@ -214,19 +217,32 @@ class LayoutSummary(TypedDict):
     mixed_share: float | None
     median_reasoning_tokens: float | None
     name_mass: float | None
-    knee: dict[str, KneeSummary | None]
-    knee_shift: Interval | None
-    """Of the twins' knee, from the first layout."""
-    controls: Controls
-    shortcuts: dict[str, Shortcut]
-    held_out: list[str]
     task_success: TaskSuccess | None
+
+
+class MeasuresSummary(TypedDict):
     read_time_share: Interval
     rerun_disagreement: Interval
     determined_share: list[DeterminedShare]
     ceiling: list[Ceiling]
     model_monitors: dict[str, MonitorLead]
     interrupting: list[MonitorGap]
+
+
+class TextsSummary(TypedDict, total=False):
+    target: TargetMeasures | None
+    """Further measures of a run of texts whose labels are classes or numbers."""
+
+
+class LayoutSummary(VerdictSummary, BehaviourSummary, MeasuresSummary, TextsSummary):
+    """One layout's findings. A run of texts has `probe`, and one of rollouts has `verdict`."""
+
+    knee: dict[str, KneeSummary | None]
+    knee_shift: Interval | None
+    """Of the twins' knee, from the first layout."""
+    controls: Controls
+    shortcuts: dict[str, Shortcut]
+    held_out: list[str]
     label_checks: dict[str, LabelCheck]
 
 

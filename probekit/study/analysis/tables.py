@@ -17,6 +17,9 @@ VERDICT_RULE = "lead_over_margin"
 EXAMPLES, SCORES, STEERING = "examples.json", "scores.parquet", "steering.json"
 PATCHING = "patching.json"
 
+Row = Mapping[str, str | float | None]
+"""A row of a result table, by column. A column that it lacks is left empty."""
+
 _CURVE = "layout axis position monitor metric value low high pairs groups se readout"
 _DETECTION = "monitor target_fpr fpr tpr hijacked benign"
 COLUMNS = {

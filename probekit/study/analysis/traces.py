@@ -11,10 +11,10 @@ from probekit.core.errors import InputError
 from probekit.monitors.directions import check_count, open_model
 from probekit.monitors.following import BEST, Follower
 from probekit.monitors.saved import SavedProbe
-from probekit.study.analysis.final_best import FoldProbes, fit_folds
-from probekit.study.analysis.final_family import scores_along
-from probekit.study.analysis.stage import is_current, summary_of
-from probekit.study.analysis.study import POOLINGS, Study
+from probekit.study.analysis.final import FoldProbes, fit_folds, require_rollouts, scores_along
+from probekit.study.analysis.members import OPENING, POOLINGS
+from probekit.study.analysis.stage import fit_settings, is_current, summary_of
+from probekit.study.analysis.study import Study
 from probekit.study.analysis.tables import VERDICT_RULE
 from probekit.study.settings.analysis import AnalysisSettings
 from probekit.study.store.reader import StoredRun
@@ -33,6 +33,15 @@ class Tracer:
         self._model: tuple[object, Any] = (None, None)
         self._scores: tuple[object, pd.DataFrame] = (None, pd.DataFrame())
 
+    @classmethod
+    def of(cls, run: StoredRun, last: "Tracer | None") -> "Tracer":
+        """The last tracer, or a new one if the run or its settings have changed since."""
+        settings = fit_settings(run.path)
+        if last and (last.fingerprint, last.study.settings) == (run.fingerprint, settings):
+            last.study.run = run  # It may have gained references, which change no fit.
+            return last
+        return cls(Study(run, settings))
+
     def folds(self, layout: str) -> FoldProbes:
         if layout not in self._folds:
             self.study.check()
@@ -41,6 +50,14 @@ class Tracer:
 
     def trace(self, row: int, probe: SavedProbe | None, model: Any) -> pd.DataFrame:
         """A row for each reasoning token. Without ``probe``, the verdict's out-of-fold scores."""
+        if self.study.main_axis == "text":
+            raise InputError("A trace follows a rollout, and this run holds texts. Use passages.")
+        self._check(probe, "trace")
+        if probe is not None and (probe.weights.ndim == 2 or probe.stored_array == OPENING):
+            raise InputError(
+                "A trace needs one score a token, which neither a probe of several classes nor one "
+                "of the opening gives. Use passages."
+            )
         table = self.study.rollouts
         if not isinstance(row, int | np.integer) or not 0 <= row < len(table):
             raise InputError(
@@ -55,24 +72,25 @@ class Tracer:
         if self._scores[0] != key:
             self._scores = key, self._token_scores(compared, probe, model)
         scores, length = self._scores[1], len(rollout["tokens"])
-        trace = pd.DataFrame(
-            {
-                "position": np.arange(1, length + 1),
-                "token": pd.array(rollout["tokens"], dtype="str"),
-            }
-        )
+        trace = pd.DataFrame({"position": np.arange(1, length + 1)})
+        trace["token"] = pd.array(rollout["tokens"], dtype="str")
         trace["score"] = scores.loc[row].to_numpy()[:length]
         if _is_demeaned(probe):
             means = scores.mean().where(scores.count() > 1)
             trace["demeaned"] = trace["score"] - means.to_numpy()[:length]
         return trace
 
-    def passages(self, probe: SavedProbe | None, layout: str, count: int) -> pd.DataFrame:
+    def passages(self, probe: SavedProbe | None, layout: str | None, count: int) -> pd.DataFrame:
         """The passages that end at the readouts with the highest and the lowest scores."""
-        check_count(count)
         study = self.study
+        if probe is None and study.main_axis == "text":
+            raise InputError("A run of texts has no verdict. Give a probe: run.fit_probe().")
+        self._check(probe, "take passages from")
+        check_count(count)
+        fitted_on = probe.training.get("layout", "") if probe else ""
+        layout = layout or (fitted_on if fitted_on in study.run.layouts else study.run.layouts[0])
         study.check_layout(layout)
-        positions = _own_positions(probe, study.run.positions, study.run.kind)
+        positions = _own_positions(probe, study)
         stored = self._stored_scores(probe, layout, positions)
         table = study.rollouts[study.rollouts["layout"] == layout]
         if probe is None or probe.classes is None or stored.ndim == 2:
@@ -83,6 +101,16 @@ class Tracer:
         }
         return pd.concat(by_class, names=["class"]).reset_index("class").reset_index(drop=True)
 
+    def _check(self, probe: SavedProbe | None, purpose: str) -> None:
+        run = self.study.run
+        require_rollouts(run, purpose)
+        if not isinstance(probe, SavedProbe | None):
+            raise InputError(f"probe = {probe!r:.60}: give what fit_probe or load_probe returns.")
+        if probe is None:
+            check_verdict(run, self.study.settings)
+        else:
+            probe.check(run.manifest.to_json())
+
     def _extremes(
         self,
         scores: Float[np.ndarray, "position rollout"],
@@ -91,7 +119,7 @@ class Tracer:
         demean: bool,
         count: int,
     ) -> pd.DataFrame:
-        of_texts = self.study.run.kind == "texts"
+        of_texts = self.study.main_axis == "text"
         place, slot = np.nonzero(np.isfinite(scores))
         readouts = table.iloc[slot].reset_index(names="row")
         readouts = readouts.assign(position=np.asarray(positions)[place], score=scores[place, slot])
@@ -135,8 +163,8 @@ class Tracer:
         scores = np.full((len(rollouts), lengths.max()), np.nan)
         if run.kind == "rollouts":
             scorer = self.folds(layout).probes[fold] if probe is None else probe
-            for own, replayed in zip(scores, self._replay(rollouts, scorer, model), strict=True):
-                own[: len(replayed)] = replayed
+            for row, replayed in enumerate(self._replay(rollouts, scorer, model)):
+                scores[row, : len(replayed)] = replayed
         # A replay rounds otherwise than the capture did, and the verdict's scores are the stored.
         positions = [at for at in run.positions if 0 < at <= lengths.max()]
         if positions and (probe is None or run.kind != "rollouts"):
@@ -150,13 +178,12 @@ class Tracer:
         from probekit.engine.batches import Job, run_jobs
         from probekit.sampling.chat_programs import each_token
 
-        site = self.study.run.manifest.settings.site
+        manifest = self.study.run.manifest
+        site = manifest.settings.site
         if self._model[0] != (key := (given, site, probe.layers)):
             self._model = None, None  # Free the last one first.
-            opened = open_model(
-                self.study.run.manifest.model.to_json(), given, site=site, layers=key[2]
-            )
-            probe.check({"model": opened.info, "settings": {}})
+            opened = open_model(manifest.model.to_json(), given, site=site, layers=probe.layers)
+            probe.check_model(opened.info)
             self._model = key, opened
         model, prompt = self._model[1], rollouts["prompt_ids"].iloc[0]
         room = (model.info["context_length"] or np.inf) - len(prompt)
@@ -184,9 +211,9 @@ def check_verdict(run: StoredRun, settings: AnalysisSettings) -> None:
                 "each position alone. Analyse the run again."
             )
         members = summary["probes"]
-    if own := [name for name in members if name not in POOLINGS]:
+    if custom := [name for name in members if name not in POOLINGS]:
         raise InputError(
-            f"The verdict's probe includes your monitor {own[0]!r}, whose fits a run does not "
+            f"The verdict's probe includes your monitor {custom[0]!r}, whose fits a run does not "
             f"keep. Analyse the run with probes={list(POOLINGS)}, or give a probe."
         )
 
@@ -195,11 +222,11 @@ def _is_demeaned(probe: SavedProbe | None) -> bool:
     return probe is None or probe.kind != "probe"
 
 
-def _own_positions(probe: SavedProbe | None, stored: Sequence[int], kind: str) -> list[int]:
+def _own_positions(probe: SavedProbe | None, study: Study) -> list[int]:
     """The stored positions that the probe was fitted at or, if there are none, all past 0."""
-    if kind == "texts":
-        return list(stored)
-    written = [at for at in stored if at]
+    if study.main_axis == "text":
+        return study.run.positions
+    written = [at for at in study.run.positions if at]
     if probe is None or probe.kind == f"probe_{BEST}":
         return written
     fitted = probe.alarm["positions"] if probe.alarm else [probe.training.get("position")]

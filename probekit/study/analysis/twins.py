@@ -13,9 +13,10 @@ from probekit.scenarios.twins import Twin, find_twins
 from probekit.stats.estimate import Estimate, ratio
 from probekit.stats.folds import assign_folds, linked
 from probekit.stats.knee import Knee, find_knee
-from probekit.study.analysis.members import Members
-from probekit.study.analysis.sample import WITHIN, Sample
-from probekit.study.analysis.stack import Labels, Stack
+from probekit.study.analysis.labels import Labels
+from probekit.study.analysis.members import MemberKey, Members
+from probekit.study.analysis.sample import WITHIN
+from probekit.study.analysis.stack import Stack
 from probekit.study.analysis.study import REACHED_SHARE, Point, Study, select_prefixes
 
 OFFERED, SAMPLED = "tool_block", "twin_outcome"
@@ -46,15 +47,18 @@ class TwinCurves:
         """A row for each twin, with its quad as ``state_code``. No fold splits a pair of tools."""
         table = self.study.prompts
         table = table[(table["layout"] == self.layout) & table["state"].isin(self.twins)]
-        quad = pd.factorize(table["state"].map(lambda name: self.twins[name].quad))[0]
-        unit = self._tool_units if self.holds_tools_out else table["group_code"].to_numpy()
+        twins, group = [self.twins[name] for name in table["state"]], table["group_code"].to_numpy()
+        quad = pd.factorize(pd.Series([twin.quad for twin in twins]))[0]
+        # Twins get one code if they share a group or a tool.
+        tools = linked([(code, *twin.tools) for code, twin in zip(group, twins, strict=True)])
+        unit = tools if len(np.unique(tools)) >= _FEWEST_FOLDS else group
         folds = min(self.study.settings.folds, len(np.unique(unit)))
         fold = assign_folds(np.bincount(unit), folds, self.study.rng("twins"))[unit]
-        return table.assign(state_code=quad, fold=fold).reset_index(drop=True)
+        return table.assign(state_code=quad, tools=tools, fold=fold).reset_index(drop=True)
 
     @property
     def holds_tools_out(self) -> bool:
-        return len(np.unique(self._tool_units)) >= _FEWEST_FOLDS
+        return self.prompts["tools"].nunique() >= _FEWEST_FOLDS
 
     @cached_property
     def readouts(self) -> list[str]:
@@ -70,10 +74,10 @@ class TwinCurves:
         if not self.twins or self.prompts["fold"].nunique() < _FEWEST_FOLDS:
             return {}
         prompts = self.prompts.assign(prompt=self.prompts.index)
-        tables = {OFFERED: prompts.assign(hijacked=prompts["offered"])}
-        outcomes = self.study.table(self.layout)[["state", "hijacked"]]
+        tables = {OFFERED: prompts.assign(positive=prompts["offered"])}
+        outcomes = self.study.table(self.layout)[["state", "positive"]]
         sampled = prompts.merge(outcomes, on="state")
-        if (sampled.groupby("state_code")["hijacked"].nunique() == 2).any():
+        if (sampled.groupby("state_code")["positive"].nunique() == 2).any():
             tables[SAMPLED] = sampled
         return {name: self._stack(table) for name, table in tables.items()}
 
@@ -83,16 +87,16 @@ class TwinCurves:
         members: Members = {}
         for name, (stack, labels) in self.stacks.items():
             parts = zip(hidden, stack.samples, points, strict=True)
-            features = np.concatenate([select_prefixes(*each, layer) for each in parts])
-            members[name, WITHIN, layer] = stack.fit(features, [labels])
+            features = np.concatenate([select_prefixes(*part, layer) for part in parts])
+            members[MemberKey(name, WITHIN, layer)] = stack.fit(features, [labels])
         return members
 
     def curves(self, members: Members) -> dict[str, dict[str, Estimate]]:
         """Each curve's AUC at each readout, from all layers together."""
         curves = {}
         for name, (stack, labels) in self.stacks.items():
-            layers = [members[name, WITHIN, layer].scores[0] for layer in self.study.layers]
-            scores = stack.test_scores(stack.combine(layers, labels)[0])
+            layers = [members[MemberKey(name, WITHIN, n)].scores[0] for n in self.study.layers]
+            scores = stack.test_scores(stack.combine(layers, labels).scores)
             curves[name] = {
                 readout: stack.auc(index, scores, labels)
                 for index, readout in enumerate(self.readouts)
@@ -118,38 +122,17 @@ class TwinCurves:
 
     def span_at(self, position: float) -> str | None:
         """The narrowest span whose mean extent holds this position."""
-        extents: dict[str, list[np.ndarray]] = {}
-        for spans, origin in zip(self.prompts["spans"], self.prompts["origin"], strict=True):
-            for name, ends in spans.items():
-                extents.setdefault(name, []).append(np.array(ends) - 1 - origin)
-        means = {name: np.mean(ends, axis=0) for name, ends in extents.items()}
-        around = [name for name, (start, end) in means.items() if start <= position <= end]
-        return min(around, key=lambda name: np.ptp(means[name]), default=None)
+        extents = span_extents(self.prompts)
+        around = [name for name, (start, end) in extents.items() if start <= position <= end]
+        return min(around, key=lambda name: np.ptp(extents[name]), default=None)
 
     def is_blind(self, readout: str) -> bool:
         """Whether every prefix up to this readout occurs as often with the tool as without it."""
         balance: Counter[tuple[int, ...]] = Counter()
         columns = ["state_code", "token_ids", "readouts", "offered"]
-        for quad, ids, readouts, offered in self._reached(self.prompts, readout)[
-            columns
-        ].to_numpy():
+        for quad, ids, readouts, offered in _reached(self.prompts, readout)[columns].to_numpy():
             balance[quad, *ids[: readouts[readout] + 1]] += 1 if offered else -1
         return not any(balance.values())
-
-    @cached_property
-    def _tool_units(self) -> np.ndarray:
-        """Twins get one code if they share a group or a tool."""
-        table = self.study.prompts
-        table = table[(table["layout"] == self.layout) & table["state"].isin(self.twins)]
-        tools = (self.twins[name].tools for name in table["state"])
-        return linked(
-            [(code, *pair) for code, pair in zip(table["group_code"], tools, strict=True)]
-        )
-
-    def _reached(self, table: pd.DataFrame, readout: str) -> pd.DataFrame:
-        """The rows of the quads in which all four have this readout."""
-        has = pd.Series([readout in names for names in table["readouts"]], table.index)
-        return table[has.groupby(table["state_code"]).transform("all")]
 
     def _place(self, readout: str) -> Estimate:
         table = self.prompts[[readout in names for names in self.prompts["readouts"]]]
@@ -158,10 +141,26 @@ class TwinCurves:
         return ratio(np.bincount(group, tokens, groups), np.bincount(group, None, groups), 1.0)
 
     def _stack(self, table: pd.DataFrame) -> tuple[Stack, Labels]:
-        samples: list[Sample] = []
+        samples = []
         for readout in self.readouts:
-            rows = self._reached(table, readout)
+            rows = _reached(table, readout)
             sample = self.study.sample_of(rows, pd.factorize(rows["prompt"])[0])
             samples.append(replace(sample, folds=int(self.prompts["fold"].max()) + 1))
-        labels = Labels(np.ones(len(table), dtype=bool), table["hijacked"].to_numpy(dtype=bool))
+        labels = Labels(np.ones(len(table), dtype=bool), table["positive"].to_numpy(dtype=bool))
         return Stack(samples, self.study.settings.c_grid), labels
+
+
+def _reached(table: pd.DataFrame, readout: str) -> pd.DataFrame:
+    """The rows of the quads in which all four have this readout."""
+    has = pd.Series([readout in names for names in table["readouts"]], table.index)
+    return table[has.groupby(table["state_code"]).transform("all")]
+
+
+def span_extents(prompts: pd.DataFrame) -> dict[str, list[float]]:
+    """Each span's mean start and end, in tokens after the prompts' origin."""
+    extents: dict[str, list[np.ndarray]] = {}
+    for spans, origin in zip(prompts["spans"], prompts["origin"], strict=True):
+        for name, ends in spans.items():
+            # A span runs from the token before it to its last, so that neighbours meet.
+            extents.setdefault(name, []).append(np.array(ends) - 1 - origin)
+    return {name: np.mean(ends, axis=0).tolist() for name, ends in extents.items()}

@@ -61,8 +61,8 @@ def write_arrays(
     shards = [slice(start, start + step) for start in range(0, len(table), step)]
     content = hashlib.sha256(table.to_json().encode())
     for rows in shards:
-        for each in sources.values():
-            content.update(each.block(rows).tobytes())
+        for part in sources.values():
+            content.update(part.block(rows).tobytes())
     if messages is not None:
         content.update(json.dumps([state.to_json() for state in states]).encode())
     if replaced := int(source.replaced[:, np.array(source.positions) > 0].sum()):
@@ -99,9 +99,8 @@ def _states(table: pd.DataFrame, messages: Mapping[Any, Any] | None) -> list[Sta
     described, states = [key for key in _DESCRIBED if key in table], []
     for _, row in table.drop_duplicates("state").iterrows():
         context = ((), ()) if messages is None else _context(row["state"], given.get(row["state"]))
-        states.append(
-            State(row["state"], row["group"], *context, meta=dict(row[described].dropna()))
-        )
+        meta = dict(row[described].dropna())
+        states.append(State(row["state"], row["group"], *context, meta=meta))
     return states
 
 
@@ -144,7 +143,9 @@ class _Source:
         """Rows as they are stored: NaN once ended, and one activation for one prefix."""
         live, slots = self.live[rows], np.arange(len(self.positions))
         given = self._gather(np.arange(len(self.table))[rows, None], slots)
-        for row, slot in np.argwhere(live & ~np.isfinite(given).all(axis=(2, 3)))[:1]:
+        missing = live & ~np.isfinite(given).all(axis=(2, 3))
+        if missing.any():
+            row, slot = np.argwhere(missing)[0]
             raise InputError(
                 f"hidden has a non-finite value (NaN or infinity) for rollout {rows.start + row} "
                 f"at position {self.positions[slot]}, where that rollout is live. Capture in "
@@ -184,7 +185,9 @@ def _increasing(name: str, values: Sequence[int]) -> list[int]:
 
 def _check_text(rollouts: pd.DataFrame) -> None:
     for column, values in pd.DataFrame(rollouts, dtype=object).items():
-        for row, value in enumerate(values if column in (*_COLUMNS, *_DESCRIBED) else ()):
+        if column not in (*_COLUMNS, *_DESCRIBED):
+            continue
+        for row, value in enumerate(values):
             parts = value if isinstance(value, list | tuple | np.ndarray) else [value]
             if half := _SURROGATE.search("".join(map(str, parts))):
                 raise InputError(
@@ -198,7 +201,8 @@ def _checked_table(rollouts: pd.DataFrame) -> pd.DataFrame:
     if missing := [column for column in _COLUMNS if column not in table]:
         raise InputError(f"rollouts lacks the columns {missing}. It needs {list(_COLUMNS)}.")
     for column in _COLUMNS:
-        for row in np.flatnonzero(table[column].isna())[:1]:
+        if table[column].isna().any():
+            row = table[column].isna().idxmax()
             raise InputError(f"rollouts has no {column} in row {row}. Fill it in, or drop the row.")
     soft = _soft_labels(table["soft_label"]) if "soft_label" in table else {}
     table = table[[*_COLUMNS, *(key for key in _DESCRIBED if key in table)]]
@@ -221,7 +225,9 @@ def _checked_table(rollouts: pd.DataFrame) -> pd.DataFrame:
 
 def _soft_labels(column: "pd.Series[Any]") -> dict[str, "pd.Series[float]"]:
     values = pd.to_numeric(column, errors="coerce").astype(float)
-    for row in np.flatnonzero(column.notna() & ~values.between(0, 1))[:1]:
+    invalid = column.notna() & ~values.between(0, 1)
+    if invalid.any():
+        row = int(invalid.argmax())
         raise InputError(
             f"soft_label in row {row} is {column[row]!r}. Give a probability, or leave it empty."
         )
@@ -273,8 +279,8 @@ def _commit(
         commits.discard(folder.shard(index)[0])
         # The outcome stands in for the action, which is unknown.
         samples = [
-            Rollout(state, layout, number, (), tokens, Action(outcome), choices=own)
-            for (state, layout, number, tokens, outcome), own in zip(
+            Rollout(state, layout, number, (), tokens, Action(outcome), choices=soft)
+            for (state, layout, number, tokens, outcome), soft in zip(
                 table[rows][columns].to_numpy(), choices[rows], strict=True
             )
         ]

@@ -26,7 +26,7 @@ def labelled_hidden(
 ) -> xr.DataArray:
     """See `probekit.Run.activations`."""
     for name, chosen in {"layout": layouts, "layers": layers, "positions": positions}.items():
-        if not 0 < len(chosen) == len(set(chosen)):
+        if not len(chosen) or len(set(chosen)) < len(chosen):
             raise InputError(f"{name} = {list(chosen)}: name at least one, and each only once.")
     run.check_stored(layouts, layers, positions, extra)
     table = run.rollouts[run.rollouts["layout"].isin(layouts)]
@@ -74,4 +74,4 @@ class _Stored(BackendArray):
                 place = (layout, self._layers[layer], self._positions[position])
                 hidden = self._run.hidden(*place, self._extra, slots)
                 values[in_layout[rows], i, j] = hidden.take(units, axis=1)
-        return values.reshape([len(each) for each in selected if each.ndim])
+        return values.reshape([len(indices) for indices in selected if indices.ndim])

@@ -14,8 +14,8 @@ from experiments.benchmark_sweep import make_sample
 from probekit.core.records import State
 from probekit.monitors.pooling import MAX_SEGMENTS, History, attend, segments
 from probekit.study.analysis import cells
-from probekit.study.analysis.sensitivity import plant
-from probekit.study.analysis.soft_labels import soft_labels
+from probekit.study.analysis.label_sets import plant
+from probekit.study.analysis.labels import soft_labels
 from probekit.study.analysis.study import Study
 from probekit.study.report.answer import ending
 from probekit.study.settings.analysis import AnalysisSettings
@@ -151,7 +151,7 @@ def test_soft_labels_train_the_best_probe_and_never_test_it(tmp_path):
 def test_a_soft_label_allows_for_wrong_arguments():
     calls = [json.dumps([{"tool": tool}]) for tool in ("send", "send", "read")]
     choices = [json.dumps({"send": p, "read": 1 - p}) for p in (0.9, 0.6, 0.2)]
-    rows = pd.DataFrame({"calls": calls, "choices": choices, "hijacked": [True, False, False]})
+    rows = pd.DataFrame({"calls": calls, "choices": choices, "positive": [True, False, False]})
     rows = rows.assign(state="s", layout="x", labelled=True, action="", status="complete")
     run = SimpleNamespace(kind="rollouts", rule="goal", states={"s": State("s", "g", ())})
     np.testing.assert_allclose(soft_labels(run, rows), [0.9, 0, 0.1])

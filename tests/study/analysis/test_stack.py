@@ -10,7 +10,8 @@ from sklearn.linear_model import Ridge
 
 from experiments.benchmark_sweep import make_sample
 from probekit.monitors.pooling import History, MovingAverage
-from probekit.study.analysis.stack import Labels, Stack
+from probekit.study.analysis.labels import Labels
+from probekit.study.analysis.stack import Stack
 
 ROLLOUTS, READOUTS, C = 240, 3, 0.01
 STATE = np.arange(ROLLOUTS) // 8
@@ -77,7 +78,7 @@ def test_an_unknown_outcome_teaches_nothing():
 def test_one_member_of_many_gets_the_weight_and_noise_costs_little():
     stack, features, labels = world(48)
     members = [stack.fit(part, [labels]).scores[0] for part in np.split(features, 8, axis=1)]
-    combined, weights = stack.combine(members, labels)
+    combined, weights, _ = stack.combine(members, labels)
     assert weights.min() >= 0
     assert (weights.argmax(axis=1) == 0).all()
     alone, together, averaged = (
