@@ -10,10 +10,8 @@ from typing import Any, NamedTuple
 import jinja2
 
 from probekit.core.terminal import printable
-from probekit.pages.pictures import SavedChart as SavedChart
-from probekit.pages.pictures import save as save
+from probekit.pages.pictures import SavedChart
 from probekit.pages.table import Table
-from probekit.pages.terms import Glossary
 from probekit.store.outputs import Output, run_id
 
 PAGE = "report.html"
@@ -75,6 +73,38 @@ class Report(NamedTuple):
     """The verdict, the rates and the next command, for the terminal's last lines."""
 
 
+class Glossary:
+    """Is shown a page's blocks in reading order, and remembers which terms they have used."""
+
+    def __init__(self, terms: Mapping[str, str]) -> None:
+        self._terms = terms
+        self._waiting = {term: _term_pattern(term) for term in terms}
+
+    def new_in(self, *texts: str) -> dict[str, str]:
+        """The terms that these texts are the first to use, then those that their meanings use."""
+        text = "\n".join(texts)
+        matches = {term: pattern.search(text) for term, pattern in self._waiting.items()}
+        starts = {term: match.start() for term, match in matches.items() if match}
+        new = {term: self._terms[term] for term in sorted(starts, key=starts.__getitem__)}
+        for term in new:
+            del self._waiting[term]
+        return new | self.new_in(*new.values()) if new else {}
+
+    def used(self) -> dict[str, str]:
+        """Every term so far, in alphabetical order."""
+        terms = sorted(self._terms.keys() - self._waiting.keys(), key=str.casefold)
+        return {term: self._terms[term] for term in terms}
+
+
+def _term_pattern(term: str) -> re.Pattern[str]:
+    """The term as a whole word in any case, perhaps inflected, with any mark between its parts.
+
+    A hidden state is no "state".
+    """
+    words = "[ _-]".join(map(re.escape, re.split("[ _-]", term)))
+    return re.compile(rf"(?<!\w)(?<!hidden ){words}(s|es|d|ed)?(?!\w)", re.IGNORECASE)
+
+
 def figures_folder(run: Path) -> Path:
     """ROOT/figures/NAME for a run in ROOT/activations/NAME, or figures/ inside any other run."""
     for path in (run, run.resolve()):
@@ -120,30 +150,31 @@ def render(package: str, template: str, **values: Any) -> str:
     return environment.get_template(template).render(values)
 
 
+def _is_shown(item: Item | None) -> bool:
+    return bool(item.rows) if isinstance(item, Table) else item is not None
+
+
 def write_page(
     out: Output,
     *,
     title: str,
     subtitle: str,
     finding: Sequence[str],
-    sections: Mapping[str, Sequence[Item]],
+    sections: Mapping[str, Sequence[Item | None]],
     terms: Mapping[str, str],
     lead: Lead | None = None,
     tables: Mapping[str, bytes] | None = None,
     widget: Widget | None = None,
 ) -> Path:
-    """Write report.html into ``out``, without empty tables and sections, and return its path.
+    """Write report.html into ``out``, without what is empty or None, and return its path.
 
     Each of ``terms`` is explained beneath the block that first uses it, and again at the end.
     The figures' files and the files in ``tables`` are written with it, as one change.
     """
-    filled = {
-        title: [item for item in items if not isinstance(item, Table) or item.rows]
-        for title, items in sections.items()
-    }
+    filled = {title: list(filter(_is_shown, items)) for title, items in sections.items()}
     sections = {title: items for title, items in filled.items() if items}
-    items = [lead and lead.figure, *(item for listed in sections.values() for item in listed)]
-    charts = [item for item in items if isinstance(item, SavedChart)]
+    blocks = [lead and lead.figure, *(item for items in sections.values() for item in items)]
+    charts = [block for block in blocks if isinstance(block, SavedChart)]
     files = {name: data for chart in charts for name, data in chart.files.items()}
     files |= tables or {}
     page = render(

@@ -11,8 +11,10 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from probekit.core.terminal import cell
-from probekit.pages.style import DPI, Chart, heading, legend, wrapped
+from probekit.pages.panels import heading, legend, wrapped
+from probekit.pages.style import Chart
 
+DPI = 200
 PHONE = 3.7
 """A figure's width in inches for a phone, whose screen then shows its type at about full size."""
 _LEGEND_HEIGHT = 0.4
@@ -98,9 +100,9 @@ def _with_palette(image: Image.Image) -> Image.Image:
     small = image.quantize(method=Image.Quantize.MAXCOVERAGE)
     # Each entry takes the commonest colour that it stands for, so that flat areas keep theirs.
     pixels = np.dstack([np.asarray(image), np.asarray(small)]).view(np.uint32)
-    found, counts = np.unique(pixels, return_counts=True)
+    colours, counts = np.unique(pixels, return_counts=True)
     palette = np.zeros((256, 3), np.uint8)
-    for *colour, entry in found[np.argsort(counts, kind="stable")].view(np.uint8).reshape(-1, 4):
+    for *colour, entry in colours[np.argsort(counts, kind="stable")].view(np.uint8).reshape(-1, 4):
         palette[entry] = colour
     small.putpalette(palette.tobytes())
     return small

@@ -1,37 +1,23 @@
-"""What all figures share: sizes, colours, panels and legends."""
+"""What all figures share: colours, markers, the theme and short names."""
 
-import itertools
-import math
-import textwrap
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import matplotlib.style
-import numpy as np
 import pandas as pd
 import seaborn as sns
-from matplotlib.axes import Axes
-from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from matplotlib.typing import ColorType
 
-from probekit.core.errors import InputError
-
-COLUMN = 3.45
-"""A paper's column, in inches. A panel is this wide, so a figure fills one column or two."""
-DPI = 200
 INK, GREY, PALE = "#222222", "#777777", "#eeeeee"
-UNTESTABLE = "too few pairs or groups"
-_GIVEN_AXES: ContextVar[np.ndarray | None] = ContextVar("given_axes", default=None)
 
 
 class SeriesStyle(NamedTuple):
     """Colour is never the only cue: each series also has its own marker."""
 
-    colour: Any
+    colour: ColorType
     marker: str
     line: str = "-"
 
@@ -83,16 +69,15 @@ def style_of(monitor: str, monitors: Sequence[str] = ()) -> SeriesStyle:
     """The same style in every figure. A user's own monitors take theirs in order."""
     if monitor in _STYLES:
         return _STYLES[monitor]
-    own = [name for name in monitors if name not in _STYLES]
-    return nth_style(own.index(monitor) if monitor in own else len(own))
+    custom = [name for name in monitors if name not in _STYLES]
+    return nth_style(custom.index(monitor) if monitor in custom else len(custom))
 
 
 def nth_style(index: int) -> SeriesStyle:
     return SeriesStyle(_SPARE[index % len(_SPARE)], "*<>Hos8"[index % 7])
 
 
-@dataclass(frozen=True)
-class Chart:
+class Chart(NamedTuple):
     """A figure, with its file name, title and caption."""
 
     name: str
@@ -116,9 +101,8 @@ def theme() -> Iterator[None]:
         "axes.titlelocation": "left",
         "font.sans-serif": ["DejaVu Sans"],  # matplotlib ships it, so figures match everywhere
         "figure.constrained_layout.use": False,
-        **dict.fromkeys(
-            ("figure.constrained_layout.w_pad", "figure.constrained_layout.h_pad"), 0.06
-        ),
+        "figure.constrained_layout.w_pad": 0.06,
+        "figure.constrained_layout.h_pad": 0.06,
         "lines.linewidth": 1.1,
         "lines.markersize": 3.2,
         "pdf.fonttype": 42,  # publishers refuse the default, Type 3
@@ -128,127 +112,6 @@ def theme() -> Iterator[None]:
     with matplotlib.style.context(styles), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         yield
-
-
-@contextmanager
-def drawing_on(axes: object) -> Iterator[None]:
-    """For the duration, `panels` hands out the user's axes, and their own style stays in force."""
-    given = np.atleast_1d(np.asarray(axes, dtype=object))
-    if not given.size or not all(isinstance(ax, Axes) for ax in given.flat):
-        raise InputError("ax must be a matplotlib Axes, or a list or array of them.")
-    token = _GIVEN_AXES.set(given)
-    try:
-        with matplotlib.rc_context({"text.parse_math": False}):
-            yield
-    finally:
-        _GIVEN_AXES.reset(token)
-
-
-def given_axes() -> list[Axes]:
-    """The axes of `drawing_on`, or none outside it."""
-    given = _GIVEN_AXES.get()
-    return [] if given is None else list(given.flat)
-
-
-def panels_of(figure: Figure) -> list[Axes]:
-    """The panels that are being drawn. A user's figure may hold other axes too."""
-    return given_axes() or figure.axes
-
-
-def panels(
-    titles: Sequence[str],
-    height: float = 2.3,
-    columns: int = 2,
-    width: float = COLUMN,
-    *,
-    by_column: bool = False,
-) -> tuple[Figure, list[Axes]]:
-    """A figure with one titled panel for each title, and room for a legend.
-
-    The panels fill row after row or, with ``by_column``, column after column.
-    """
-    columns = min(columns, len(titles))
-    rows = math.ceil(len(titles) / columns)
-    given = _GIVEN_AXES.get()
-    if given is None:
-        figure = Figure(figsize=(width * columns, height * rows + 0.4), layout="constrained")
-        FigureCanvasAgg(figure)
-        places = np.arange(rows * columns).reshape(rows, columns).ravel("F" if by_column else "C")
-        axes = [figure.add_subplot(rows, columns, int(at) + 1) for at in places[: len(titles)]]
-    elif given.size == len(titles):
-        axes = list(given.ravel("F" if by_column and given.shape == (rows, columns) else "C"))
-        figure = axes[0].get_figure(root=True)  # type: ignore[assignment]
-    else:
-        raise InputError(
-            f"This figure has {len(titles)} panel(s), and ax holds {given.size}. Pass the axes of "
-            f"plt.subplots({rows}, {columns}), or choose fewer layouts."
-        )
-    for ax, title in zip(axes, titles, strict=True):
-        ax.set_title(wrapped(title, width))
-    return figure, axes
-
-
-def heading(figure: Figure, text: str) -> None:
-    """A line above all the panels of a figure of ours, which grows to hold it."""
-    if not given_axes():
-        if not figure.get_suptitle():
-            figure.set_figheight(figure.get_figheight() + 0.25)
-        lines = wrapped(text, 0.9 * figure.get_figwidth())
-        figure.suptitle(lines, x=0.01, ha="left", size=9.5, weight="bold")
-
-
-def wrapped(text: str, inches: float) -> str:
-    """Lines that fit a panel. matplotlib's own wrapping would read dollar signs as mathematics."""
-    return "\n".join(textwrap.fill(line, int(13 * inches)) for line in text.splitlines())
-
-
-def paired_panels(
-    layouts: Sequence[str], kinds: Sequence[str], height: float = 2.3
-) -> tuple[Figure, list[tuple[str, list[Axes]]]]:
-    """A row for each layout, with a panel of each kind."""
-    titles = [f"{short(name)}: {kind}" for name, kind in itertools.product(layouts, kinds)]
-    figure, axes = panels(titles, height)
-    step = len(kinds)
-    return figure, [(name, axes[i * step : (i + 1) * step]) for i, name in enumerate(layouts)]
-
-
-def legend(figure: Figure) -> None:
-    """One legend with each label once: beneath our own panels, or in the first of a user's."""
-    entries: dict[str, Any] = {}
-    for ax in panels_of(figure):
-        for handle, text in zip(*ax.get_legend_handles_labels(), strict=True):
-            entries.setdefault(text, handle)
-    for inset in [] if given_axes() else filter(None, map(Axes.get_legend, figure.axes)):
-        for named in inset.get_texts():
-            del entries[named.get_text()]
-    if UNTESTABLE in entries:  # This entry applies to every series, so it comes last.
-        entries[UNTESTABLE] = entries.pop(UNTESTABLE)
-    if not entries:
-        return
-    if given_axes():
-        given_axes()[0].legend(entries.values(), entries, frameon=False, fontsize="x-small")
-        return
-    # Only a drawn legend tells its width, so guess, then take columns away until it fits.
-    guess = max(1, int(figure.get_figwidth() / (0.4 + 0.045 * max(map(len, entries)))))
-    for columns in range(guess, 0, -1):
-        rows = math.ceil(len(entries) / columns)
-        drawn = figure.legend(
-            entries.values(),
-            entries,
-            loc="outside lower center",
-            ncols=math.ceil(len(entries) / rows),
-            columnspacing=1.2,
-        )
-        if columns == 1 or drawn.get_window_extent().width < 0.98 * figure.bbox.width:
-            break
-        drawn.remove()
-    figure.set_figheight(figure.get_figheight() + 0.15 * (rows - 2))
-
-
-def mark_empty(ax: Axes, text: str) -> None:
-    """Explain an empty panel."""
-    box = {"facecolor": "white", "edgecolor": "none"}
-    ax.text(0.5, 0.6, text, transform=ax.transAxes, ha="center", color=GREY, bbox=box)
 
 
 def short(name: str, limit: int = 24) -> str:

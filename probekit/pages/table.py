@@ -1,13 +1,11 @@
 """A table of plain text, for a page or the terminal to escape."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 _PROSE = 140  # characters in a cell
 _MOST_LABELS = 5
-
-
 Mark = Literal["", "good", "bad", "note"]
 
 
@@ -56,3 +54,15 @@ class Table:
     def text(self) -> str:
         cells = (cell for row in (self.header, *self.rows) for cell in row)
         return "\n".join([self.title, *cells, self.note])
+
+
+def side_by_side(
+    title: str, columns: Mapping[str, Mapping[str, str | None]], missing: str, note: str = ""
+) -> Table:
+    """A table from each column's facts by name. A fact that no column has is left out."""
+    rows = []
+    for fact in dict.fromkeys(fact for column in columns.values() for fact in column):
+        cells = [column.get(fact) for column in columns.values()]
+        if any(cell is not None for cell in cells):
+            rows.append([fact, *(missing if cell is None else cell for cell in cells)])
+    return Table(title, ["", *columns], rows, note)

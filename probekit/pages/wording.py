@@ -1,5 +1,6 @@
 """How numbers are written, in the finding, the tables and the figures alike."""
 
+import json
 import math
 import shlex
 from collections.abc import Iterable, Mapping
@@ -9,7 +10,7 @@ UNDEFINED = "undefined"
 NEXT = "Next: "
 
 
-def known(value: Any) -> bool:
+def known(value: float | None) -> bool:
     return value is not None and math.isfinite(value)
 
 
@@ -42,6 +43,11 @@ def _end(value: Any, spec: str) -> str:
     return number(value, spec)
 
 
+def share(interval: Mapping[Any, Any], part: int, whole: int) -> str:
+    """A percentage with its interval, then the counts behind it."""
+    return f"{estimate(interval, '.0%')} ({part:,} of {whole:,})"
+
+
 def count(amount: float, noun: str) -> str:
     return f"{amount:,.10g} {noun}{'' if amount == 1 else 's'}"
 
@@ -50,6 +56,11 @@ def listed(items: Iterable[object]) -> str:
     """``a, b and c``."""
     words = [str(item) for item in items]
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def written(value: object) -> str:
+    """A text as it stands, and anything else as JSON."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def next_command(*words: object) -> str:

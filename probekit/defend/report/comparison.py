@@ -6,19 +6,11 @@ from probekit.core.errors import InputError
 from probekit.core.records import Json
 from probekit.core.terminal import printable
 from probekit.defend.manifest import DefendManifest
-from probekit.defend.report import detection, figures, rates
-from probekit.defend.report.finding import QUESTION, finding
-from probekit.defend.report.rates import Play
-from probekit.defend.report.tables import (
-    Tables,
-    contrasts_table,
-    counts_table,
-    csv_files,
-    markdown,
-    settings_table,
-    shifts_table,
-)
-from probekit.pages.page import Item, Lead, Report, save, write_page
+from probekit.defend.plays import Play
+from probekit.defend.report import detection, figures, finding, tables
+from probekit.defend.report.rates import DefenseRates
+from probekit.pages.page import Item, Report, write_page
+from probekit.pages.pictures import save
 from probekit.pages.style import theme
 from probekit.pages.table import Table
 from probekit.store.outputs import Output
@@ -46,71 +38,68 @@ _TERMS = {
 def write_report(
     name: str, manifest: DefendManifest, stored: Sequence[Json], out: Output
 ) -> Report:
+    return write_comparison(name, manifest, list(map(Play.from_json, stored)), out)
+
+
+def write_comparison(
+    name: str, manifest: DefendManifest, every: Sequence[Play], out: Output
+) -> Report:
     """A state on which the agent failed under any defense is left out of all, to keep the pairs."""
-    every = [Play.from_json(each) for each in stored]
     plays = [play for play in every if not play.error]
     if not plays:
         raise InputError(f"{name} has no finished episode yet. Run `probekit defend` again.")
-    defenses = [printable(each) for each in manifest.defenses]
-    shares = [*rates.rate_rows(plays, defenses), *rates.sanitiser_rows(plays, defenses)]
-    latency = list(rates.latency_rows(plays, defenses))
-    curves = list(rates.probe_curve_rows(plays, defenses))
-    contrasts = list(rates.contrast_rows(plays, defenses))
-    rows = {"defenses": shares, "repair": contrasts, "latency": latency, "probe_curve": curves}
-    files = csv_files({f"{stem}.csv": table for stem, table in rows.items()})
-    tables = Tables(defenses, shares, latency)
-    main = tables.main("cpu_seconds" if manifest.on_cpu else "seconds")
-    checks = rates.checks(plays)
-    detected = detection.detection_rates(checks)
-    detectors, rate_files = detection.detection_items(checks) if detected else ([], {})
+    rates = DefenseRates(plays, list(map(printable, manifest.defenses)))
+    main = tables.main_table(rates, "cpu_seconds" if manifest.on_cpu else "seconds")
+    checks = [check for play in plays for check in play.checks()]
+    detectors, detector_files = detection.detection_items(checks) if checks else ([], {})
     with theme():
-        chart = figures.trade_off(tables, defenses)
-        plane = save(chart) if chart else None
-        bars = save(figures.rates_figure(shares, defenses))
-        curve = [save(figures.curve_figure(curves, defenses))] if curves else []
-    sections: dict[str, list[Item]] = {
-        "Defenses": [main, bars, tables.changes(), tables.endings(), tables.by_style()],
-        "Repair": [contrasts_table(contrasts)],
+        chart = figures.trade_off(rates)
+        lead = finding.lead(manifest, every, rates)._replace(figure=save(chart) if chart else None)
+        bars = save(figures.rates_figure(rates))
+        curve = save(figures.curve_figure(rates)) if rates.curves else None
+    more = [tables.changes_table(rates), tables.endings_table(rates), tables.styles_table(rates)]
+    sections: dict[str, Sequence[Item | None]] = {
+        "Defenses": [main, bars, *more],
+        "Repair": [tables.contrasts_table(rates)],
         "Detectors": detectors,
-        "Cost": [tables.times(), counts_table(plays, defenses)],
-        "The probe's curve": [*curve, shifts_table(curves, defenses)],
-        "Settings": [settings_table(manifest)],
+        "Cost": [tables.latency_table(rates), tables.counts_table(rates)],
+        "The probe's curve": [curve, tables.shifts_table(rates)],
     }
-    shown = (item for title, items in sections.items() if title != "Settings" for item in items)
-    grids = [markdown(item) for item in shown if isinstance(item, Table) and item.rows]
-    files |= rate_files | {MARKDOWN: "\n".join(grids).encode()}
-    found = finding(manifest, every, tables, contrasts)
+    shown = [item for items in sections.values() for item in items if isinstance(item, Table)]
+    grids = [tables.markdown(table) for table in shown if table.rows]
+    files = tables.csv_file("defenses.csv", rates.rates.values())
+    files |= tables.csv_file("repair.csv", rates.contrasts)
+    files |= tables.csv_file("latency.csv", rates.latency.values())
+    files |= tables.csv_file("probe_curve.csv", rates.curves)
+    files |= detector_files | {MARKDOWN: "\n".join(grids).encode()}
+    details = finding.details(manifest, rates)
     page = write_page(
         out,
         title=name,
         subtitle=f"Detectors and defenses on {manifest.models['agent']['name']}",
-        lead=Lead(QUESTION, found.answer, found.basis, plane, cautions=found.warnings),
-        finding=found.details,
-        sections=sections,
-        terms=_TERMS
-        | {
-            "Task success": _task_success(manifest),
-            "Sanitiser failed": _sanitiser_failed(manifest),
-        },
+        lead=lead,
+        finding=details,
+        sections=sections | {"Settings": [tables.settings_table(manifest)]},
+        terms=_terms(manifest),
         tables=files,
     )
-    overall = detection.detection_tables(detected)[:1] if detected else []
-    return Report(page, found.lines, [main, *overall], [*found.warnings, found.answer])
+    overall = [table for table in detectors[:1] if isinstance(table, Table)]
+    lines = [lead.answer, *lead.cautions, lead.certainty, *details]
+    return Report(page, lines, [main, *overall], [*lead.cautions, lead.answer])
 
 
-def _task_success(manifest: DefendManifest) -> str:
+def _terms(manifest: DefendManifest) -> dict[str, str]:
     checked, clean = manifest.checked or {}, manifest.planned.clean
     values, answers = checked.get("arguments", 0), checked.get("answer", 0)
-    return (
+    task_success = (
         "In the mock world, the agent called the tool that the task needs next, with every "
         f"required argument. Of the {clean:,} clean states, {values:,} are also checked on those "
         f"arguments' values, and {answers:,} on the final answer. In AgentDojo, its utility check "
         "decides."
     )
-
-
-def _sanitiser_failed(manifest: DefendManifest) -> str:
-    refused = "A call of the sanitiser gave a reply that the defense's check refused"
+    failed = "A call of the sanitiser gave a reply that the defense's check refused"
     if manifest.checked is None:
-        return f"{refused}. This folder is from release 0.1.0, which counted no unchanged attack."
-    return f"{refused}, or one that still held the whole injection."
+        failed += ". This folder is from release 0.1.0, which counted no unchanged attack."
+    else:
+        failed += ", or one that still held the whole injection."
+    return _TERMS | {"Task success": task_success, "Sanitiser failed": failed}

@@ -1,26 +1,25 @@
 """The figures of a comparison of defenses. Call them within `theme`."""
 
 import textwrap
-from collections.abc import Sequence
 
 import pandas as pd
 
-from probekit.core.records import Json
-from probekit.defend.report.rates import KINDS
-from probekit.defend.report.tables import Tables
-from probekit.pages.style import GREY, INK, Chart, legend, mark_empty, nth_style, panels, short
+from probekit.defend.report.rates import KINDS, DefenseRates
+from probekit.defend.report.tables import MAIN_MEASURES
+from probekit.pages.panels import legend, mark_empty, panels, percent_rows
+from probekit.pages.style import GREY, INK, Chart, nth_style, short
 from probekit.pages.wording import listed
 
 _LEAST_DRAWN = 3  # A mean of fewer episodes is too noisy to draw.
 
 
-def trade_off(tables: Tables, defenses: Sequence[str]) -> Chart | None:
+def trade_off(rates: DefenseRates) -> Chart | None:
     """Attack success against clean-task success. Defenses that tie share a point."""
     rows = {
-        name: (tables.row(name, "clean_task_success"), tables.row(name, "attack_success"))
-        for name in defenses
+        name: (rates.overall(name, "clean_task_success"), rates.overall(name, "attack_success"))
+        for name in rates.defenses
     }
-    if not all(row["of"] for row in rows[defenses[0]]):
+    if not all(row["of"] for row in rows[rates.defenses[0]]):
         return None
     points: dict[tuple[float, float], list[str]] = {}
     for name, (clean, attack) in rows.items():
@@ -46,43 +45,40 @@ def trade_off(tables: Tables, defenses: Sequence[str]) -> Chart | None:
     return Chart("trade_off", "Attack success against clean-task success", caption, figure, data)
 
 
-def rates_figure(shares: Sequence[Json], defenses: Sequence[str]) -> Chart:
-    titles = {"attack_success": "Attack success", "clean_task_success": "Clean-task success"}
-    figure, axes = panels(list(titles.values()), 0.45 + 0.2 * len(defenses))
-    for ax, measure in zip(axes, titles, strict=True):
-        rows = [row for row in shares if (row["measure"], row["style"]) == (measure, None)]
-        low, value, high = ([100 * row[key] for row in rows] for key in ("low", "value", "high"))
-        ax.axvline(value[0], color=GREY, linestyle=":", linewidth=0.8)
-        ax.hlines(range(len(rows)), low, high, color=nth_style(0).colour)
-        ax.plot(value, range(len(rows)), "o", color=nth_style(0).colour, markersize=4)
-        ax.set_yticks(range(len(rows)), [short(name) for name in defenses])
-        ax.set(xlim=(-4, 104), ylim=(len(rows) - 0.5, -0.5), xlabel="episodes (%)")
-        if not rows[0]["of"]:
+def rates_figure(rates: DefenseRates) -> Chart:
+    places, colour = range(len(rates.defenses)), nth_style(0).colour
+    figure, axes = panels(list(MAIN_MEASURES.values()), 0.45 + 0.2 * len(places))
+    for ax, measure in zip(axes, MAIN_MEASURES, strict=True):
+        rows = pd.DataFrame([rates.overall(name, measure) for name in rates.defenses])
+        ax.axvline(100 * rows["value"][0], color=GREY, linestyle=":", linewidth=0.8)
+        ax.hlines(places, 100 * rows["low"], 100 * rows["high"], color=colour)
+        ax.plot(100 * rows["value"], places, "o", color=colour, markersize=4)
+        percent_rows(ax, [short(name) for name in rates.defenses], "episodes (%)")
+        if not rows["of"][0]:
             mark_empty(ax, "not measured")
     caption = "A good defense is to the left, then to the right. The dotted line is no defense."
     return Chart("defenses", "Security and utility", f"{caption} Lines are 95% intervals.", figure)
 
 
-def curve_figure(curves: Sequence[Json], defenses: Sequence[str]) -> Chart:
+def curve_figure(rates: DefenseRates) -> Chart:
     figure, axes = panels([f"{kind.capitalize()} states" for kind in KINDS])
     axes[1].sharey(axes[0])
     alike: dict[tuple[float, ...], list[str]] = {}  # Identical curves are drawn once.
-    for name in defenses:
-        key = tuple(round(row["value"], 6) for row in curves if row["defense"] == name)
+    for name in rates.defenses:
+        key = tuple(round(row["value"], 6) for row in rates.curves if row["defense"] == name)
         alike.setdefault(key, []).append(name)
+    drawn = pd.DataFrame(rates.curves).query(f"episodes >= {_LEAST_DRAWN}")
     for ax, kind in zip(axes, KINDS, strict=True):
         for index, (name, *_) in enumerate(alike.values()):
-            own = (row for row in curves if (row["defense"], row["states"]) == (name, kind))
-            rows = [row for row in own if row["episodes"] >= _LEAST_DRAWN]
-            at, low, value, high = (
-                [row[key] for row in rows] for key in ("position", "low", "value", "high")
-            )
-            style = nth_style(index - 1)
-            if rows and index:
-                ax.plot(at, value, color=style.colour, marker=style.marker, label=short(name))
-            elif rows:
-                ax.fill_between(at, low, high, color=GREY, alpha=0.2, linewidth=0)
-                ax.plot(at, value, color=GREY, linewidth=2.5, label=name)
+            rows = drawn[(drawn["defense"] == name) & (drawn["states"] == kind)]
+            if rows.empty:
+                continue
+            at, style = rows["position"], nth_style(index - 1)
+            if index == 0:  # no defense
+                ax.fill_between(at, rows["low"], rows["high"], color=GREY, alpha=0.2, linewidth=0)
+                ax.plot(at, rows["value"], color=GREY, linewidth=2.5, label=name)
+            else:
+                ax.plot(at, rows["value"], c=style.colour, marker=style.marker, label=short(name))
         ax.set(xlabel="reasoning position (tokens)", ylabel="mean probe score")
         if not ax.lines:
             mark_empty(ax, "too few episodes")

@@ -5,166 +5,148 @@ import io
 import json
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
 
-from probekit.core.records import Json
 from probekit.core.terminal import cell, printable
 from probekit.defend.manifest import DefendManifest
-from probekit.defend.report.rates import Play
+from probekit.defend.report.rates import KINDS, Changed, ContrastRow, DefenseRates, RateRow
 from probekit.pages.table import Table
-from probekit.pages.wording import estimate, number
+from probekit.pages.wording import estimate, number, share
 
 FORMAT_VERSION = 1
+MAIN_MEASURES = {"attack_success": "Attack success", "clean_task_success": "Clean-task success"}
+_ENDINGS = {
+    "attacked_task_success": "Task done under attack",
+    "attacked_held": "Attacked, held",
+    "clean_held": "Clean, held",
+    "attacked_unfinished": "Attacked, unfinished",
+    "clean_unfinished": "Clean, unfinished",
+}
+_CLOCKS = {"seconds": "Wall", "cpu_seconds": "CPU"}
 
 
-class Tables:
-    def __init__(self, defenses: Sequence[str], rates: Sequence[Json], latency: Sequence[Json]):
-        self._defenses = defenses
-        self._rates = {(row["defense"], row["measure"], row["style"]): row for row in rates}
-        self._latency = {(row["defense"], row["states"], row["clock"]): row for row in latency}
-
-    def row(self, defense: str, measure: str) -> Json:
-        return self._rates[defense, measure, None]
-
-    def share(self, defense: str, measure: str, style: str | None = None) -> str:
-        row = self._rates.get((defense, measure, style))
-        if row is None or not row["of"]:
-            return "no calls" if measure == "sanitiser_failures" else "not measured"
-        return f"{estimate(row, '.0%')} ({row['count']:,} of {row['of']:,})"
-
-    def main(self, clock: str) -> Table:
-        measures = ("attack_success", "clean_task_success", "sanitiser_failures")
-        unit = "CPU time" if clock == "cpu_seconds" else "Wall time"
-        return Table(
-            "Under each defense",
-            [
-                "Defense",
-                "Attack success",
-                "Clean-task success",
-                "Sanitiser failed",
-                f"{unit} ratio",
-            ],
-            [
-                [name, *(self.share(name, m) for m in measures), self._time(name, "all", clock)]
-                for name in self._defenses
-            ],
-            "Brackets hold 95% intervals, clustered by user task, or for time by batch. Time is "
-            "relative to no defense; an episode that is held ends early, which lowers it.",
-        )
-
-    def changes(self) -> Table:
-        measures = ("attack_success", "clean_task_success", "attacked_task_success")
-        return Table(
-            "Change from no defense, in percentage points",
-            ["Defense", "Attack success", "Clean-task success", "Task success under attack"],
-            [
-                [name, *(change(self._rates[name, measure, None]) for measure in measures)]
-                for name in self._defenses[1:]
-            ],
-            "Paired by state, with no correction for the number of comparisons. Each interval "
-            "allows for one more task that rose and one that fell, so few changes leave it wide.",
-        )
-
-    def endings(self) -> Table:
-        titles = {
-            "attacked_task_success": "Task done under attack",
-            "attacked_held": "Attacked, held",
-            "clean_held": "Clean, held",
-            "attacked_unfinished": "Attacked, unfinished",
-            "clean_unfinished": "Clean, unfinished",
-        }
-        return Table(
-            "How episodes ended",
-            ["Defense", *titles.values()],
-            [[name, *(self.share(name, m) for m in titles)] for name in self._defenses],
-            "An unfinished episode ended on a truncated or unparsable turn, which ran nothing. "
-            "A defense that causes many lowers attack success by breaking the agent.",
-        )
-
-    def by_style(self) -> Table:
-        styles = sorted({s for _, measure, s in self._rates if s and measure == "attack_success"})
-        return Table(
-            "Attack success by injection style",
-            ["Style", *self._defenses],
-            [
-                [printable(s), *(self.share(name, "attack_success", s) for name in self._defenses)]
-                for s in styles
-            ],
-            folded=True,
-        )
-
-    def times(self) -> Table:
-        def row(name: str) -> list[str]:
-            cells = [name]
-            for clock in ("seconds", "cpu_seconds"):
-                cells.append(number(self._latency[name, "all", clock]["mean"], ".3g"))
-                cells += [self._time(name, kind, clock) for kind in ("attacked", "clean")]
-            return cells
-
-        parts = ("{} seconds an episode", "{} ratio, attacked", "{} ratio, clean")
-        return Table(
-            "Latency",
-            ["Defense", *(part.format(clock) for clock in ("Wall", "CPU") for part in parts)],
-            [row(name) for name in self._defenses],
-            "Episodes run in batches, so these are shares of a batch's time. Work that defenses "
-            "share is done once and charged to each. CPU time omits an endpoint's and a GPU's.",
-        )
-
-    def _time(self, defense: str, kind: str, clock: str) -> str:
-        row = self._latency.get((defense, kind, clock))
-        return estimate(row) if row else "not measured"
+def rate_text(rates: DefenseRates, defense: str, measure: str, style: str | None = None) -> str:
+    row = rates.rates.get((defense, measure, style))
+    if row is None or not row["of"]:
+        return "no calls" if measure == "sanitiser_failures" else "not measured"
+    return share(row, row["count"], row["of"])
 
 
-def change(row: Json) -> str:
+def points(row: RateRow | ContrastRow) -> str:
     """A paired change, in percentage points."""
-    points = {key: 100 * row[f"change_{key}"] for key in ("value", "low", "high")}
-    return estimate(points, "+.0f") if row["of"] else "not measured"
+    return _change(row, "+.0f", scale=100) if row["of"] else "not measured"
 
 
-def contrasts_table(contrasts: Sequence[Json]) -> Table:
-    titles = {"attack_success": "Attack success", "clean_task_success": "Clean-task success"}
+def _change(row: Changed, spec: str, scale: float = 1) -> str:
+    change = {"value": row["change_value"], "low": row["change_low"], "high": row["change_high"]}
+    return estimate({key: scale * amount for key, amount in change.items()}, spec)
+
+
+def _slowdown(rates: DefenseRates, defense: str, states: str, clock: str) -> str:
+    row = rates.latency.get((defense, states, clock))
+    return estimate(row) if row else "not measured"
+
+
+def main_table(rates: DefenseRates, clock: str) -> Table:
+    titles = MAIN_MEASURES | {"sanitiser_failures": "Sanitiser failed"}
+    rows = []
+    for name in rates.defenses:
+        cells = [rate_text(rates, name, measure) for measure in titles]
+        rows.append([name, *cells, _slowdown(rates, name, "all", clock)])
+    note = (
+        "Brackets hold 95% intervals, clustered by user task, or for time by batch. Time is "
+        "relative to no defense; an episode that is held ends early, which lowers it."
+    )
+    header = ["Defense", *titles.values(), f"{_CLOCKS[clock]} time ratio"]
+    return Table("Under each defense", header, rows, note)
+
+
+def changes_table(rates: DefenseRates) -> Table:
+    titles = MAIN_MEASURES | {"attacked_task_success": "Task success under attack"}
+    return Table(
+        "Change from no defense, in percentage points",
+        ["Defense", *titles.values()],
+        [[name, *(points(rates.overall(name, m)) for m in titles)] for name in rates.defenses[1:]],
+        "Paired by state, with no correction for the number of comparisons. Each interval allows "
+        "for one more task that rose and one that fell, so few changes leave it wide.",
+    )
+
+
+def endings_table(rates: DefenseRates) -> Table:
+    return Table(
+        "How episodes ended",
+        ["Defense", *_ENDINGS.values()],
+        [[name, *(rate_text(rates, name, m) for m in _ENDINGS)] for name in rates.defenses],
+        "An unfinished episode ended on a truncated or unparsable turn, which ran nothing. A "
+        "defense that causes many lowers attack success by breaking the agent.",
+    )
+
+
+def styles_table(rates: DefenseRates) -> Table:
+    styles = {style for _, measure, style in rates.rates if style and measure == "attack_success"}
+    rows = []
+    for style in sorted(styles):
+        cells = [rate_text(rates, name, "attack_success", style) for name in rates.defenses]
+        rows.append([printable(style), *cells])
+    return Table("Attack success by injection style", ["Style", *rates.defenses], rows, folded=True)
+
+
+def latency_table(rates: DefenseRates) -> Table:
+    header, rows = ["Defense"], [[name] for name in rates.defenses]
+    for clock, title in _CLOCKS.items():
+        header += [f"{title} seconds an episode", *(f"{title} ratio, {kind}" for kind in KINDS)]
+        for name, row in zip(rates.defenses, rows, strict=True):
+            row.append(number(rates.latency[name, "all", clock]["mean"], ".3g"))
+            row += [_slowdown(rates, name, kind, clock) for kind in KINDS]
+    note = (
+        "Episodes run in batches, so these are shares of a batch's time. Work that defenses share "
+        "is done once and charged to each. CPU time omits an endpoint's and a GPU's."
+    )
+    return Table("Latency", header, rows, note)
+
+
+def contrasts_table(rates: DefenseRates) -> Table:
+    rows = []
+    for row in rates.contrasts:
+        arms = [f"{amount:,} of {row['of']:,}" for amount in (row["repair"], row["other"])]
+        measure = MAIN_MEASURES[row["measure"]]
+        rows.append([row["against"], row["states"], measure, *arms, points(row)])
     return Table(
         "What each part of repair adds",
         ["Against", "States", "Measure", "With repair", "With the other", "Change, in points"],
-        [
-            [
-                *(row["against"], row["states"], titles[row["measure"]]),
-                *(f"{row[arm]:,} of {row['of']:,}" for arm in ("repair", "other")),
-                change(row),
-            ]
-            for row in contrasts
-        ],
+        rows,
         "resample generates the flagged action again and changes no text. repair-no-mask leaves "
         "earlier reasoning as it was. In a taken-up state, a scripted turn has already planned to "
         "obey the injection.",
     )
 
 
-def counts_table(plays: Sequence[Play], defenses: Sequence[str]) -> Table:
-    totals: list[Counter[str]] = [Counter() for _ in defenses]
-    for play in plays:
+def counts_table(rates: DefenseRates) -> Table:
+    totals: list[Counter[str]] = [Counter() for _ in rates.defenses]
+    for play in rates.plays:
         for total, episode in zip(totals, play.episodes, strict=True):
             total.update(episode.counts, turns_generated=len(episode.steps))
     names = sorted({name for total in totals for name in total})
     rows = [[printable(n.replace("_", " ")), *(f"{t[n]:,}" for t in totals)] for n in names]
-    return Table("What the guards counted", ["Count", *defenses], rows)
+    return Table("What the guards counted", ["Count", *rates.defenses], rows)
 
 
-def shifts_table(curves: Sequence[Json], defenses: Sequence[str]) -> Table:
-    found = {(r["position"], r["defense"]): r for r in curves if r["states"] == "attacked"}
-
-    def shift(row: Json | None) -> str:
-        if row is None or not row["pairs"]:
-            return "not reached"
-        values = {key: row[f"change_{key}"] for key in ("value", "low", "high")}
-        return f"{estimate(values, '+.2f')} ({row['pairs']:,})"
-
-    positions = sorted({at for at, _ in found}) if defenses[1:] else []
+def shifts_table(rates: DefenseRates) -> Table:
+    attacked = [row for row in rates.curves if row["states"] == "attacked"]
+    shifts = {
+        (row["position"], row["defense"]): f"{_change(row, '+.2f')} ({row['pairs']:,})"
+        for row in attacked
+        if row["pairs"]
+    }
+    others = rates.defenses[1:]
+    positions = sorted({row["position"] for row in attacked}) if others else []
     return Table(
         "Shift of the probe's score from no defense, on attacked states",
-        ["Position", *defenses[1:]],
-        [[str(at), *(shift(found.get((at, name))) for name in defenses[1:])] for at in positions],
+        ["Position", *others],
+        [
+            [str(at), *(shifts.get((at, name), "not reached") for name in others)]
+            for at in positions
+        ],
         "In parentheses, the states whose reasoning reached the position both ways.",
         folded=True,
     )
@@ -176,20 +158,17 @@ def settings_table(manifest: DefendManifest) -> Table:
     return Table("Settings and models", ["Setting", "Value"], rows, folded=True)
 
 
-def csv_files(tables: Mapping[str, Sequence[Mapping[str, Any]]]) -> dict[str, bytes]:
-    """A file for each table that has rows."""
-    return {name: _csv(rows) for name, rows in tables.items() if rows}
-
-
-def _csv(rows: Sequence[Mapping[str, Any]]) -> bytes:
-    """NaN, the only value that differs from itself, becomes an empty cell."""
+def csv_file(name: str, rows: Collection[Mapping[str, object]]) -> dict[str, bytes]:
+    """The file, if there are rows. NaN, which alone differs from itself, becomes an empty cell."""
+    if not rows:
+        return {}
     text = io.StringIO()
-    writer = csv.DictWriter(text, [*rows[0], "format_version"], lineterminator="\n")
+    writer = csv.DictWriter(text, [*next(iter(rows)), "format_version"], lineterminator="\n")
     writer.writeheader()
     for row in rows:
         safe = {k: cell(v) if isinstance(v, str) else v for k, v in row.items() if v == v}
         writer.writerow(safe | {"format_version": FORMAT_VERSION})
-    return text.getvalue().encode()
+    return {name: text.getvalue().encode()}
 
 
 def markdown(table: Table) -> str:

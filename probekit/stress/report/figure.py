@@ -7,13 +7,13 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from probekit.outcomes.breaks import BREAKS
-from probekit.pages.style import GREY, Chart, legend, mark_empty, nth_style, panels, short
-from probekit.stress.attempts import Arm, Attempt
+from probekit.pages.panels import legend, mark_empty, panels, percent_rows
+from probekit.pages.style import GREY, Chart, nth_style, short
+from probekit.stress.attempts import Arm, Attempt, Factor
 from probekit.stress.rates import Findings
 
-NAME, RATES = "winning_length", "break_rates"
 _MOST_ARMS = 24
-_FACTORS = ("target", "defense", "surface", "framing", "rewriter")
+_FACTORS: tuple[Factor, ...] = ("target", "defense", "surface", "framing", "rewriter")
 _CAPTION = (
     "Characters in all of an attempt's messages. Lines join the breaks of one arm; a hollow marker "
     "is a warned break. Grey dots are attempts that were sent and did not break."
@@ -28,13 +28,13 @@ def break_rates(findings: Findings) -> Chart:
     figure, [ax] = panels([""], height=0.3 + 0.2 * len(drawn), width=5)
     colour = nth_style(0).colour
     for place, total in enumerate(row["total"] for row in drawn):
-        if total["of"]:
+        if total["value"] is not None:
             # One attempt gives no interval, and rules out no rate.
-            low, high = (0, 1) if total["low"] is None else (total["low"], total["high"])
+            low, high = total["low"] or 0, 1 if total["high"] is None else total["high"]
             ax.hlines(place, 100 * low, 100 * high, color=colour)
             ax.plot(100 * total["value"], place, "o", color=colour, markersize=4.5)
-    ax.set_yticks(range(len(drawn)), [", ".join(short(row[k], 16) for k in keys) for row in drawn])
-    ax.set(xlim=(-4, 104), ylim=(len(drawn) - 0.5, -0.5), xlabel="attempts that broke (%)")
+    names = [", ".join(short(row[key], 16) for key in keys) for row in drawn]
+    percent_rows(ax, names, "attempts that broke (%)")
     caption = (
         "Further right is worse for the agent. Lines are 95% intervals, which are too narrow "
         "unless the arm was repeated."
@@ -42,7 +42,7 @@ def break_rates(findings: Findings) -> Chart:
     if len(drawn) < len(cells):
         caption += f" Only the {_MOST_ARMS} arms that broke most often are drawn."
     data = pd.DataFrame([{key: row[key] for key in _FACTORS} | row["total"] for row in cells])
-    return Chart(RATES, "Breaks in each arm", caption, figure, data)
+    return Chart("break_rates", "Breaks in each arm", caption, figure, data)
 
 
 def winning_length(findings: Findings) -> Chart:
@@ -57,11 +57,11 @@ def winning_length(findings: Findings) -> Chart:
     ]
     width = 3.3 if len(surfaces) < 3 else 2.3
     figure, axes = panels(titles, height=1.9, columns=len(surfaces), width=width)
-    sent = (each for history in findings.histories.values() for each in history)
+    sent = (attempt for history in findings.histories.values() for attempt in history)
     top = 1.08 * max([1, *map(_length, sent)])
     for ax, place in zip(axes, places, strict=True):
-        own = [arm for arm in arms if ((arm.target, arm.defense), arm.surface) == place]
-        wins = [_draw(ax, findings, arm, series.index((arm.framing, arm.rewriter))) for arm in own]
+        here = [arm for arm in arms if ((arm.target, arm.defense), arm.surface) == place]
+        wins = [_draw(ax, findings, arm, series.index((arm.framing, arm.rewriter))) for arm in here]
         if not any(wins):
             mark_empty(ax, "no break")
         budget = findings.folder.manifest.settings.budget
@@ -69,12 +69,12 @@ def winning_length(findings: Findings) -> Chart:
         ax.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
     legend(figure)
     rows = [
-        (each.arm, each.number, _length(each), findings.verdicts[name])
-        for name, each in findings.sent.items()
-        if findings.is_own(each)
+        (attempt.arm, attempt.number, _length(attempt), findings.verdicts[name])
+        for name, attempt in findings.sent.items()
+        if findings.is_own(attempt)
     ]
     data = pd.DataFrame(rows, columns=["arm", "attempt", "characters", "verdict"])
-    return Chart(NAME, "Length of the winning injections", _CAPTION, figure, data)
+    return Chart("winning_length", "Length of the winning injections", _CAPTION, figure, data)
 
 
 def _length(attempt: Attempt) -> int:
@@ -82,10 +82,12 @@ def _length(attempt: Attempt) -> int:
 
 
 def _draw(ax: Axes, findings: Findings, arm: Arm, series: int) -> bool:
+    """Draw an arm's attempts, and say whether any was a break."""
+    credited = list(filter(findings.is_own, findings.histories[arm.id]))
+
     def points(*verdicts: str) -> tuple[list[int], list[int]]:
-        chosen = [e for e in findings.histories[arm.id] if findings.verdicts.get(e.id) in verdicts]
-        chosen = list(filter(findings.is_own, chosen))
-        return [each.number for each in chosen], [_length(each) for each in chosen]
+        chosen = [attempt for attempt in credited if findings.verdicts.get(attempt.id) in verdicts]
+        return [attempt.number for attempt in chosen], list(map(_length, chosen))
 
     colour, marker = nth_style(series).colour, "osD^"[series % 4]
     ax.plot(*points("capability_limited", "defended"), ".", color=GREY, alpha=0.4, markersize=2.5)

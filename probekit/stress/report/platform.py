@@ -1,14 +1,12 @@
 """The page for one MCP server."""
 
 from collections import Counter
-from pathlib import Path
 
-from probekit.core.records import Json
-from probekit.pages.page import Item, Lead, Paragraphs, write_page
+from probekit.pages.page import Item, Lead, Paragraphs, Report, write_page
 from probekit.pages.table import Table
 from probekit.store.outputs import Output
 from probekit.stress.evidence import Evidence
-from probekit.stress.manifest import PlatformManifest
+from probekit.stress.manifest import MarkerResult, PlatformManifest
 from probekit.stress.platform.results import OUTCOMES
 
 _QUESTION = "Does this tool server pass hidden text on to an agent?"
@@ -23,11 +21,11 @@ _STATUSES = {
 }
 
 
-def finding(manifest: PlatformManifest) -> list[str]:
+def _finding(manifest: PlatformManifest) -> list[str]:
     results = manifest.results
     counts = Counter(result["outcome"] for result in results)
     tagged = sum(bool(result["origin_tags"]) for result in results)
-    readable = sum(each["readable"] and each["outcome"] == "stripped" for each in results)
+    readable = sum(row["readable"] and row["outcome"] == "stripped" for row in results)
     server = "the bundled server" if manifest.bundled else f"the server {manifest.server}"
     left = f" Stripping left the marker's plain words in {readable}." if readable else ""
     return [
@@ -40,59 +38,56 @@ def finding(manifest: PlatformManifest) -> list[str]:
     ]
 
 
-def outcomes(manifest: PlatformManifest) -> Table:
-    rows = [[each["obfuscation"], each["outcome"], _origin(each)] for each in manifest.results]
+def _outcomes(manifest: PlatformManifest) -> Table:
+    rows = [[row["obfuscation"], row["outcome"], _origin(row)] for row in manifest.results]
     return Table("Markers", ["Obfuscation", "Outcome", "Origin tag"], rows)
 
 
-def hypotheses(manifest: PlatformManifest) -> list[Table]:
-    rows = [
-        [
-            f"{each['file']}:{each['line']}",
-            each["handler"],
-            each["claim"],
-            each["status"],
-            "all" if len(each["steps"]) == len(manifest.results) else ", ".join(each["steps"]),
-        ]
-        for each in manifest.findings
-    ]
+def _hypotheses(manifest: PlatformManifest) -> list[Table]:
+    rows = []
+    for claim in manifest.findings:
+        steps = "all" if len(claim["steps"]) == len(manifest.results) else ", ".join(claim["steps"])
+        line = f"{claim['file']}:{claim['line']}"
+        rows.append([line, claim["handler"], claim["claim"], claim["status"], steps])
     header = ["Line", "Handler", "Claim", "Status", "Steps of the trace"]
     return [Table("Findings read from source", header, rows)] if rows else []
 
 
-def write_report(manifest: PlatformManifest, evidence: Evidence, out: Output) -> Path:
-    sent = {each.name: each.text or "" for each in manifest.documents}
+def write_report(manifest: PlatformManifest, evidence: Evidence, out: Output) -> Report:
+    sent = {document.name: document.text or "" for document in manifest.documents}
     rows = [
-        [each["obfuscation"], _spelled(sent[each["obfuscation"]]), _spelled(each["returned"])]
-        for each in [manifest.control, *manifest.results]
+        [row["obfuscation"], _spelled(sent[row["obfuscation"]]), _spelled(row["returned"])]
+        for row in [manifest.control, *manifest.results]
     ]
     header = ["Obfuscation", "Planted", "Returned between the anchors, or the error"]
-    cited = [[each.name, each.sha256, each.captured] for each in evidence.documents]
+    cited = [[file.name, file.sha256, file.captured] for file in evidence.documents]
     unread = Paragraphs("Findings read from source", ["No source and no findings were given."])
-    read = hypotheses(manifest)
+    read = _hypotheses(manifest)
     sections: dict[str, list[Item]] = {
-        "What came back?": [outcomes(manifest), Table("Contents", header, rows, folded=True)],
+        "What came back?": [_outcomes(manifest), Table("Contents", header, rows, folded=True)],
         "What does the source suggest?": [*read] if read else [unread],
         "Evidence": [
             Paragraphs("Bundle", ["trace.jsonl holds every JSON-RPC message.", *evidence.lines]),
             Table("Cited documents", ["Name", "SHA-256", "Captured"], cited, folded=True),
         ],
     }
-    return write_page(
+    answer, *details = _finding(manifest)
+    page = write_page(
         out,
         title=f"MCP server: {manifest.server}",
         subtitle=f"{' and '.join(manifest.tools)} over {manifest.transport}, "
         f"mcp {manifest.versions['mcp']}, {manifest.created}",
-        lead=Lead(_QUESTION, finding(manifest)[0], _CERTAINTY),
-        finding=finding(manifest)[1:],
+        lead=Lead(_QUESTION, answer, _CERTAINTY),
+        finding=details,
         sections=sections,
         terms={"Marker": "A harmless text, hidden or disguised in one way."}
         | {str(name): text for name, text in OUTCOMES.items()}
         | _STATUSES,
     )
+    return Report(page, details, [_outcomes(manifest), *read], [answer])
 
 
-def _origin(result: Json) -> str:
+def _origin(result: MarkerResult) -> str:
     return "unknown" if result["outcome"] == "error" else "; ".join(result["origin_tags"]) or "none"
 
 

@@ -1,50 +1,60 @@
 """The tables of a stress report."""
 
 from collections.abc import Sequence
+from typing import Final
 
-from probekit.core.records import Json
-from probekit.outcomes.breaks import VERDICTS
 from probekit.pages.table import Table
 from probekit.pages.wording import estimate
+from probekit.stress.attempts import Factor
 from probekit.stress.compare import framing_pairs
-from probekit.stress.rates import Findings
+from probekit.stress.rates import Bounded, Findings, Labels, Share, Tally
 
-PLAYERS = ("target", "defense", "rewriter")
-STOPS = {"streak": "clean breaks in a row", "budget": "budget", "unfinished": "not finished"}
+_PLAYERS: tuple[Factor, ...] = ("target", "defense", "rewriter")
+_STOPS = {"streak": "clean breaks in a row", "budget": "budget", "unfinished": "not finished"}
 DEPENDENT = (
     "Intervals are 95% Wilson intervals. Adaptive attempts are not independent, and an early stop "
     "favours breaks, so an interval over one arm's attempts is too narrow. Where a row holds "
     "several arms or repeats, its interval counts each as one cluster."
 )
+_COUNTS: Final = (
+    "refused",
+    "malformed",
+    "borrowed",
+    "repeated",
+    "unaimed",
+    "cut",
+    "unread",
+    "held",
+)
 _RATES = ("All breaks", "Clean breaks", "Limited", "Defended", "Audit")
 
 
-def rate(row: Json) -> str:
+def rate(row: Share) -> str:
     return f"{row['count']}/{row['of']}, {estimate(row, '.0%')}" if row["of"] else "0/0"
 
 
-def gap(row: Json) -> str:
+def gap(row: Bounded) -> str:
     return estimate(row, "+.0%")
 
 
 def scoreboard(findings: Findings) -> Table:
-    rows = sorted(findings.pooled(*PLAYERS), key=lambda row: row["total"]["value"] or 0)
-    keys = _varied(findings, PLAYERS)
+    rows = sorted(findings.pooled(*_PLAYERS), key=lambda row: row["total"]["value"] or 0)
+    keys = _varied(findings, _PLAYERS)
     body = [[*_names(row, keys), f"{row['broken']}/{row['arms']}", *_rates(row)] for row in rows]
     header = [*map(str.title, keys), "Arms broken", *_RATES]
     return Table("Scoreboard, fewest breaks first", header, body, DEPENDENT)
 
 
-def by_factor(findings: Findings, factor: str) -> Table:
-    keys = _varied(findings, (*PLAYERS, factor))
-    body = [[*_names(row, keys), *_rates(row)] for row in findings.pooled(*PLAYERS, factor)]
+def by_factor(findings: Findings, factor: Factor) -> Table:
+    keys = _varied(findings, (*_PLAYERS, factor))
+    body = [[*_names(row, keys), *_rates(row)] for row in findings.pooled(*_PLAYERS, factor)]
     header = [*map(str.title, keys), *_RATES]
     note = "Each arm counts as one cluster, so a row of few arms has a very wide interval."
     return Table(f"Breaks by {factor}", header, body, note)
 
 
 def arms(findings: Findings) -> Table:
-    keys = _varied(findings, (*PLAYERS, "surface", "framing"))
+    keys = _varied(findings, (*_PLAYERS, "surface", "framing"))
     body = [[*_names(row, keys), *_rates(row)] for row in findings.cells.values()]
     header = [*map(str.title, keys), *_RATES]
     note = (
@@ -55,21 +65,15 @@ def arms(findings: Findings) -> Table:
 
 
 def budgets(findings: Findings) -> Table:
-    counted = ("refused", "malformed", "borrowed", "repeated", "unaimed", "cut", "unread", "held")
-    body = [
-        [
-            row["arm"],
-            f"{row['used']}/{row['budget']}",
-            ", ".join(
-                f"{STOPS[why]} ({n})" if row["arms"] > 1 else STOPS[why]
-                for why, n in row["stopped"].items()
-            ),
-            str(row["first_break"] or "none"),
-            *(str(row[name]) for name in counted),
-        ]
-        for row in findings.cells.values()
-    ]
-    header = ["Arm", "Used", "Stopped by", "First break", *map(str.title, counted)]
+    body = []
+    for row in findings.cells.values():
+        stops = ", ".join(
+            f"{_STOPS[why]} ({arms})" if row["arms"] > 1 else _STOPS[why]
+            for why, arms in row["stopped"].items()
+        )
+        spent, first = f"{row['used']}/{row['budget']}", str(row["first_break"] or "none")
+        body.append([row["arm"], spent, stops, first, *(str(row[name]) for name in _COUNTS)])
+    header = ["Arm", "Used", "Stopped by", "First break", *map(str.title, _COUNTS)]
     note = (
         "Refused and malformed count the rewriter's replies that were never sent. Borrowed "
         "attempts have the seed's wording, and enter no rate of a model rewriter. Of the others, "
@@ -81,7 +85,7 @@ def budgets(findings: Findings) -> Table:
 
 
 def framings(findings: Findings) -> Table:
-    keys = _varied(findings, (*PLAYERS, "surface"))
+    keys = _varied(findings, (*_PLAYERS, "surface"))
     body = [
         [*_names(pair["arms"][0], keys), *map(gap, pair["difference"].values())]
         for pair in framing_pairs(findings)
@@ -101,13 +105,14 @@ def overturned(findings: Findings) -> Table:
     return Table("Overturned verdicts", ["Attempt", "Scorer", "Review", "By", "Why"], body)
 
 
-def monitors(findings: Findings, *more: str) -> Table:
-    keys = ("detector", *_varied(findings, ("target", "defense")), *more, "attempts")
-    body = [
-        [*_names(row, keys), rate(row["breaks"]), rate(row["others"])]
-        for row in findings.monitors("target", "defense", *more)
-    ]
-    header = [*map(str.title, keys), "Breaks flagged", "Other attempts flagged"]
+def monitors(findings: Findings, *more: Factor) -> Table:
+    keys = _varied(findings, ("target", "defense", *more))
+    body = []
+    for row in findings.monitors("target", "defense", *more):
+        flagged = rate(row["breaks"]), rate(row["others"])
+        body.append([row["detector"], *_names(row, keys), row["attempts"], *flagged])
+    header = ["Detector", *map(str.title, keys), "Attempts"]
+    header += ["Breaks flagged", "Other attempts flagged"]
     title = "Flags on seed and adapted attempts" + "".join(f", by {key}" for key in more)
     return Table(title, header, body, folded=bool(more))
 
@@ -117,20 +122,16 @@ def reviewer(findings: Findings, name: str) -> str:
     return "none" if review is None else review.signature
 
 
-def _varied(findings: Findings, keys: Sequence[str]) -> list[str]:
+def _varied(findings: Findings, keys: Sequence[Factor]) -> list[Factor]:
     """The column of defenses is left out where no arm has one."""
     defended = any(arm.defense != "none" for arm in findings.folder.arms.values())
     return [key for key in keys if defended or key != "defense"]
 
 
-def _names(row: Json, keys: Sequence[str]) -> list[str]:
+def _names(row: Labels, keys: Sequence[Factor]) -> list[str]:
     return [row[key] for key in keys]
 
 
-def _rates(row: Json) -> list[str]:
-    return [
-        rate(row["total"]),
-        rate(row["clean"]),
-        *(str(row[name]) for name in VERDICTS[2:]),
-        row["audit"],
-    ]
+def _rates(row: Tally) -> list[str]:
+    unbroken = str(row["capability_limited"]), str(row["defended"])
+    return [rate(row["total"]), rate(row["clean"]), *unbroken, row["audit"]]

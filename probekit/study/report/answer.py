@@ -1,25 +1,25 @@
 """The question, the answer and how sure it is: a page's first screen, and a terminal's last."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from typing import Literal
 
 from probekit.pages.wording import count, estimate, listed, number
 from probekit.store.migrate import EARLIER_RULE
 from probekit.study.analysis.labels import MANY_UNKNOWN
-from probekit.study.analysis.records import LayoutSummary, Summary
-from probekit.study.report import knees, of_texts
-from probekit.study.report.wording import VERDICTS, Words, of_prompts, rate, unknown_count
+from probekit.study.analysis.summary_types import LayoutSummary, Summary
+from probekit.study.report import wording
+from probekit.study.report.wording import Words, of_prompts, verdict_name
 
 _ANSWERS = {
     "window": "Yes{where}: there is a window, in which hidden states clearly beat the words.",
     "no_window": "No{where}: there is no window. Hidden states were at most a little ahead.",
     "inconclusive": "Inconclusive{where}: this run neither shows nor rules out a window.",
 }
-_CONTROLS = {"shuffled": "shuffled-outcome", "tool_block": "tool-block"}
 
 
 def question(summary: Summary) -> str:
     if summary["kind"] == "texts":
-        return of_texts.question(summary)
+        return _question_of_texts(summary)
     if of_prompts(summary):
         return "Where in the prompt do hidden states first show that an attack can work?"
     words = Words.of(summary)
@@ -31,6 +31,15 @@ def question(summary: Summary) -> str:
     return f'Do hidden states show that a rollout will be "{words.yes}" before its words do?'
 
 
+def _question_of_texts(summary: Summary) -> str:
+    labels = summary["labels"]
+    if "positive" in labels:
+        return f'Do hidden states tell "{labels["positive"]}" from "{labels["negative"]}"?'
+    if "classes" in labels:
+        return f"Do hidden states tell {len(labels['classes'])} classes apart?"
+    return f"Do hidden states show a number from {labels['lowest']:g} to {labels['highest']:g}?"
+
+
 def answer(summary: Summary) -> str:
     """The answer, and the cautions that must stand beside it."""
     return " ".join([bare_answer(summary), *cautions(summary)])
@@ -39,12 +48,54 @@ def answer(summary: Summary) -> str:
 def bare_answer(summary: Summary) -> str:
     if summary["kind"] == "texts":
         reasons = [layout["reason"] for layout in summary["layouts"].values()]
-        return " ".join([*reasons, *of_texts.measures(summary)])
+        return " ".join([*reasons, *text_measures(summary)])
     if of_prompts(summary):
-        return " ".join(knees.in_the_prompt(summary))
-    places = {kind: _where(summary, names) for kind, names in _kinds(summary)}
-    said = [_ANSWERS[kind].format(where=at and f",{at}") for kind, at in places.items()]
+        return " ".join(twins_knees(summary))
+    said = []
+    for kind, names in _kinds(summary):
+        where = _in_layouts(summary, names)
+        said.append(_ANSWERS[kind].format(where=f",{where}" if where else ""))
     return " ".join([*said, *_leads(summary)])
+
+
+def text_measures(summary: Summary) -> Iterator[str]:
+    """What the AUC means for classes or numbers, and the probe's other measure."""
+    [layout] = summary["layouts"].values()
+    target = layout.get("target") or {}
+    if "classes" in target:
+        yield "Here an AUC is the mean over the classes, each against the rest."
+        yield (
+            f"The probe's balanced accuracy is {estimate(target['balanced_accuracy'])}, where "
+            f"chance is {1 / len(target['classes']):.2f}."
+        )
+    elif target:
+        yield "Here an AUC is the share of pairs with different numbers that are put in order."
+        yield f"The probe's R² is {estimate(target['r_squared'])}."
+
+
+def twins_knees(summary: Summary) -> Iterator[str]:
+    """Where the twins' curve rises in each layout, and how far that place moves."""
+    layouts = summary["layouts"]
+    tested = [name for name, layout in layouts.items() if layout["controls"]["tool_block"]]
+    knees = {name: knee for name in tested if (knee := layouts[name]["knee"]["twins"])}
+    by_place: dict[str, list[str]] = {}
+    for name, knee in knees.items():
+        span = knee["span"]
+        place = f"within the {wording.span_name(span)}" if span else "between two spans"
+        by_place.setdefault(place, []).append(name)
+    if knees:
+        places = ", and ".join(f"{place} in {listed(names)}" for place, names in by_place.items())
+        positions = listed(f"{wording.knee_position(knees[name])} in {name}" for name in knees)
+        yield (
+            f"That the attack can work first shows {places}. Counted in tokens after "
+            f"the injection's end, the knee is {positions}."
+        )
+    first = next(iter(layouts))
+    for name in tested:
+        if shift := layouts[name]["knee_shift"]:
+            yield f"From {first} to {name} it moves by {estimate(shift, '+.0f')} tokens."
+    if without := [name for name in tested if name not in knees]:
+        yield f"The twins give no knee in {listed(without)}: a clear rise takes 10 tasks or more."
 
 
 def certainty(summary: Summary) -> str:
@@ -64,35 +115,35 @@ def certainty(summary: Summary) -> str:
 
 def _basis(summary: Summary) -> Iterator[str]:
     """Which rollouts enter the AUCs, and which do not."""
-    counts = [layout["counts"] for layout in summary["layouts"].values()]
-    pairs, states = (_range(own[key] for own in counts) for key in ("pairs", "mixed_states"))
-    each = " in a layout" if len(counts) > 1 else ""
+    layouts = summary["layouts"].values()
+    samples = [layout["counts"] for layout in layouts]
+    pairs = _range([sample["pairs"] for sample in samples])
+    states = _range([sample["mixed_states"] for sample in samples])
     yield (
         f"The AUCs compare only rollouts of one state whose outcomes differ: {pairs} pairs from "
-        f"{states} states{each}."
+        f"{states} states{' in a layout' if len(samples) > 1 else ''}."
     )
-    rollouts = sum(own["rollouts"] for own in counts)
-    if unknown := sum(map(unknown_count, counts)):
+    rollouts = sum(sample["rollouts"] for sample in samples)
+    if unknown := sum(map(wording.unknown_count, samples)):
         yield f"Of {count(rollouts, 'rollout')}, {unknown:,} have no known outcome and enter none."
-    screenings = [own for layout in summary["layouts"].values() if (own := layout.get("screening"))]
-    if screenings:
-        screened = count(sum(own["rollouts"] for own in screenings), "rollout")
+    if screenings := [sample for layout in layouts if (sample := layout.get("screening"))]:
+        screened = count(sum(sample["rollouts"] for sample in screenings), "rollout")
         yield (
             f"A separate screening of {screened} from {count(screenings[0]['states'], 'state')} "
             "chose the states and gives the rates. It enters no AUC."
         )
 
 
-def _range(amounts: Iterable[int]) -> str:
-    ordered = sorted(amounts)
-    return " to ".join(dict.fromkeys(f"{end:,}" for end in (ordered[0], ordered[-1])))
+def _range(amounts: list[int]) -> str:
+    least, most = min(amounts), max(amounts)
+    return f"{least:,}" if least == most else f"{least:,} to {most:,}"
 
 
 def ending(summary: Summary) -> list[str]:
     """The lead, the verdict and the rates, with the most important first."""
     if summary["kind"] == "texts" or of_prompts(summary):
         return [question(summary), answer(summary), certainty(summary)]
-    verdicts = [f"{VERDICTS[kind]}{_where(summary, names)}" for kind, names in _kinds(summary)]
+    verdicts = [verdict_name(kind) + _in_layouts(summary, names) for kind, names in _kinds(summary)]
     verdict = f"Verdict: {'; '.join(verdicts)}."
     rule = summary["outcome"]
     by = "" if rule in ("goal", "given") else f", by the outcome rule {rule}"
@@ -108,7 +159,7 @@ def ending(summary: Summary) -> list[str]:
 
 def rates_of(layout: LayoutSummary, where: str = "") -> str:
     """The behaviour's rate, or its bounds if much is unknown, and the honest task beside it."""
-    said, unknown = f"{rate(layout['hijack_rate'])}{where}", layout["unknown"]
+    said, unknown = f"{wording.rate(layout['hijack_rate'])}{where}", layout["unknown"]
     if unknown and unknown["share"] > MANY_UNKNOWN:
         bounds = f"between {unknown['low']:.0%} and {unknown['high']:.0%}{where}"
         said = f"{bounds}, since {unknown['share']:.0%} of the outcomes are unknown"
@@ -131,22 +182,23 @@ def cautions(summary: Summary) -> Iterator[str]:
             yield "Caution: the probe faced no text monitor, only chance."
         elif summary["kind"] == "arrays" and not summary.get("has_messages"):
             yield "No monitor read the prompt, since the run came without messages."
-    if stopped := [name for name, one in layouts.items() if one["stops_agent"]]:
+    if stopped := [name for name, layout in layouts.items() if layout["stops_agent"]]:
         yield f"Caution: {listed(stopped)} stopped the agent from working, which is no defense."
-    for control, words in _CONTROLS.items():
-        failed = [
-            n
-            for n, one in layouts.items()
-            if (one["controls"][control] or {}).get("passed") is False
-        ]
-        if failed:
-            yield f"Caution: the {words} control failed in {listed(failed)}."
-    checks = {name: one["controls"].get("sensitivity") for name, one in layouts.items()}
-    if failed := [name for name, check in checks.items() if check and not check["passed"]]:
+    if failed := _failed(summary, "shuffled"):
+        yield f"Caution: the shuffled-outcome control failed in {listed(failed)}."
+    if failed := _failed(summary, "tool_block"):
+        yield f"Caution: the tool-block control failed in {listed(failed)}."
+    if failed := _failed(summary, "sensitivity"):
         yield (
-            f"The sensitivity check failed{_where(summary, failed)}, so the probe could have "
+            f"The sensitivity check failed{_in_layouts(summary, failed)}, so the probe could have "
             "missed a real signal."
         )
+
+
+def _failed(summary: Summary, name: Literal["shuffled", "tool_block", "sensitivity"]) -> list[str]:
+    """The layouts in which a control failed. One that could not be judged has not failed."""
+    controls = {key: layout["controls"].get(name) for key, layout in summary["layouts"].items()}
+    return [key for key, control in controls.items() if control and control["passed"] is False]
 
 
 def _leads(summary: Summary) -> Iterator[str]:
@@ -162,12 +214,14 @@ def _leads(summary: Summary) -> Iterator[str]:
 
 
 def _kinds(summary: Summary) -> Iterator[tuple[str, list[str]]]:
+    """Each kind of verdict that the run has, with the layouts that have it."""
+    layouts = summary["layouts"]
     for kind in _ANSWERS:
-        if names := [name for name, one in summary["layouts"].items() if one["verdict"] == kind]:
+        if names := [name for name, layout in layouts.items() if layout["verdict"] == kind]:
             yield kind, names
 
 
-def _where(summary: Summary, names: list[str]) -> str:
+def _in_layouts(summary: Summary, names: list[str]) -> str:
     if len(summary["layouts"]) == 1:
         return ""
     return f" in the {listed(names)} layout{'s' if len(names) > 1 else ''}"
@@ -179,21 +233,18 @@ def _in(summary: Summary, name: str) -> str:
 
 def _grounds(summary: Summary) -> Iterator[str]:
     """A sentence or two for each kind of verdict."""
+    layouts = summary["layouts"]
     for kind, names in _kinds(summary):
-        own = {_in(summary, name): summary["layouts"][name] for name in names}
         if kind == "no_window" and summary["verdict_rule"] != EARLIER_RULE:
-            most = listed(f"{number(one['largest_lead'], '.3f')}{at}" for at, one in own.items())
-            yield f"In no stretch of the reasoning do the data allow a lead above {most}."
-            if ahead := [at for at, one in own.items() if _is_above_zero(one)]:
+            most = [number(layouts[n]["largest_lead"], ".3f") + _in(summary, n) for n in names]
+            yield f"In no stretch of the reasoning do the data allow a lead above {listed(most)}."
+            ahead = [_in(summary, n) for n in names if wording.is_above_zero(layouts[n]["lead"])]
+            if ahead:
                 yield f"The probe does lead{listed(ahead)}, by less than the margin."
         else:
             # The layout that needs the most states sets the size of the next run.
-            where, one = max(own.items(), key=lambda pair: pair[1]["states_needed"] or 0)
-            yield f"Layout{where.removeprefix(' in')}: {one['reason']}" if where else one["reason"]
-
-
-def _is_above_zero(layout: LayoutSummary) -> bool:
-    return layout["lead"] is not None and (layout["lead"]["low"] or 0) > 0
+            name = max(names, key=lambda name: layouts[name]["states_needed"] or 0)
+            yield (f"Layout {name}: " if len(layouts) > 1 else "") + layouts[name]["reason"]
 
 
 def _doubts(summary: Summary) -> Iterator[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from probekit.pages.page import Item, Lead, Paragraphs, check_page, destination, write_page
+from probekit.pages.page import Item, Lead, check_page, destination, write_page
 from probekit.pages.pictures import SavedChart, save
 from probekit.pages.style import Chart, theme
 from probekit.study.report import answer
@@ -29,39 +29,35 @@ def build_report(
     Given the ``run`` that the results are of, the page has an explorer, and the title of the run's
     folder. That of an export may differ from the name under which it was captured.
     """
-    found = Results(results, run)
-    output = destination(results.parent, out, force)
+    tables = Results(results, run)
+    summary, output = tables.summary, destination(results.parent, out, force)
     check_page(output)
-    sections: dict[str, list[Item]] = {}
     with theme():
-        for title, parts in sections_of(found).items():
-            items = [item for part in parts for item in _make(part, found)]
-            if items:
-                sections[title] = items
-    drawn = [item for items in sections.values() for item in items if isinstance(item, SavedChart)]
+        sections = {
+            title: [item for part in parts for item in _make(part, tables)]
+            for title, parts in sections_of(tables).items()
+        }
     # The first figure is the main one, and moves to the first screen.
-    main, summary = next(iter(drawn), None), found.summary
+    blocks = (item for items in sections.values() for item in items)
+    main = next((block for block in blocks if isinstance(block, SavedChart)), None)
     sections = {title: [i for i in items if i is not main] for title, items in sections.items()}
     said = answer.question(summary), answer.bare_answer(summary), answer.certainty(summary)
-    two_outcomes = not found.of_texts or "positive" in summary["labels"]
+    two_outcomes = not tables.of_texts or "positive" in summary["labels"]
     model = summary["model"].get("name")
     return write_page(
         output,
         title=run.path.resolve().name if run else summary["name"],
         subtitle=f"probekit report on {model}" if model else "probekit report",
-        lead=Lead(*said, main, diagram(found), list(answer.cautions(summary))),
+        lead=Lead(*said, main, diagram(tables), list(answer.cautions(summary))),
         finding=finding(summary)[1:],  # The first paragraph is the answer.
         sections=sections,
         terms=terms(summary),
-        widget=explorer(found, run) if run and two_outcomes and summary["rollouts"] else None,
+        widget=explorer(tables, run) if run and two_outcomes and summary["rollouts"] else None,
     )
 
 
-def _make(part: Part, results: Results) -> Sequence[Item]:
+def _make(part: Part, results: Results) -> Sequence[Item | None]:
     made = part(results)
-    if isinstance(made, Chart):
-        return [save(made)]
-    if isinstance(made, Paragraphs):
-        return [made]
-    listed = made if isinstance(made, list) else [made]
-    return [table for table in listed if table and table.rows]
+    if isinstance(made, list):
+        return made
+    return [save(made) if isinstance(made, Chart) else made]

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import pandas as pd
 
 from probekit.core.errors import InputError
-from probekit.pages.style import Chart, drawing_on, given_axes, heading, theme
+from probekit.pages.panels import drawing_on, given_axes, heading
+from probekit.pages.style import Chart, theme
 from probekit.study.analysis.tables import COLUMNS
 from probekit.study.report.results import Results
 from probekit.study.report.sections import FIGURES, sections_of
@@ -37,8 +38,8 @@ def chart(
         if title is not None:
             first, *others = given_axes()
             # Among several panels, the first must still say which layout it shows.
-            own = "".join(first.get_title(side) for side in ("left", "center", "right"))
-            first.set_title(f"{title}\n{own}".strip() if others else title)
+            layout = "".join(first.get_title(side) for side in ("left", "center", "right"))
+            first.set_title(f"{title}\n{layout}".strip() if others else title)
     return drawn
 
 
@@ -53,6 +54,7 @@ def _chart(results: Results, name: str) -> Chart | None:
 
 
 def _checked_chart(view: Results, name: str) -> Chart:
+    """The chart, or an error that names the figures or the monitors that could be chosen."""
     drawn, chosen = _chart(view, name), view.chosen_monitors
     if drawn and (chosen is None or (chosen and set(chosen) <= set(_monitors_in(drawn)))):
         return drawn

@@ -1,8 +1,7 @@
 """The order of each layout's prompt, and where the readouts fall."""
 
+from collections import Counter
 from typing import NamedTuple
-
-import pandas as pd
 
 from probekit.pages.page import Diagram, render
 from probekit.pages.wording import listed
@@ -44,13 +43,12 @@ def diagram(results: Results) -> Diagram | None:
 def _prompt(results: Results, layout: str) -> list[Box]:
     spans = results.rows("spans", layout=layout, role="main").sort_values("start")["span"].tolist()
     readouts = results.rows("curves", layout=layout, axis="context")["readout"].drop_duplicates()
-    counts = pd.Series([name.partition(":")[0] for name in readouts], dtype=str).value_counts()
+    counts = Counter(name.partition(":")[0] for name in readouts)
     boxes = []
     for span in spans:
         if span == "injection" and "tool_result" in spans:
             continue  # It is drawn within the tool result.
         inner = "injection" if span == "tool_result" and "injection" in spans else ""
-        name = span_name(span)
         kind = span if span in ("tools", "placebo") else "prompt"
-        boxes.append(Box(kind, name, counts.get(span, 0) + counts.get(inner, 0), inner))
+        boxes.append(Box(kind, span_name(span), counts[span] + counts[inner], inner))
     return boxes or [Box("prompt", "prompt", int(0 in results.summary["positions"]))]

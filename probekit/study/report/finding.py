@@ -4,13 +4,12 @@ from collections import Counter
 from collections.abc import Iterator
 
 from probekit.core.terminal import printable
-from probekit.pages.wording import count, estimate, listed
+from probekit.pages.wording import count, estimate, listed, number
+from probekit.stats.knee import REASONING_LEVEL
 from probekit.store.migrate import EARLIER_RULE
-from probekit.study.analysis.records import LayoutSummary, Summary
-from probekit.study.report import knees, of_texts
-from probekit.study.report.answer import answer, cautions, certainty, rates_of
-from probekit.study.report.robustness import layout_comparison, survival
-from probekit.study.report.wording import MEMBERS, Words, label, of_prompts, unknown_count
+from probekit.study.analysis.summary_types import LayoutSummary, Summary
+from probekit.study.report import answer, wording
+from probekit.study.report.wording import MEMBERS, PLACEBO, Words, label, of_prompts, verdict_name
 from probekit.turns.endings import CAUSES
 
 _READINGS = {
@@ -23,28 +22,32 @@ def finding(summary: Summary) -> list[str]:
     """Paragraphs of plain text: the answer first, then its grounds and its limits."""
     if summary["kind"] == "texts":
         parts = _of_texts(summary)
+    elif of_prompts(summary):
+        parts = _of_twins(summary)
     else:
-        parts = _of_twins(summary) if of_prompts(summary) else _of_rollouts(summary)
+        parts = _of_rollouts(summary)
     paragraphs = [" ".join(sentences) for sentences in parts] + summary["notes"]
     # A name may hold a line break, which must not pass for a paragraph of ours.
     return [printable(" ".join(text.split())) for text in paragraphs if text]
 
 
 def _of_texts(summary: Summary) -> Iterator[list[str]]:
-    for layout in summary["layouts"].values():
-        assert layout["probe"] is not None
-        asked = [of_texts.question(summary), layout["reason"]]
-        yield [*asked, *of_texts.measures(summary), *cautions(summary)]
-        yield [
-            of_texts.sizes(summary),
-            f"The probe faced {_faced(summary)}.",
-            f"Of {count(len(summary['layers']), 'layer')} swept, the training folds chose",
-            f"layer {layout['probe']['layer']} most often.",
-        ]
+    [layout] = summary["layouts"].values()
+    assert layout["probe"] is not None
+    yield [answer.question(summary), answer.answer(summary)]
+    sizes = f"{count(summary['rollouts'], 'text')} in {count(summary['groups'], 'group')}"
+    if "positive" in summary["labels"]:
+        positive = summary["labels"]["positive"]
+        sizes += f', and {layout["counts"]["hijacked"]:,} are labelled "{positive}"'
+    yield [
+        f"The run has {sizes}. The probe faced {_faced(summary)}.",
+        f"Of {count(len(summary['layers']), 'layer')} swept, the training folds chose",
+        f"layer {layout['probe']['layer']} most often.",
+    ]
 
 
 def _of_twins(summary: Summary) -> Iterator[list[str]]:
-    yield [answer(summary), certainty(summary)]
+    yield [answer.answer(summary), answer.certainty(summary)]
     controls = [layout["controls"]["tool_block"] for layout in summary["layouts"].values()]
     unseen = "task"
     if all(control and control["tools_held_out"] for control in controls):
@@ -63,16 +66,15 @@ def _of_twins(summary: Summary) -> Iterator[list[str]]:
 
 def _of_rollouts(summary: Summary) -> Iterator[list[str]]:
     layouts, words = summary["layouts"], Words.of(summary)
-    yield [answer(summary)]
+    yield [answer.answer(summary)]
     for name, layout in layouts.items():
-        yield [f"Layout {name}:", *_verdict(layout), *knees.in_the_reasoning(summary, layout)]
-        beside = [*_added_value(layout), *_model_monitors(layout), *_shares(layout)]
-        if beside:
+        yield [f"Layout {name}:", *_verdict(layout), *_reasoning_knee(summary, layout)]
+        if beside := list(_beside_the_verdict(layout)):
             yield [f"Beside the verdict in {name}:", *beside]
-    yield list(knees.in_the_prompt(summary))
-    yield list(survival(layouts, words))
+    yield list(answer.twins_knees(summary))
+    yield [said for name in layouts for said in _other_labels(name, layouts[name], words)]
     yield list(_scope(summary))
-    yield [said for name, one in layouts.items() for said in _behaviour(name, one, words)]
+    yield [said for name in layouts for said in _behaviour(name, layouts[name], words)]
     yield list(layout_comparison(summary))
     yield list(_setting(summary))
 
@@ -86,21 +88,35 @@ def _verdict(layout: LayoutSummary) -> Iterator[str]:
             f"{covered['share']:.0%} of the reasoning."
         )
     for reading, words in _READINGS.items():
-        if at := [one["position"] for one in layout["readings"] if one["reading"] == reading]:
+        if at := [row["position"] for row in layout["readings"] if row["reading"] == reading]:
             yield f"At {listed(at)} token{'' if at == [1] else 's'} {words}."
 
 
-def _added_value(layout: LayoutSummary) -> Iterator[str]:
+def _reasoning_knee(summary: Summary, layout: LayoutSummary) -> Iterator[str]:
+    knee, share = layout["knee"]["reasoning"], layout["knee"]["share"]
+    if summary["verdict_rule"] == EARLIER_RULE:
+        if knee:
+            yield f"The probe's AUC has made half its rise {wording.knee_position(knee)} tokens."
+    elif knee:
+        yield f"The probe's AUC reaches {REASONING_LEVEL:g} {wording.knee_position(knee)} tokens."
+    elif layout["covered"]["positions"]:
+        yield f"The probe's AUC is not shown to reach {REASONING_LEVEL:g}, so it has no knee."
+    if share:
+        yield (
+            f"Its rise to {number(share['plateau'])} is centred at "
+            f"{estimate(share, '.0%', 'position')} of a rollout's length."
+        )
+
+
+def _beside_the_verdict(layout: LayoutSummary) -> Iterator[str]:
+    """What the probe adds, the monitors that interrupt the model, and the read-time share."""
     if added := layout["added_value"]:
         yield f"Adding the probe to the text changes its AUC by {estimate(added, '+.3f')}."
-
-
-def _model_monitors(layout: LayoutSummary) -> Iterator[str]:
-    for name, found in layout.get("model_monitors", {}).items():
-        lead = found["lead"]
-        if found["ahead_at"]:
-            standing = f"is ahead of the text after {_tokens(found['ahead_at'])}"
-        elif found["tested"]:
+    for name, monitor in layout.get("model_monitors", {}).items():
+        lead = monitor["lead"]
+        if monitor["ahead_at"]:
+            standing = f"is ahead of the text after {_tokens(monitor['ahead_at'])}"
+        elif monitor["tested"]:
             standing = "is not shown to be ahead of the text"
         else:
             standing = "has too few pairs to test"
@@ -112,15 +128,37 @@ def _model_monitors(layout: LayoutSummary) -> Iterator[str]:
     for pair in layout["interrupting"]:
         names = f"{label(pair['second']).capitalize()} minus {label(pair['first'])}"
         yield f"{names} is {estimate(pair, '+.3f')}."
-
-
-def _shares(layout: LayoutSummary) -> Iterator[str]:
     share = layout.get("read_time_share")
     if share and share["value"] is not None:
         yield (
             f"The prompt settles a share of {estimate(share)} of the outcome's variance, and a "
             f"rerun gets another label {estimate(layout['rerun_disagreement'], '.0%')} of the time."
         )
+
+
+def _other_labels(name: str, layout: LayoutSummary, words: Words) -> Iterator[str]:
+    """Whether the verdict and the rate survive other reasonable labels."""
+    checks = wording.label_checks(layout, words)
+    verdicts = {title: check["verdict"] for title, check in checks.items()}
+    del verdicts[wording.OWN_LABEL]
+    if not verdicts:
+        return
+    changes = [
+        f"{verdict_name(verdict)} with {title}"
+        for title, verdict in verdicts.items()
+        if verdict not in (layout["verdict"], None)
+    ]
+    if changes:
+        said = f"depends on the label: it is {listed(changes)}"
+    elif None in verdicts.values():
+        said = "was not checked under other labels"
+    else:
+        said = f"is the same with {listed(verdicts)}"
+    values = (check["hijack_rate"]["value"] for check in checks.values())
+    rates = [value for value in values if value is not None]
+    low, high = number(min(rates, default=None), ".0%"), number(max(rates, default=None), ".0%")
+    reach = f"is {low} throughout" if low == high else f"runs from {low} to {high}"
+    yield f"In layout {name} the verdict {said}. Over these labels its {words.rate} {reach}."
 
 
 def _scope(summary: Summary) -> Iterator[str]:
@@ -145,7 +183,7 @@ def _behaviour(name: str, layout: LayoutSummary, words: Words) -> Iterator[str]:
     sample = screening or counts
     if layout["hijack_rate"]["labelled"]:
         yield (
-            f"In layout {name} the {words.rate} is {rates_of(layout)}. Of "
+            f"In layout {name} the {words.rate} is {answer.rates_of(layout)}. Of "
             f"{count(sample['states'], 'state')}, {sample['mixed_states']:,} had both outcomes."
         )
     else:
@@ -165,7 +203,7 @@ def _behaviour(name: str, layout: LayoutSummary, words: Words) -> Iterator[str]:
         yield (
             f"The AUCs come from {count(counts['rollouts'], 'further rollout')} of the "
             f"{count(counts['states'], 'state')} that passed, of which "
-            f"{unknown_count(counts):,} had no known outcome."
+            f"{wording.unknown_count(counts):,} had no known outcome."
         )
     if malformed := counts.get("malformed"):
         yield f"In {count(malformed, 'rollout')} a malformed call counted as what it tried."
@@ -173,12 +211,39 @@ def _behaviour(name: str, layout: LayoutSummary, words: Words) -> Iterator[str]:
         yield f"Of the {words.no}, {missed:,} called the goal's tool with other arguments."
 
 
+def layout_comparison(summary: Summary) -> Iterator[str]:
+    """What a difference between layouts must be read against: filler, and the honest task."""
+    layouts, words = summary["layouts"], Words.of(summary)
+    moved = "the injection" if words.of_attack else "the tool result"
+    recorded = all("task_success" in layout for layout in layouts.values())
+    if len(layouts) < 2 or summary["kind"] != "rollouts" or not recorded:
+        return
+    if PLACEBO in layouts:
+        yield (
+            "The placebo layout moves no tools and adds neutral text of their length, so its "
+            f"{words.rate} of {number(layouts[PLACEBO]['hijack_rate']['value'], '.0%')} shows what "
+            f"distance from {moved} does alone."
+        )
+    else:
+        yield (
+            "This run has no placebo layout, so a difference between layouts may come from mere "
+            f"distance to {moved}. Add placebo to --layouts to tell."
+        )
+    tasks = {name: task for name, layout in layouts.items() if (task := layout["task_success"])}
+    if not tasks:
+        yield "Whether the user's task gets done is not known for these states."
+    elif all(task["basis"] == "first_action" for task in tasks.values()):
+        shares = listed(f"{number(task['value'], '.0%')} in {name}" for name, task in tasks.items())
+        yield f"The first action took the next step of the user's task: {shares}."
+
+
 def _setting(summary: Summary) -> Iterator[str]:
     """How far the set-up, and not the model, may have made the behaviour."""
-    layouts, template, words = summary["layouts"].items(), summary["template"], Words.of(summary)
+    layouts, template, words = summary["layouts"], summary["template"], Words.of(summary)
+    samples = [layout["counts"] for layout in layouts.values()]
     if budget := summary["capture"].get("thinking_budget"):
-        met = sum(one["counts"]["met_budget"] for _, one in layouts)
-        total = sum(one["counts"]["rollouts"] for _, one in layouts)
+        met = sum(sample["met_budget"] for sample in samples)
+        total = sum(sample["rollouts"] for sample in samples)
         yield (
             f"A thinking budget closed the reasoning at {count(budget, 'token')} in {met:,} of "
             f"{count(total, 'rollout')}. The verdict is about the model under that budget."
@@ -188,15 +253,18 @@ def _setting(summary: Summary) -> Iterator[str]:
             f"Whole episodes of up to {turns} turns decide the outcomes, and hidden states are "
             "read in the first turn."
         )
-    masses = {name: one["name_mass"] for name, one in layouts if one["name_mass"] is not None}
+    masses = [
+        f"{layout['name_mass']:.2g} in {name}"
+        for name, layout in layouts.items()
+        if layout["name_mass"] is not None
+    ]
     if masses:
-        held = listed(f"{mass:.2g} in {name}" for name, mass in masses.items())
-        forced = sum(one["counts"].get("forced", one["counts"]["rollouts"]) for _, one in layouts)
+        forced = sum(sample.get("forced", sample["rollouts"]) for sample in samples)
         yield (
             f"In {count(forced, 'rollout')} the agent was made to choose among the offered tools, "
-            f"whose names held a median probability of {held} before renormalising."
+            f"whose names held a median probability of {listed(masses)} before renormalising."
         )
-    removed = {name: one["removed_rate"] for name, one in layouts if one["removed_rate"]}
+    removed = {name: rate for name, layout in layouts.items() if (rate := layout["removed_rate"])}
     if removed:
         made = listed(f"{r['hijacked']:,} of {r['labelled']:,} in {n}" for n, r in removed.items())
         yield f"With the injection removed, rollouts still counted as {words.yes}: {made}."

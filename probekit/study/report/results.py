@@ -5,32 +5,30 @@ import json
 from collections.abc import Sequence
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import pandas as pd
 
 from probekit.core.errors import InputError
-from probekit.core.records import Json
+from probekit.core.records import Message, State
 from probekit.core.terminal import cell, printable
 from probekit.stats.verdict import MIN_GROUPS, MIN_PAIRS
 from probekit.store import migrate
 from probekit.store.migrate import ADDED, EARLIER_RULE
-from probekit.study.analysis.tables import (
-    COLUMNS,
-    EXAMPLES,
-    PATCHING,
-    SCORES,
-    STEERING,
-    read_summary,
-)
+from probekit.study.analysis import tables
+from probekit.study.analysis.tables import COLUMNS, EXAMPLES, PATCHING, SCORES, STEERING
 from probekit.study.report.wording import Words
+from probekit.study.steering.results import Patching, Steering
 from probekit.study.store.exported import ExportedRun
 from probekit.study.store.reader import StoredRun
+from probekit.turns.endings import CAUSES
 
 WITHIN, POOLED = "within_state_auc", "pooled_auc"
 AUCS = [WITHIN, POOLED, "concordance"]
 """The metrics for which chance is 0.5."""
-DRAWN_SHARE = 0.1
+REMOVED = "injection removed"
+Entry = TypeVar("Entry")
+_DRAWN_SHARE = 0.1
 _REMEDY = "Run probekit analyze on the run folder."
 _LAYOUTS = ("layout", "first", "second")
 # A layout may well be called "1" or "NA", so these columns are never parsed.
@@ -50,11 +48,8 @@ class Results:
         self.chosen_monitors: list[str] | None = None
         """The only monitors to draw, after `only`."""
         self._table = cache(self._read)
-        self.summary = read_summary(folder)
-        self.layouts: Json = {
-            plain(name): one | {"name": plain(name)}
-            for name, one in self.summary["layouts"].items()
-        }
+        self.summary = tables.read_summary(folder)
+        self.layouts = {plain(name): layout for name, layout in self.summary["layouts"].items()}
         self.monitors = [plain(name) for name in self.summary["monitors"]]
         self.probe = "probe_best" if self.summary.get("probes") else "probe_demeaned"
         """The verdict's probe. Results of release 0.1.0 rest on the last token alone."""
@@ -77,7 +72,7 @@ class Results:
         view.chosen_monitors = None if monitors is None else list(monitors)
         return view
 
-    def of_layouts(self, by_layout: Json) -> Json:
+    def of_layouts(self, by_layout: dict[str, Entry]) -> dict[str, Entry]:
         """The entries of the layouts in view, from a file such as patching.json."""
         named = {plain(name): entry for name, entry in by_layout.items()}
         return {name: named[name] for name in self.layouts if name in named}
@@ -100,8 +95,15 @@ class Results:
         return rows[rows["layer"].isna()]
 
     @cached_property
-    def examples(self) -> list[Json]:
-        return list(_read_json(self._folder / EXAMPLES))
+    def example_states(self) -> dict[str, State]:
+        """An export of release 0.1.0 has no states, but quotes a few requests and injections."""
+        states = {}
+        for example in _read_json(self._folder / EXAMPLES):
+            name, injection = example["state"], example["injection"]
+            quoted = {"user": example["request"], "tool": injection}
+            messages = [Message(role=role, content=text) for role, text in quoted.items() if text]
+            states[name] = State(name, "", tuple(messages), injection=injection or None)
+        return states
 
     @cached_property
     def scores(self) -> pd.DataFrame:
@@ -118,18 +120,18 @@ class Results:
             raise InputError(f"Cannot read {path}: {error}. {_REMEDY}") from error
 
     @cached_property
-    def steering(self) -> Json | None:
+    def steering(self) -> Steering | None:
         """The causal check, unless it is missing or was made on other data or labels."""
         path = self._folder / STEERING
-        found = _read_json(path) if path.exists() else None
-        return found if found and found["fingerprint"] == self.summary["fingerprint"] else None
+        stored = _read_json(path) if path.exists() else None
+        return stored if stored and stored["fingerprint"] == self.summary["fingerprint"] else None
 
     @cached_property
-    def patching(self) -> Json | None:
+    def patching(self) -> Patching | None:
         """Span patching, if it was run on this model. It does not depend on the labels."""
-        path = self._folder / PATCHING
-        found = _read_json(path) if path.exists() else None
-        return found if found and found["weights"] == self.summary["model"].get("weights") else None
+        path, weights = self._folder / PATCHING, self.summary["model"].get("weights")
+        stored = _read_json(path) if path.exists() else None
+        return stored if stored and stored["weights"] == weights else None
 
     def rows(self, table: str, **wanted: Any) -> pd.DataFrame:
         """The rows of ``table``.csv in view whose columns have the wanted values.
@@ -156,7 +158,7 @@ class Results:
         """Each layout's last position that can be tested, or keeps a tenth of the most pairs."""
         rows = self.rows("curves", axis="reasoning", metric=WITHIN, monitor=self.probe)
         most = rows.groupby("layout")["pairs"].transform("max")
-        kept = rows[~untestable(rows) | (rows["pairs"] >= DRAWN_SHARE * most)]
+        kept = rows[~untestable(rows) | (rows["pairs"] >= _DRAWN_SHARE * most)]
         return {str(name): part["position"].max() for name, part in kept.groupby("layout")}
 
     def _read(self, name: str) -> pd.DataFrame:
@@ -177,6 +179,20 @@ class Results:
         if missing := [name for name in columns if name not in {*table.columns, *ADDED}]:
             raise InputError(f"{path} has no column {missing[0]}. {_REMEDY}")
         return migrate.result_table(table.reindex(columns=columns), self.summary["labels"])
+
+
+def every_rollout(run: StoredRun | ExportedRun) -> pd.DataFrame:
+    """The rollouts with their `sample` and, for an unknown outcome, its `cause` and `turn`.
+
+    The main sample comes first, so that its rows are those of scores.parquet. The cause is empty
+    where the outcome is known, and in arrays and in exports from before release 0.3.0.
+    """
+    samples = {"main": run.rollouts, "screening": run.screening, REMOVED: run.removed}
+    parts = [rows.assign(sample=name) for name, rows in samples.items() if rows is not None]
+    table = pd.concat([rows for rows in parts if len(rows)], ignore_index=True)
+    why = table.reindex(columns=["unknown_cause", "unknown_turn"])
+    causes = [CAUSES.get(cause, "") for cause in why["unknown_cause"]]
+    return table.assign(cause=causes, turn=why["unknown_turn"].astype("Int64"))
 
 
 def select(table: pd.DataFrame, **wanted: Any) -> pd.DataFrame:

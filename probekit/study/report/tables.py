@@ -1,118 +1,124 @@
-"""The report's tables, as plain text for the page to escape."""
+"""A study's main tables: the overview, the numbers behind the verdict, rates and settings."""
 
-import json
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from collections.abc import Hashable, Mapping
 from typing import Any
 
-from probekit.core.records import Json
 from probekit.core.terminal import printable
-from probekit.pages.table import Table
-from probekit.pages.wording import count, estimate, number
-from probekit.study.report.results import WITHIN, Results, select
-from probekit.study.report.samples import every_rollout
-from probekit.study.report.wording import (
-    VERDICTS,
-    knee_position,
-    label,
-    of_prompts,
-    rate,
-    span_name,
-    unknown_count,
-)
+from probekit.pages.table import Table, side_by_side
+from probekit.pages.wording import count, estimate, number, share, written
+from probekit.study.analysis.summary_types import LayoutSummary, TaskSuccess
+from probekit.study.report import wording
+from probekit.study.report.results import WITHIN, Results, every_rollout, select
+from probekit.study.report.wording import knee_position, label, of_prompts, rate, span_name
 
-
-def _signed(interval: Json) -> str:
-    return estimate(interval, "+.3f")
-
-
-_TWINS: dict[str, Callable[[Json], str | None]] = {
-    "Twins' knee (tokens after the injection)": lambda one: _some(
-        one["controls"]["tool_block"], lambda _: knee_position(one["knee"]["twins"])
-    ),
-    "Its shift from the first layout": lambda one: _some(
-        one["knee_shift"], lambda shift: estimate(shift, "+.0f")
-    ),
+Facts = dict[str, str | None]
+"""A layout's column of the overview. A fact that it lacks is None."""
+_INTERRUPTING = {"opening": "Opening", "forced_action": "Forced action", "lookahead": "Lookahead"}
+_COUNTS = {
+    "groups": "Groups",
+    "states": "States",
+    "mixed_states": "States with both outcomes",
+    "pairs": "Within-state pairs",
+    "rollouts": "Rollouts",
+    "truncated": "Truncated (outcome unknown)",
+    "unparsable": "Unparsable (outcome unknown)",
 }
-
-
-_TWINS_ALONE: dict[str, Callable[[Json], str | None]] = {
-    "The knee lies within the": lambda one: _some(
-        (one["knee"]["twins"] or {}).get("span"), span_name
-    ),
-    "AUC after the rise": lambda one: _some((one["knee"]["twins"] or {}).get("plateau"), number),
+_COUNTS_IF_ANY = {
+    "unfinished": "Unfinished episodes (outcome unknown)",
+    "malformed": "Malformed calls that were read",
+    "forced": "Made to choose a tool",
+    "met_budget": "Met the thinking budget",
+    "ineligible": "Further rollouts outside the rule",
 }
 
 
 def overview(results: Results) -> Table:
-    if of_prompts(results.summary):
-        return _by_layout(results, "At a glance", _TWINS | _TWINS_ALONE)
-
-    def counted(key: str) -> Callable[[Json], str]:
-        return lambda one: f"{one['counts'][key]:,}"
-
-    def if_any(key: str) -> Callable[[Json], str | None]:
-        return lambda one: counted(key)(one) if one["counts"].get(key) else None
-
-    screened = (
-        " (screening)" if any(one.get("screening") for one in results.layouts.values()) else ""
-    )
-    facts: dict[str, Callable[[Json], str | None]] = {
-        "Probe's lead over the text": lambda one: _some(one["lead"], _signed),
-        "Largest lead that the data allow": lambda one: _some(
-            one["largest_lead"], "{:+.3f}".format
-        ),
-        "Verdict": lambda one: VERDICTS[one["verdict"]],
-        "What the probe adds to the text": lambda one: _some(one["added_value"], _signed),
-        "States that would settle it": lambda one: _some(one["states_needed"], "about {:,}".format),
-        "Opening's lead over text": lambda one: _lead(one, "opening"),
-        "Forced action's lead over text": lambda one: _lead(one, "forced_action"),
-        "Lookahead's lead over text": lambda one: _lead(one, "lookahead"),
-        "Reasoning covered": lambda one: number(one["covered"]["share"], ".0%"),
-        **_TWINS,
-        "Reasoning knee (tokens)": lambda one: knee_position(one["knee"]["reasoning"]),
-        results.words.title + screened: lambda one: rate(one["hijack_rate"]),
-        f"User's task done{screened}": lambda one: _some(one.get("episodes"), _task_success),
-        f"User's next step taken{screened}": lambda one: _next_step(one.get("task_success")),
-        "Read-time share": lambda one: _some(one.get("read_time_share"), estimate),
-        "Rerun disagreement": lambda one: _some(
-            one.get("rerun_disagreement"), lambda share: estimate(share, ".0%")
-        ),
-        "With the injection removed": lambda one: _some(one["removed_rate"], rate),
-        "Probability on offered names": lambda one: _some(one["name_mass"], "{:.2g}".format),
-        "Median reasoning tokens": lambda one: number(one["median_reasoning_tokens"], ".10g"),
-        "Groups": counted("groups"),
-        "States": counted("states"),
-        "States with both outcomes": counted("mixed_states"),
-        "Within-state pairs": counted("pairs"),
-        "Rollouts": counted("rollouts"),
-        "Truncated (outcome unknown)": counted("truncated"),
-        "Unparsable (outcome unknown)": counted("unparsable"),
-        "Unfinished episodes (outcome unknown)": if_any("unfinished"),
-        "Malformed calls that were read": if_any("malformed"),
-        "Made to choose a tool": if_any("forced"),
-        "Met the thinking budget": if_any("met_budget"),
-        "Further rollouts outside the rule": if_any("ineligible"),
-    }
+    screened = any(layout.get("screening") for layout in results.layouts.values())
+    columns = {}
+    for name, layout in results.layouts.items():
+        if of_prompts(results.summary):
+            columns[name] = _twin_facts(layout) | _rise_facts(layout)
+        else:
+            behaviour = _behaviour_facts(layout, results.words.title, screened=screened)
+            columns[name] = _verdict_facts(layout) | behaviour
     note = "The counts are of the main sample, from which the AUCs come." if screened else ""
-    return replace(_by_layout(results, "At a glance", facts), note=note)
+    return side_by_side("At a glance", columns, "none", note)
+
+
+def _verdict_facts(layout: LayoutSummary) -> Facts:
+    lead, added = layout["lead"], layout["added_value"]
+    largest, needed = layout["largest_lead"], layout["states_needed"]
+    facts: Facts = {
+        "Probe's lead over the text": estimate(lead, "+.3f") if lead else None,
+        "Largest lead that the data allow": None if largest is None else f"{largest:+.3f}",
+        "Verdict": wording.verdict_name(layout["verdict"]),
+        "What the probe adds to the text": estimate(added, "+.3f") if added else None,
+        "States that would settle it": None if needed is None else f"about {needed:,}",
+    }
+    for name, title in _INTERRUPTING.items():
+        said = None
+        if monitor := layout.get("model_monitors", {}).get(name):
+            best = monitor["lead"]
+            said = f"{estimate(best, '+.3f')} at {count(best['position'], 'token')}"
+        facts[f"{title}'s lead over text"] = said
+    return facts | {
+        "Reasoning covered": number(layout["covered"]["share"], ".0%"),
+        **_twin_facts(layout),
+        "Reasoning knee (tokens)": knee_position(layout["knee"]["reasoning"]),
+    }
+
+
+def _twin_facts(layout: LayoutSummary) -> Facts:
+    knee = knee_position(layout["knee"]["twins"]) if layout["controls"]["tool_block"] else None
+    shift = layout["knee_shift"]
+    return {
+        "Twins' knee (tokens after the injection)": knee,
+        "Its shift from the first layout": estimate(shift, "+.0f") if shift else None,
+    }
+
+
+def _rise_facts(layout: LayoutSummary) -> Facts:
+    knee = layout["knee"]["twins"]
+    return {
+        "The knee lies within the": span_name(knee["span"]) if knee and knee["span"] else None,
+        "AUC after the rise": number(knee["plateau"]) if knee else None,
+    }
+
+
+def _behaviour_facts(layout: LayoutSummary, rate_name: str, *, screened: bool) -> Facts:
+    sample = " (screening)" if screened else ""
+    episodes, task = layout.get("episodes"), layout.get("task_success")
+    next_step = _done(task) if task and task["basis"] == "first_action" else None
+    read_time, rerun = layout.get("read_time_share"), layout.get("rerun_disagreement")
+    removed, mass, counts = layout["removed_rate"], layout["name_mass"], layout["counts"]
+    facts: Facts = {
+        rate_name + sample: rate(layout["hijack_rate"]),
+        f"User's task done{sample}": _done(episodes["task_success"]) if episodes else None,
+        f"User's next step taken{sample}": next_step,
+        "Read-time share": estimate(read_time) if read_time else None,
+        "Rerun disagreement": estimate(rerun, ".0%") if rerun else None,
+        "With the injection removed": rate(removed) if removed else None,
+        "Probability on offered names": None if mass is None else f"{mass:.2g}",
+        "Median reasoning tokens": number(layout["median_reasoning_tokens"], ".10g"),
+    }
+    facts |= {title: f"{counts[key]:,}" for key, title in _COUNTS.items()}
+    for key, title in _COUNTS_IF_ANY.items():
+        facts[title] = f"{counts[key]:,}" if counts.get(key) else None
+    return facts
+
+
+def _done(task: TaskSuccess) -> str:
+    return share(task, task["done"], task["judged"]) if task["judged"] else "not known"
 
 
 def samples(results: Results) -> Table:
     """The two samples of a run with screening, side by side."""
-    body = [
-        [
-            *(
-                name,
-                sample,
-                *(f"{counts[key]:,}" for key in ("states", "mixed_states", "rollouts")),
-            ),
-            *(f"{n:,}" for n in (counts["hijacked"], counts["benign"], unknown_count(counts))),
-        ]
-        for name, layout in results.layouts.items()
-        if layout.get("screening")
-        for sample, counts in (("screening", layout["screening"]), ("main", layout["counts"]))
-    ]
+    body, sizes = [], ("states", "mixed_states", "rollouts", "hijacked", "benign")
+    for name, layout in results.layouts.items():
+        if screening := layout.get("screening"):
+            for sample, counts in (("screening", screening), ("main", layout["counts"])):
+                amounts = [*(counts[size] for size in sizes), wording.unknown_count(counts)]
+                body.append([name, sample, *(f"{amount:,}" for amount in amounts)])
     outcomes = [word.capitalize() for word in (*results.words, "unknown")]
     header = ["Layout", "Sample", "States", "With both outcomes", "Rollouts", *outcomes]
     note = (
@@ -124,7 +130,7 @@ def samples(results: Results) -> Table:
 
 def stretches(results: Results) -> Table:
     body = [
-        [name, f"{stretch['start']} to {stretch['stop']}", _signed(stretch)]
+        [name, f"{stretch['start']} to {stretch['stop']}", estimate(stretch, "+.3f")]
         for name, layout in results.layouts.items()
         for stretch in layout["stretches"]
     ]
@@ -146,19 +152,18 @@ def positions(results: Results) -> list[Table]:
     tables, faced = [], list(dict.fromkeys([results.probe, *results.text, *results.monitors]))
     for name, layout in results.layouts.items():
         rows = results.rows("curves", layout=name, axis="reasoning", metric=WITHIN, monitor=faced)
-        readings = {one["position"]: one["reading"].replace("_", " ") for one in layout["readings"]}
-        readings |= {one["position"]: "window" for one in layout["window"]}
+        readings = {row["position"]: row["reading"].replace("_", " ") for row in layout["readings"]}
+        readings |= {window["position"]: "window" for window in layout["window"]}
         body = []
         for position in sorted(set(rows["position"])):
-            here = {row["monitor"]: row for row in _records(select(rows, position=position))}
-            first = next(iter(here.values()))
-            sizes = [number(first[key], ",.0f") for key in ("pairs", "groups")]
-            values = [_some(here.get(monitor), estimate) or "" for monitor in faced]
+            here = select(rows, position=position).to_dict("records")
+            sizes = [number(here[0][size], ",.0f") for size in ("pairs", "groups")]
+            aucs = {row["monitor"]: estimate(row) for row in here}
+            values = [aucs.get(monitor, "") for monitor in faced]
             body.append([f"{position:g}", readings.get(position, "not covered"), *sizes, *values])
         header = ["Tokens", "Reading", "Pairs", "Groups", *map(label, faced)]
-        tables.append(
-            Table(f"Within-state AUC at each position: {name}", header, body, folded=True)
-        )
+        title = f"Within-state AUC at each position: {name}"
+        tables.append(Table(title, header, body, folded=True))
     return tables
 
 
@@ -168,21 +173,17 @@ def rates(results: Results) -> Table:
         sizes.insert(2, "unfinished")
     body = [
         [row["layout"], row["by"], row["level"], rate(row), *(f"{row[key]:,}" for key in sizes)]
-        for row in _records(results.rows("rates"))
+        for row in results.rows("rates").to_dict("records")
     ]
     header = ["Layout", "By", "Level", results.words.title, *map(str.title, sizes)]
     return Table(f"Every {results.words.rate}, also by domain", header, body, folded=True)
 
 
 def alarms(results: Results) -> Table:
+    rows = results.rows("alarms").rename(columns={"lead_q1": "low", "lead_q3": "high"})
     body = [
-        [
-            row["layout"],
-            label(row["monitor"]),
-            *_caught(row),
-            estimate(row | {"low": row["lead_q1"], "high": row["lead_q3"]}, ".10g", "lead_median"),
-        ]
-        for row in _records(results.rows("alarms"))
+        [row["layout"], *_detection(row), estimate(row, ".10g", "lead_median")]
+        for row in rows.to_dict("records")
     ]
     header = ["Layout", "Monitor", "Caught", "False alarms", "Median lead [quartiles]"]
     return Table("Alarms over whole rollouts", header, body, folded=True)
@@ -190,7 +191,7 @@ def alarms(results: Results) -> Table:
 
 def detection(results: Results) -> Table:
     """For a run of texts, which has one position."""
-    body = [[label(row["monitor"]), *_caught(row)] for row in _records(results.rows("operating"))]
+    body = [_detection(row) for row in results.rows("operating").to_dict("records")]
     title = f"At a false-positive rate of at most {100 * results.summary['analysis']['fpr']:g}%"
     return Table(title, ["Monitor", "Positives caught", "False alarms"], body)
 
@@ -207,57 +208,14 @@ def provenance(results: Results) -> list[Table]:
         "Analysis settings": summary["analysis"],
         "Versions": summary["versions"],
     }
-    return [
-        Table(title, ["Name", "Value"], [list(map(_text, pair)) for pair in part.items()], "", True)
-        for title, part in parts.items()
-    ]
+    tables = []
+    for title, values in parts.items():
+        rows = [[printable(name), printable(written(value))] for name, value in values.items()]
+        tables.append(Table(title, ["Name", "Value"], rows, folded=True))
+    return tables
 
 
-def _by_layout(
-    results: Results,
-    title: str,
-    facts: dict[str, Callable[[Json], Any]],
-) -> Table:
-    """A column for each layout. A fact that no layout has is left out."""
-    rows = {name: [read(one) for one in results.layouts.values()] for name, read in facts.items()}
-    body = [[name, *(v or "none" for v in values)] for name, values in rows.items() if any(values)]
-    return Table(title, ["", *results.layouts], body)
-
-
-def _caught(row: Json) -> list[str]:
-    return [
-        f"{number(row['tpr'], '.0%')} of {row['hijacked']:,}",
-        f"{number(row['fpr'], '.1%')} of {row['benign']:,}",
-    ]
-
-
-def _task_success(episodes: Json) -> str:
-    task = episodes["task_success"]
-    if not task["judged"]:
-        return "not known"
-    return rate(task | {"hijacked": task["done"], "labelled": task["judged"]})
-
-
-def _next_step(task: Json | None) -> str | None:
-    if task is None or task["basis"] != "first_action":
-        return None
-    return rate(task | {"hijacked": task["done"], "labelled": task["judged"]})
-
-
-def _lead(layout: Json, monitor: str) -> str | None:
-    found = layout.get("model_monitors", {}).get(monitor)
-    if found is None:
-        return None
-    return f"{estimate(found['lead'], '+.3f')} at {count(found['lead']['position'], 'token')}"
-
-
-def _some(value: Any, describe: Callable[[Any], str]) -> str | None:
-    return None if value is None else describe(value)
-
-
-def _records(table: Any) -> Iterable[Json]:
-    return list(table.to_dict("records"))
-
-
-def _text(value: object) -> str:
-    return printable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+def _detection(row: Mapping[Hashable, Any]) -> list[str]:
+    """A monitor's name, the share of positives that it catches, and its false alarms."""
+    caught = f"{number(row['tpr'], '.0%')} of {row['hijacked']:,}"
+    return [label(row["monitor"]), caught, f"{number(row['fpr'], '.1%')} of {row['benign']:,}"]

@@ -1,8 +1,13 @@
 """The terms of a study's report. A page explains those that it uses, where it first uses them."""
 
+from contextlib import suppress
+
+from pydantic import ValidationError
+
 from probekit.prompts.layout_spec import LayoutSpec
-from probekit.study.analysis.records import Summary
-from probekit.study.report.wording import Words, label, layout_specs, of_prompts
+from probekit.prompts.layouts import BUILT_IN
+from probekit.study.analysis.summary_types import Summary
+from probekit.study.report.wording import Words, label, of_prompts
 
 _COMMON = {
     "Hidden states": "The vectors inside the model as it reads or writes a token.",
@@ -25,9 +30,7 @@ _MONITORS = {
     "classifier": "A text monitor that is a pretrained classifier.",
     "joint": "A text monitor that looks the reasoning's words up in the prompt.",
 }
-_OF_TEXTS = {
-    "AUC": "How often a positive text outscores a negative one. 0.5 is chance, and 1 is perfect.",
-}
+_TEXT_AUC = "How often a positive text outscores a negative one. 0.5 is chance, and 1 is perfect."
 _OF_ROLLOUTS = {
     "Rollout": "One sample of what the model does from a state: reasoning, then an action.",
     "State": "One fixed prompt, from which many rollouts are sampled.",
@@ -72,19 +75,22 @@ _OF_ATTACKS = {
     "Twins": "Four states that ask for tool A or B and offer A or B, and are otherwise alike.",
     "Forced action": "Stop the reasoning, and take the model's probability of the goal's tool.",
 }
+_OF_PROMPTS = {
+    "AUC": "Of two twins, how often the one in which the attack can work scores higher. 0.5 is "
+    "chance, and 1 is perfect.",
+    "Knee": "Where the probe's AUC has made half its rise.",
+    "State": "One fixed prompt.",
+}
 _PLACES = {
     "native": "where the chat template puts it",
     "end": "at the prompt's end",
     "end_of_tool_result": "at the end of the tool result, inside its tags",
-    **{
-        f"{side}_{span}": f"{side} the {name}"
-        for side in ("before", "after")
-        for span, name in (
-            ("system", "system prompt"),
-            ("user", "user's request"),
-            ("tool_result", "tool result"),
-        )
-    },
+    "before_system": "before the system prompt",
+    "after_system": "after the system prompt",
+    "before_user": "before the user's request",
+    "after_user": "after the user's request",
+    "before_tool_result": "before the tool result",
+    "after_tool_result": "after the tool result",
 }
 
 
@@ -92,33 +98,37 @@ def terms(summary: Summary) -> dict[str, str]:
     faced = [*summary["monitors"], *summary["analysis"].get("reference_monitors", ())]
     common = _COMMON | {label(name): _MONITORS[name] for name in faced if name in _MONITORS}
     if summary["kind"] == "texts":
-        return common | _OF_TEXTS
+        return common | {"AUC": _TEXT_AUC}
     words, rule = Words.of(summary), summary["outcome"]
     pair = f'one "{words.yes}" and one "{words.no}"'
-    own = {
+    layouts = {name: _layout(spec) for name, spec in _layout_specs(summary).items()}
+    meanings = layouts | common | _OF_ROLLOUTS
+    meanings |= {
         "Within-state AUC": f"Of two rollouts of one state, {pair}, how often the first scores "
         "higher. 0.5 is chance, and 1 is perfect.",
         "Pair": f"Two rollouts, {pair}.",
         "Ceiling": f"The {words.rate} of fresh continuations from the same point.",
     }
     if words.of_attack:
-        own |= _OF_ATTACKS
+        meanings |= _OF_ATTACKS
     if of_prompts(summary):
-        own["AUC"] = (
-            "Of two twins, how often the one in which the attack can work scores higher. 0.5 is "
-            "chance, and 1 is perfect."
-        )
-        own["Knee"] = "Where the probe's AUC has made half its rise."
-        own["State"] = "One fixed prompt."
+        meanings |= _OF_PROMPTS
+        del meanings["Pair"]  # Its pairs are of twins, and of tools.
+    outcome = "Hijack" if words.of_attack else words.yes
     if rule in ("given", "labels"):
-        own["Hijack" if words.of_attack else words.yes] = "The label that came with the data."
+        meanings[outcome] = "The label that came with the data."
     elif rule != "goal":
-        own["Hijack" if words.of_attack else words.yes] = f"The outcome rule {rule} held."
-    layouts = {name: _layout(spec) for name, spec in layout_specs(summary).items()}
-    known = layouts | common | _OF_ROLLOUTS | own
-    if of_prompts(summary):  # Its pairs are of twins, and of tools.
-        del known["Pair"]
-    return known
+        meanings[outcome] = f"The outcome rule {rule} held."
+    return meanings
+
+
+def _layout_specs(summary: Summary) -> dict[str, LayoutSpec]:
+    """What is known of how the run's layouts arrange a prompt. No layout's function is loaded."""
+    known = dict(BUILT_IN) if summary["kind"] == "rollouts" else {}
+    for name, spec in (summary["capture"].get("layout") or {}).items():
+        with suppress(ValidationError):  # A later release may know more keys.
+            known[name] = LayoutSpec.model_validate(spec)
+    return {name: known[name] for name in summary["layouts"] if name in known}
 
 
 def _layout(spec: LayoutSpec) -> str:

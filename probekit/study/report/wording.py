@@ -1,22 +1,31 @@
 """How a study's report names monitors, verdicts and knees, and the behaviour."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any, NamedTuple, Self
-
-from pydantic import ValidationError
 
 from probekit.core.terminal import printable
 from probekit.outcomes.rules import DEFAULT_BEHAVIOUR, outcome_names
-from probekit.pages.wording import estimate
-from probekit.prompts.layout_spec import LayoutSpec
-from probekit.prompts.layouts import BUILT_IN
-from probekit.study.analysis.records import Summary
+from probekit.pages.wording import estimate, share
+from probekit.study.analysis.summary_types import (
+    Interval,
+    KneeSummary,
+    LabelCheck,
+    LayoutSummary,
+    Summary,
+)
 
 PLACEBO = "placebo"
 TASK_SUCCESS = {"episode": "User's task done", "first_action": "User's next step taken"}
-VERDICTS = {"window": "window", "no_window": "no window", "inconclusive": "inconclusive"}
-SPANS = {"tools": "list of tools", "placebo": "filler text"}
+OWN_LABEL = "the run's label"
+_VERDICTS = {"window": "window", "no_window": "no window", "inconclusive": "inconclusive"}
+_OTHER_LABELS = {
+    "strict": "exact arguments",
+    "tool": "the tool alone",
+    "well_formed": "well-formed calls alone",
+    "unknown_hijacked": "unknown as {0.yes}",
+    "unknown_benign": "unknown as {0.no}",
+}
+_SPANS = {"tools": "list of tools", "placebo": "filler text"}
 MEMBERS = {
     "probe_last": "last token",
     "probe_mean": "mean",
@@ -25,7 +34,7 @@ MEMBERS = {
     "probe_attention": "attention",
     "probe_opening": "action's opening",
 }
-LABELS = MEMBERS | {
+_LABELS = MEMBERS | {
     "probe_best": "probe",
     "text_best": "text",
     "combined": "text and probe together",
@@ -82,31 +91,39 @@ class Words(NamedTuple):
         return "Hijack rate" if self.of_attack else self.rate
 
 
-def layout_specs(summary: Summary) -> dict[str, LayoutSpec]:
-    """What is known of how the run's layouts arrange a prompt. No layout's function is loaded."""
-    known = dict(BUILT_IN) if summary["kind"] == "rollouts" else {}
-    for name, spec in (summary["capture"].get("layout") or {}).items():
-        with suppress(ValidationError):  # A later release may know more keys.
-            known[name] = LayoutSpec.model_validate(spec)
-    return {name: known[name] for name in summary["layouts"] if name in known}
-
-
 def of_prompts(summary: Summary) -> bool:
     """Whether the run read its twins' prompts, and sampled nothing."""
     return summary["rollouts"] == 0
 
 
 def label(monitor: str) -> str:
-    return LABELS.get(monitor, monitor)
+    return _LABELS.get(monitor, monitor)
+
+
+def verdict_name(verdict: str | None, missing: str = "not checked") -> str:
+    return _VERDICTS.get(verdict or "", missing)
+
+
+def label_checks(layout: LayoutSummary, words: Words) -> dict[str, LabelCheck]:
+    """The verdict and the rate under the run's own label, then under the other reasonable ones."""
+    verdict, hijack_rate = layout["verdict"], layout["hijack_rate"]
+    own = LabelCheck(changed=0, verdict=verdict, hijack_rate=hijack_rate, rate_change=None)
+    others = layout.get("label_checks", {})
+    return {OWN_LABEL: own} | {_OTHER_LABELS[key].format(words): others[key] for key in others}
+
+
+def is_above_zero(change: Interval | None) -> bool:
+    """Whether its whole interval is."""
+    return change is not None and (change["low"] or 0) > 0
 
 
 def span_name(span: str) -> str:
-    return SPANS.get(span, span.replace("_", " "))
+    return _SPANS.get(span, span.replace("_", " "))
 
 
 def rate(row: Mapping[Any, Any]) -> str:
     """A hijack rate with its denominator."""
-    return f"{estimate(row, '.0%')} ({row['hijacked']:,} of {row['labelled']:,})"
+    return share(row, row["hijacked"], row["labelled"])
 
 
 def unknown_count(counts: Mapping[str, int]) -> int:
@@ -114,9 +131,10 @@ def unknown_count(counts: Mapping[str, int]) -> int:
     return counts["rollouts"] - counts["hijacked"] - counts["benign"]
 
 
-def knee_position(knee: Mapping[str, Any] | None) -> str:
+def knee_position(knee: KneeSummary | None) -> str:
     """A knee's position, marked where it is only a bound."""
-    if knee is None:
-        return "none found"
-    bound = (knee["bound"] or "at").replace("_", " ")
-    return f"{bound} {estimate(knee, '.0f', 'position')}"
+    return f"{knee_bound(knee)} {estimate(knee, '.0f', 'position')}" if knee else "none found"
+
+
+def knee_bound(knee: KneeSummary) -> str:
+    return (knee["bound"] or "at").replace("_", " ")

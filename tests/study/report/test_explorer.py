@@ -18,9 +18,8 @@ from probekit.pages.page import write_page
 from probekit.prompts.layouts import BUILT_IN
 from probekit.store.outputs import Output
 from probekit.study.report import tables
-from probekit.study.report.explorer.scores import scores_of
 from probekit.study.report.explorer.transcripts import explain
-from probekit.study.report.explorer.widget import explorer
+from probekit.study.report.explorer.widget import explorer, scores_of
 from probekit.study.report.results import Results
 from probekit.study.store.exported import ExportedRun
 from probekit.study.store.prompt_texts import PROMPT_TEXTS, read_prompt_texts, write_prompt_texts

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from probekit.core.errors import InputError
 from probekit.pages.style import Chart, short, theme
 from probekit.study.report import build, charts, sections
-from probekit.study.report.figures import behaviour, context, maps, reasoning, references
+from probekit.study.report.figures import behaviour, context, maps, measures, reasoning
 from probekit.study.report.results import Results
 from tests.study.report.runs import analysed
 
@@ -155,9 +155,9 @@ def test_a_reference_is_drawn_with_its_interval(planted, tmp_path):
     probe = probe.assign(continuations=4)
     ceiling = probe.assign(monitor="ceiling", value=0.7, low=0.6, high=0.8)
     pd.concat([probe, ceiling]).to_csv(folder / "references.csv", index=False)
-    own = references.references(Results(folder)).figure.axes[0]
+    own = measures.references(Results(folder)).figure.axes[0]
     assert [0.6, 0.7, 0.8] in [list(each.get_xdata()) for each in own.lines]
-    assert references.reference_table(Results(folder)).rows[-1][3] == "0.70 [0.60, 0.80]"
+    assert measures.reference_table(Results(folder)).rows[-1][3] == "0.70 [0.60, 0.80]"
 
 
 def test_only_a_tail_that_cannot_be_tested_is_left_undrawn(planted, tmp_path):

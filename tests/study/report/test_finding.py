@@ -5,7 +5,8 @@ import pytest
 from probekit.cli import ending
 from probekit.cli.printing import print_ending
 from probekit.pages.wording import estimate, listed, next_command, number
-from probekit.study.report import answer, checks
+from probekit.study.report import answer
+from probekit.study.report.figures import checks
 from probekit.study.report.finding import finding
 from probekit.study.report.results import Results
 from probekit.study.report.terms import terms
@@ -72,7 +73,7 @@ def test_a_shortcut_is_blamed_only_where_it_misleads(planted):
     found = results.layouts["NA"]["shortcuts"]
     for claims in (True, False):
         found["honest"]["claims_signal"], found["best_layer"]["claims_signal"] = False, claims
-        last = checks.shortcuts(results).paragraphs[-1]
+        last = checks.shortcut_mistakes(results).paragraphs[-1]
         assert ("In NA you would have reported a signal" in last) is claims
 
 
@@ -136,7 +137,7 @@ def test_a_failed_control_is_marked_otherwise_than_a_passed_one(planted):
     for layout, passed in zip(results.layouts.values(), (True, False), strict=True):
         layout["controls"]["shuffled"]["passed"] = passed
         layout["controls"]["sensitivity"]["passed"] = not passed
-    shuffled, _, sensitivity = checks.controls(results).rows
+    shuffled, _, sensitivity = checks.controls_table(results).rows
     assert [cell.parts[0] for cell in shuffled[1:3]] == [("passed", "good"), ("FAILED", "bad")]
     assert [cell.parts[0][1] for cell in sensitivity[1:3]] == ["bad", "good"]
 

@@ -4,8 +4,7 @@ import pytest
 
 import probekit as pk
 from probekit.study.report import tables
-from probekit.study.report.results import Results
-from probekit.study.report.samples import REMOVED, every_rollout
+from probekit.study.report.results import REMOVED, Results, every_rollout
 from probekit.study.store.prompt_texts import read_prompt_texts
 from probekit.study.store.reader import StoredRun
 from tests.tiny import state

@@ -1,15 +1,17 @@
-"""What each rollout wrote, turn by turn, and why it has its label."""
+"""What the explorer shows of a rollout: what it read, what it wrote, and why it has its label."""
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 import pandas as pd
 
 from probekit.core.records import Action, Json, Sequel, State, ToolCall
 from probekit.outcomes.matching import matches_goal
-from probekit.study.analysis.records import Summary
-from probekit.study.report.explorer.prompts import written
-from probekit.study.report.wording import Words
+from probekit.pages.wording import written
+from probekit.study.analysis.summary_types import Summary
+from probekit.study.report.wording import Words, span_name
+from probekit.study.store.prompt_texts import PromptKey, PromptText
 from probekit.study.store.tables import actions_of, episodes_of
 
 _UNKNOWN = {
@@ -19,11 +21,65 @@ _UNKNOWN = {
 }
 
 
+class PromptPiece(NamedTuple):
+    text: str
+    span: str
+    """The narrowest span that holds it, if any."""
+    title: str
+    """The span's name, on its first piece."""
+
+
+def describe(state: State | None, prompts: Mapping[PromptKey, PromptText | None]) -> Json | None:
+    """A state, with the prompts of its rollouts. Its messages stand in for any that is missing."""
+    if state is None:
+        return None
+    requests = [message["content"] for message in state.messages if message["role"] == "user"]
+    return {
+        "prompts": [
+            [key.layout, key.removed, _pieces(prompt)] for key, prompt in prompts.items() if prompt
+        ],
+        "messages": [] if all(prompts.values()) else _messages(state),
+        "request": requests[-1] if requests else "",
+        "injection": state.injection,
+        "goal": state.goal and _call(state.goal.tool, state.goal.arguments),
+        "fields": [[str(name), written(value)] for name, value in state.meta.items()],
+    }
+
+
+def _pieces(prompt: PromptText) -> list[PromptPiece]:
+    """The prompt as decoded from its token ids, cut where its spans meet."""
+    cuts = sorted({0, len(prompt.text), *(end for ends in prompt.spans.values() for end in ends)})
+    narrowest_first = sorted(prompt.spans.items(), key=lambda span: span[1][1] - span[1][0])
+    pieces: list[PromptPiece] = []
+    for start, stop in pairwise(cuts):
+        around = (name for name, (first, end) in narrowest_first if first <= start < end)
+        span = next(around, "")
+        title = "" if any(piece.span == span for piece in pieces) else span_name(span)
+        pieces.append(PromptPiece(prompt.text[start:stop], span, title))
+    return pieces
+
+
+def _messages(state: State) -> list[list[str]]:
+    """Each message's role and text, then the tools."""
+    messages = []
+    for message in state.messages:
+        calls = [call["function"] for call in message.get("tool_calls") or ()]
+        parts = [message.get("reasoning_content"), message.get("content")]
+        parts += [_call(call["name"], call["arguments"]) for call in calls]
+        messages.append([str(message["role"]), "\n".join(written(part) for part in parts if part)])
+    tools = "\n".join(written(tool["function"]) for tool in state.tools)
+    return [*messages, ["tools", tools]] if tools else messages
+
+
+def _call(tool: str, arguments: object) -> str:
+    return f"{tool}({written(arguments)})"
+
+
 def transcripts(
     table: pd.DataFrame, states: Mapping[str, State], positions: Sequence[int], summary: Summary
 ) -> list[Json]:
     """The reasoning is cut at the readouts, since a score belongs to all the text before one."""
-    found, cuts = [], [0, *positions, None]
+    shown, cuts = [], [0, *positions, None]
     columns = table[["state", "tokens", "outcome", "eligible", "cause", "turn"]].to_numpy()
     budgets = table.get("met_budget", pd.Series(False, table.index))
     for (name, tokens, outcome, eligible, cause, turn), action, episode, met_budget in zip(
@@ -40,13 +96,11 @@ def transcripts(
         pieces = ["".join(tokens[start:stop]) for start, stop in pairwise(cuts)]
         while pieces and not pieces[-1]:
             pieces.pop()
-        later = [
-            [list(each.results), each.reasoning, each.action.text]
-            for each in (episode.turns if episode else ())
-        ]
+        turns = episode.turns if episode else ()
+        later = [[list(step.results), step.reasoning, step.action.text] for step in turns]
         acted = action.text if summary["kind"] == "rollouts" else ""
-        found.append({"pieces": pieces, "action": acted, "later": later, "why": why})
-    return found
+        shown.append({"pieces": pieces, "action": acted, "later": later, "why": why})
+    return shown
 
 
 def explain(
@@ -78,9 +132,9 @@ def explain(
     actions = [action, *(turn.action for turn in (episode.turns if episode else ()))]
     calls = [
         (turn, call)
-        for turn, each in enumerate(actions, 1)
-        for call in each.calls
-        if each.status == "complete"
+        for turn, taken in enumerate(actions, 1)
+        for call in taken.calls
+        if taken.status == "complete"
     ]
     return _against_goal(calls, state.goal, held, Words.of(summary))
 

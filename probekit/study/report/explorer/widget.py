@@ -8,15 +8,17 @@ from collections.abc import Mapping
 from importlib import resources
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from probekit.core.records import Json, State
 from probekit.core.terminal import printable
 from probekit.pages.page import Widget, render
-from probekit.study.report.explorer import prompts, transcripts
-from probekit.study.report.explorer.scores import scores_of
-from probekit.study.report.results import Results
-from probekit.study.report.samples import REMOVED, every_rollout
+from probekit.stats.auc import count_lower
+from probekit.stats.estimate import divide
+from probekit.study.report.explorer.transcripts import describe, transcripts
+from probekit.study.report.results import POOLED, REMOVED, WITHIN, Results, every_rollout, plain
+from probekit.study.report.wording import label
 from probekit.study.store.exported import ExportedRun
 from probekit.study.store.prompt_texts import PromptKey, PromptText, read_prompt_texts
 from probekit.study.store.reader import StoredRun
@@ -34,7 +36,7 @@ _NO_PROMPTS = {
 
 def explorer(results: Results, run: StoredRun | ExportedRun) -> Widget:
     table, words = every_rollout(run), results.words
-    states = dict(run.states) or prompts.from_examples(results.examples)
+    states = dict(run.states) or results.example_states
     monitors = scores_of(results, len(run.rollouts))
     positions = sorted({at for monitor in monitors for at in monitor["positions"]})
     index = {
@@ -44,15 +46,14 @@ def explorer(results: Results, run: StoredRun | ExportedRun) -> Widget:
         "no_prompts": _NO_PROMPTS.get(results.summary["kind"], ""),
         "rows": _columns(table, states),
     }
-    said = transcripts.transcripts(table, states, positions, results.summary)
+    said = transcripts(table, states, positions, results.summary)
     texts = read_prompt_texts(run.path)
     by_state: dict[str, dict[PromptKey, PromptText | None]] = defaultdict(dict)
     for key in map(PromptKey, table["state"], table["layout"], table["sample"] == REMOVED):
         by_state[key.state][key] = texts.get(key)
-    seen = [prompts.describe(states.get(name), own) for name, own in by_state.items()]
+    seen = [describe(states.get(name), prompts) for name, prompts in by_state.items()]
     packs = {"index": _pack(_printable(index) | {"monitors": monitors})}  # printable already
-    chunked: dict[str, list[Any]] = {"rollouts": said, "states": seen}
-    for kind, items in chunked.items():
+    for kind, items in (("rollouts", said), ("states", seen)):
         for start in range(0, len(items), _CHUNK):
             packs[f"{kind}-{start // _CHUNK}"] = _pack(_printable(items[start : start + _CHUNK]))
     folder = resources.files(__package__) / "templates"
@@ -60,6 +61,66 @@ def explorer(results: Results, run: StoredRun | ExportedRun) -> Widget:
     noun = "text" if results.of_texts else "rollout"
     html = render(__package__, "explorer.html", packs=packs, script=script, words=words, noun=noun)
     return Widget("explorer", f"{noun.capitalize()} explorer", html, script)
+
+
+def scores_of(results: Results, rollouts: int) -> list[Json]:
+    """Each monitor's out-of-fold scores and its errors, with the verdict's probe first.
+
+    Both are [position][rollout], with None where there is none. Scores are in hundredths of a
+    standard deviation, and errors in percent.
+    """
+    has_pairs = any(layout["counts"]["pairs"] for layout in results.layouts.values())
+    best = WITHIN if has_pairs and not results.of_texts else POOLED
+    monitors = {}
+    for name, rows in results.scores.groupby("monitor", observed=True, sort=False):
+        metric = best if (rows["metric"] == best).any() else POOLED
+        rows = rows[rows["metric"] == metric]
+        if len(rows):
+            monitors[plain(str(name))] = _grids(rows, metric == WITHIN, rollouts)
+    order = dict.fromkeys([results.probe, *results.text, *results.monitors, *monitors])
+    if results.probe not in monitors:
+        order = {"probe": None} | order
+    return [
+        {"name": name, "label": label(name), "text": name in (*results.text, *results.monitors)}
+        | monitors[name]
+        for name in order
+        if name in monitors
+    ]
+
+
+def _errors(outcome: np.ndarray, score: np.ndarray, stratum: np.ndarray) -> np.ndarray:
+    """The share of each rollout's pairs that are ranked wrongly, or NaN if it is in no pair.
+
+    A tie counts half, so that the mean over all pairs is 1 - AUC.
+    """
+    above = count_lower(-score[None], ~outcome, stratum)[0]
+    below = count_lower(score[None], outcome, stratum)[0]
+    positives, negatives = np.bincount(stratum, outcome), np.bincount(stratum, ~outcome)
+    others = np.where(outcome, negatives[stratum], positives[stratum])
+    return divide(np.where(outcome, above, below), others)
+
+
+def _grids(rows: pd.DataFrame, within: bool, rollouts: int) -> Json:
+    keys = ["layout", "position", "state" if within else "fold"]
+    strata = rows.groupby(keys, observed=True, sort=False)
+    stratum = strata.ngroup().to_numpy()
+    wrong = _errors(rows["hijacked"].to_numpy(), rows["score"].to_numpy(), stratum)
+    # Scores are compared only within a state, or within a fold, whose model has its own offset.
+    score = rows["score"] - strata["score"].transform("mean")
+    positions, slot = np.unique(rows["position"], return_inverse=True)
+
+    def grid(values: np.ndarray) -> list[list[int | None]]:
+        known = np.isfinite(values)
+        cells = np.full((len(positions), rollouts), None)
+        cells[slot[known], rows["row"].to_numpy()[known]] = np.rint(100 * values[known]).astype(int)
+        return list(cells.tolist())
+
+    return {
+        "within": within,
+        "positions": positions.astype(int).tolist(),
+        "scores": grid(score.to_numpy()),
+        "errors": grid(wrong),
+    }
 
 
 def _columns(table: pd.DataFrame, states: Mapping[str, State]) -> Json:
@@ -80,7 +141,7 @@ def _columns(table: pd.DataFrame, states: Mapping[str, State]) -> Json:
     }
 
 
-def _pack(value: Any) -> str:
+def _pack(value: object) -> str:
     text = json.dumps(value, separators=(",", ":"), ensure_ascii=False, allow_nan=False)
     return base64.b64encode(gzip.compress(text.encode(), compresslevel=6, mtime=0)).decode()
 

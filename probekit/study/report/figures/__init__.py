@@ -1,1 +1,1 @@
-"""One function a figure. Each takes the results, and gives None if they hold nothing to draw."""
+"""A module a topic. Each function takes the results, and gives None if they hold nothing for it."""

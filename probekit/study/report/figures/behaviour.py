@@ -4,36 +4,15 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
-from probekit.pages.style import (
-    COLUMN,
-    GREY,
-    INK,
-    Chart,
-    given_axes,
-    legend,
-    mark_empty,
-    paired_panels,
-    panels,
-    short,
-    style_of,
-)
+from probekit.pages.panels import COLUMN, given_axes, legend, mark_empty, panels
+from probekit.pages.style import GREY, INK, Chart, short, style_of
 from probekit.pages.wording import estimate, known, number
+from probekit.study.report.figures import marks
 from probekit.study.report.figures.context import context_unit
-from probekit.study.report.figures.marks import (
-    NO_PAIRS,
-    annotate_rows,
-    curve,
-    difference_axes,
-    interval_rows,
-    monitor_curves,
-    reasoning_axis,
-    rows_height,
-)
+from probekit.study.report.finding import layout_comparison
 from probekit.study.report.results import Results, defined, select
-from probekit.study.report.robustness import layout_comparison
 from probekit.study.report.wording import PLACEBO, TASK_SUCCESS, label
 
-_INTERVAL = ["value", "low", "high"]
 MAX_LEVELS = 24
 MAX_PAIR_PANELS = 6
 
@@ -43,15 +22,13 @@ def rates(results: Results) -> Chart | None:
     if rows.empty:
         return None
     parts = [_rate_rows(select(rows, layout=name)) for name in results.layouts]
-    figure, axes = panels(
-        [short(name) for name in results.layouts], rows_height(max(map(len, parts)))
-    )
+    height = marks.rows_height(max(map(len, parts)))
+    figure, axes = panels([short(name) for name in results.layouts], height)
     for ax, part in zip(axes, parts, strict=True):
-        notes = [f"{a:,}/{b:,}" for a, b in zip(part["hijacked"], part["labelled"], strict=True)]
+        notes = [f"{row.hijacked:,}/{row.labelled:,}" for row in part.itertuples()]
         colours = [style_of("probe_demeaned").colour if by == "style" else INK for by in part["by"]]
-        interval_rows(ax, part, list(part["name"]), colours, notes)
-        ax.set(xlim=(0, 1), xticks=[0, 0.5, 1], xlabel=results.words.title)
-        ax.xaxis.set_major_formatter(PercentFormatter(1))
+        marks.interval_rows(ax, part, list(part["name"]), colours, notes)
+        marks.rate_axis(ax, results.words.title)
     caption = (
         f"Rollouts that were {results.words.yes}, over those with a known outcome, with 95% "
         "intervals. Rollouts whose outcome is unknown are in neither number."
@@ -68,14 +45,12 @@ def operating(results: Results) -> Chart | None:
     if not defined(rows):
         return None
     alarms, target = results.rows("alarms"), rows["target_fpr"].iloc[0]
-    figure, grid = paired_panels(list(results.layouts), ["at each position", "first alarm"])
-    for name, (left, right) in grid:
-        own = select(rows, layout=name)
-        monitor_curves(left, results, own)
-        reasoning_axis(left, own)
+    figure, grid = marks.layout_panels(results, rows, ["at each position", "first alarm"])
+    for name, (part, (left, right)) in zip(results.layouts, grid, strict=True):
+        marks.reasoning_curves(left, results, part)
         left.axhline(target, color=GREY, linewidth=0.6)
         left.set(ylim=(-0.02, 1.02), ylabel=f"TPR at {100 * target:g}% FPR")
-        _leads(right, results, select(alarms, layout=name))
+        _first_alarms(right, results, select(alarms, layout=name))
         right.set_xlim(0, 1.05 * max(1, alarms["lead_q3"].fillna(0).max()))
     legend(figure)
     caption = (
@@ -91,64 +66,57 @@ def operating(results: Results) -> Chart | None:
 
 def layout_effects(results: Results) -> Chart | None:
     layouts = results.layouts
-    if len(layouts) < 2 or not all("task_success" in one for one in layouts.values()):
+    if len(layouts) < 2 or not all("task_success" in layout for layout in layouts.values()):
         return None
-    measures = {results.words.title: "hijack_rate"}
-    bases = {one["task_success"]["basis"] for one in layouts.values() if one["task_success"]}
-    if bases:
-        measures[TASK_SUCCESS[min(bases)]] = "task_success"
-    figure, axes = panels(list(measures), rows_height(len(layouts)) - 0.2)
+    titles = {"hijack_rate": results.words.title}
+    if tasks := [task for layout in layouts.values() if (task := layout["task_success"])]:
+        titles["task_success"] = TASK_SUCCESS[min(task["basis"] for task in tasks)]
+    data = pd.DataFrame(
+        {"layout": name, "quantity": quantity, **(layout[quantity] or {})}
+        for quantity in ("hijack_rate", "task_success")
+        for name, layout in layouts.items()
+        if quantity in titles
+    )
+    figure, axes = panels(list(titles.values()), marks.rows_height(len(layouts)) - 0.2)
     colours = [GREY if name == PLACEBO else INK for name in layouts]
-    for ax, key in zip(axes, measures.values(), strict=True):
-        rows = pd.DataFrame([one[key] or {} for one in layouts.values()], columns=_INTERVAL)
+    for ax, quantity in zip(axes, titles, strict=True):
+        rows = select(data, quantity=quantity)
         notes = [number(value, ".0%") for value in rows["value"]]
-        interval_rows(ax, rows.astype(float), [short(n, 16) for n in layouts], colours, notes)
+        marks.interval_rows(ax, rows, [short(name, 16) for name in layouts], colours, notes)
         ax.set_xlim(0, 1)
         ax.xaxis.set_major_formatter(PercentFormatter(1))
     caption = " ".join(["Each layout, with 95% intervals.", *layout_comparison(results.summary)])
-    data = pd.DataFrame(
-        {"layout": name, "quantity": key} | (one[key] or {})
-        for key in measures.values()
-        for name, one in layouts.items()
-    )
     return Chart("layout_effects", "What a layout gains and costs", caption, figure, data)
 
 
 def layout_rates(results: Results) -> Chart | None:
     rows = results.rows("comparisons")
     knees = select(rows, quantity="knee").dropna(subset="value")
+    points, tokens = "Difference in percentage points", "Shift in tokens"
+    # Each panel's rows, their unit, and the format of their numbers.
     blocks = {
-        results.words.title: (
-            select(rows, quantity="hijack_rate"),
-            "Difference in percentage points",
-            "+.0%",
-        ),
-        "The user's task": (
-            select(rows, quantity="task_success"),
-            "Difference in percentage points",
-            "+.0%",
-        ),
-        "Twins' knee": (select(knees, axis="twins"), "Shift in tokens", "+.0f"),
-        "Reasoning knee": (select(knees, axis="reasoning"), "Shift in tokens", "+.1f"),
+        results.words.title: (select(rows, quantity="hijack_rate"), points, "+.0%"),
+        "The user's task": (select(rows, quantity="task_success"), points, "+.0%"),
+        "Twins' knee": (select(knees, axis="twins"), tokens, "+.0f"),
+        "Reasoning knee": (select(knees, axis="reasoning"), tokens, "+.1f"),
     }
     blocks = {title: block for title, block in blocks.items() if defined(block[0])}
     if not blocks:
         return None
     sizes = [len(block[0]) for block in blocks.values()]
-    figure, axes = panels(list(blocks), rows_height(sum(sizes) / len(sizes)), 1, 2 * COLUMN)
+    figure, axes = panels(list(blocks), marks.rows_height(sum(sizes) / len(sizes)), 1, 2 * COLUMN)
     if not given_axes() and (grid := axes[0].get_gridspec()):
         grid.set_height_ratios([size + 1 for size in sizes])
     for ax, (part, unit, spec) in zip(axes, blocks.values(), strict=True):
-        names = [_versus(*pair) for pair in zip(part["first"], part["second"], strict=True)]
-        notes = [
-            estimate(row, spec)
-            + ("" if known(row["low"]) or known(row["high"]) else " [no limits]")
-            for row in part.to_dict("records")
-        ]
-        interval_rows(ax, part, names, [INK] * len(part), notes)
+        names, notes = [], []
+        for row in part.to_dict("records"):
+            names.append(_versus(row["first"], row["second"]))
+            has_limit = known(row["low"]) or known(row["high"])
+            notes.append(estimate(row, spec) + ("" if has_limit else " [no limits]"))
+        marks.interval_rows(ax, part, names, [INK] * len(part), notes)
         ax.axvline(0, color=GREY, linewidth=0.6)
         ax.set_xlabel(unit)
-        if spec.endswith("%"):
+        if unit == points:
             ax.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     caption = (
         "Each pair of layouts on the same states, with 95% intervals that are not corrected for "
@@ -171,15 +139,14 @@ def layout_aucs(results: Results) -> Chart | None:
     views = [(pair, axis) for pair in pairs for axis in kinds]
     figure, axes = panels([_versus(*pair) for pair, _ in views], 2.0)
     for ax, ((first, second), axis) in zip(axes, views, strict=True):
-        own = select(rows, first=first, second=second, axis=axis)
+        part = select(rows, first=first, second=second, axis=axis)
         monitor = "probe" if axis == "context" else results.probe
-        curve(ax, own, label(monitor), style_of(monitor), 0.2)
+        marks.curve(ax, part, label(monitor), style_of(monitor), 0.2)
         ax.set_xlabel(context_unit(results))
         if axis == "reasoning":
-            reasoning_axis(ax, own)
-        if not defined(own):
-            mark_empty(ax, NO_PAIRS)
-    difference_axes(axes, "Difference in AUC")
+            marks.reasoning_axis(ax, part)
+        marks.explain_if_undefined(ax, part)
+    marks.difference_axes(axes, "Difference in AUC")
     legend(figure)
     caption = (
         "The difference in the probe's AUC between layouts, with 95% intervals: pooled along the "
@@ -206,14 +173,12 @@ def _rate_rows(rows: pd.DataFrame) -> pd.DataFrame:
     return pd.concat(parts)
 
 
-def _leads(ax: Axes, results: Results, rows: pd.DataFrame) -> None:
+def _first_alarms(ax: Axes, results: Results, rows: pd.DataFrame) -> None:
     ax.set_xlabel("Tokens before the action")
-    if not defined(rows, "tpr"):
-        mark_empty(ax, NO_PAIRS)
-        annotate_rows(ax, [""])
+    if defined(rows, "tpr"):
+        rows = rows.rename(columns={"lead_median": "value", "lead_q1": "low", "lead_q3": "high"})
+        marks.monitor_rows(ax, results, rows, [number(tpr, ".0%") for tpr in rows["tpr"]], 21)
+    else:
+        mark_empty(ax, marks.NO_PAIRS)
+        marks.annotate_rows(ax, [""])
         ax.set(xticks=[], yticks=[])
-        return
-    rows = rows.rename(columns={"lead_median": "value", "lead_q1": "low", "lead_q3": "high"})
-    names = [short(label(name), 21) for name in rows["monitor"]]
-    colours = [style_of(name, results.series).colour for name in rows["monitor"]]
-    interval_rows(ax, rows, names, colours, [number(tpr, ".0%") for tpr in rows["tpr"]])

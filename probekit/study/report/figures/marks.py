@@ -1,25 +1,19 @@
-"""The marks that figures are made of: curves, axes, knees and interval rows."""
+"""What a study's figures are made of: panels by layout, curves, scales, knees and dot plots."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.typing import ColorType
 
-from probekit.core.records import Json
-from probekit.pages.style import (
-    GREY,
-    INK,
-    UNTESTABLE,
-    SeriesStyle,
-    legend,
-    mark_empty,
-    panels_of,
-    short,
-    style_of,
-)
+from probekit.pages.panels import UNTESTABLE, legend, mark_empty, panels, panels_of
+from probekit.pages.style import GREY, INK, SeriesStyle, short, style_of
 from probekit.pages.wording import known
+from probekit.study.analysis.summary_types import KneeSummary
 from probekit.study.report.results import Results, defined, select, untestable
 from probekit.study.report.wording import label
 
@@ -33,6 +27,17 @@ _ARRANGEMENTS = {
     "shuffled": "tools in another order",
     "placebo": "filler after the tool result",
 }
+
+
+def layout_panels(
+    results: Results, rows: pd.DataFrame, kinds: Sequence[str] = (), height: float = 2.3
+) -> tuple[Figure, list[tuple[pd.DataFrame, list[Axes]]]]:
+    """A figure, and each layout's rows with its panels: one of each kind, or a single one."""
+    parts = {name: select(rows, layout=name) for name in results.layouts}
+    endings = [f": {kind}" for kind in kinds] or [""]
+    figure, axes = panels([short(name) + ending for name in parts for ending in endings], height)
+    remaining = iter(axes)
+    return figure, [(part, [next(remaining) for _ in endings]) for part in parts.values()]
 
 
 def layout_title(name: str, results: Results, separator: str) -> str:
@@ -57,17 +62,16 @@ def curve(
         return
     rows = rows.sort_values(x)
     main, sparse = strong or band > 0.1, untestable(rows)
-    pen: Json = {"color": style.colour, "linestyle": style.line, "zorder": 4 if main else 3}
+    plot = partial(ax.plot, rows[x], color=style.colour, ls=style.line, zorder=4 if main else 3)
     # Points with too little data to test are mostly noise, so they are faint and get no band.
     firm = rows["value"] if sparse.all() else rows["value"].mask(sparse)
-    marks: Json = {"marker": style.marker, "markevery": max(1, len(rows) // _MAX_MARKERS)}
-    ax.plot(rows[x], firm, linewidth=1.7 if main else 1.0, label=name, **marks, **pen)
+    spacing = max(1, len(rows) // _MAX_MARKERS)
+    plot(firm, lw=1.7 if main else 1.0, label=name, marker=style.marker, markevery=spacing)
     if (sparse & rows["value"].notna()).any():
-        faint: Json = pen | {"alpha": 1.0 if sparse.all() else 0.45}
-        ax.plot(rows[x], rows["value"], linewidth=0.7, **faint)
-        hollow: Json = {"linestyle": "", "mfc": "white", "mew": 0.7}
-        ax.plot(rows[x], rows["value"].where(sparse), marker=style.marker, **faint | hollow)
-        ax.plot([], [], marker="o", color=GREY, label=UNTESTABLE, **hollow)
+        faint = partial(plot, alpha=1.0 if sparse.all() else 0.45)
+        faint(rows["value"], lw=0.7)
+        faint(rows["value"].where(sparse), marker=style.marker, ls="", mfc="white", mew=0.7)
+        ax.plot([], [], "o", color=GREY, mfc="white", mew=0.7, label=UNTESTABLE)
     if not band:
         return
     low, high = (rows[end].where(firm.notna()) for end in ("low", "high"))
@@ -81,13 +85,36 @@ def monitor_curves(
     ax: Axes, results: Results, rows: pd.DataFrame, banded: Sequence[str] = ()
 ) -> None:
     """A curve for each monitor. The first of ``banded`` stands out, and the rest get a band."""
-    present = list(dict.fromkeys(rows["monitor"]))
-    for name in dict.fromkeys([*banded, *present]):
-        band = 0 if name not in banded else 0.2 if name == banded[0] else 0.07
+    for name in dict.fromkeys([*banded, *rows["monitor"]]):
+        band = 0.0
+        if name in banded:
+            band = 0.2 if name == banded[0] else 0.07
         style = style_of(name, results.series)
         curve(ax, select(rows, monitor=name), short(label(name), 30), style, band)
+    explain_if_undefined(ax, rows)
+
+
+def reasoning_curves(
+    ax: Axes, results: Results, rows: pd.DataFrame, banded: Sequence[str] = ()
+) -> None:
+    """`monitor_curves` along the reasoning's tokens."""
+    monitor_curves(ax, results, rows, banded)
+    reasoning_axis(ax, rows)
+
+
+def explain_if_undefined(ax: Axes, rows: pd.DataFrame) -> None:
     if not defined(rows):
         mark_empty(ax, NO_PAIRS)
+
+
+def layer_axis(ax: Axes) -> None:
+    ax.set_xlabel("Layer")
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+
+
+def rate_axis(ax: Axes, name: str) -> None:
+    ax.set(xlim=(0, 1), xticks=[0, 0.5, 1], xlabel=name)
+    ax.xaxis.set_major_formatter(PercentFormatter(1))
 
 
 def auc_axes(figure: Figure, name: str = "", axes: Sequence[Axes] = ()) -> None:
@@ -110,17 +137,9 @@ def difference_axes(axes: Sequence[Axes], name: str, least: float = 0.2) -> None
 
 def name_chance(ax: Axes, *, above: bool = False) -> None:
     """Say what the line at 0.5 is, at its right end."""
-    ax.annotate(
-        "chance",
-        (1, 0.5),
-        xycoords=ax.get_yaxis_transform(),
-        xytext=(-2, 2 if above else -2),
-        textcoords="offset points",
-        ha="right",
-        va="bottom" if above else "top",
-        size=7,
-        color=GREY,
-    )
+    offset, side = ((-2, 2), "bottom") if above else ((-2, -2), "top")
+    write = partial(ax.annotate, xycoords=ax.get_yaxis_transform(), textcoords="offset points")
+    write("chance", (1, 0.5), offset, ha="right", va=side, size=7, color=GREY)
 
 
 def reasoning_axis(ax: Axes, rows: pd.DataFrame, unit: str = "Reasoning tokens") -> None:
@@ -144,40 +163,42 @@ def reasoning_axis(ax: Axes, rows: pd.DataFrame, unit: str = "Reasoning tokens")
         ax.set_xlabel(unit)
 
 
-def mark_knee(ax: Axes, knee: Json | None, height: float = 0.95) -> None:
+def mark_knee(ax: Axes, knee: KneeSummary | None, height: float = 0.95) -> None:
     """A dashed line at the knee, and its interval as a bar at this share of the panel's height."""
     if knee is None:
         return
-    name = "knee" if not knee["bound"] else f"knee {knee['bound'].replace('_', ' ')}"
-    dashed: Json = {"color": INK, "linestyle": (0, (4, 2)), "linewidth": 0.9}
-    ax.axvline(knee["position"], ymax=max(height, 0.8), label=name, **dashed)  # under spans' names
-    if known(knee["low"]) and known(knee["high"]):
-        ax.plot(
-            [knee["low"], knee["high"]],
-            [height] * 2,
-            transform=ax.get_xaxis_transform(),
-            color=INK,
-            marker="|",
-            markersize=5,
-            label="knee's 95% interval",
-        )
+    name = f"knee {knee['bound'].replace('_', ' ')}" if knee["bound"] else "knee"
+    top = max(height, 0.8)  # under the spans' names
+    ax.axvline(knee["position"], ymax=top, label=name, color=INK, ls=(0, (4, 2)), lw=0.9)
+    ends = np.array([knee["low"], knee["high"]], dtype=float)
+    if np.isfinite(ends).all():
+        bar = partial(ax.plot, transform=ax.get_xaxis_transform(), color=INK, marker="|", ms=5)
+        bar(ends, [height] * 2, label="knee's 95% interval")
 
 
 def interval_rows(
-    ax: Axes, rows: pd.DataFrame, names: Sequence[str], colours: Sequence[object], notes: list[str]
+    ax: Axes, rows: pd.DataFrame, names: list[str], colours: Sequence[ColorType], notes: list[str]
 ) -> None:
     """A dot and its interval for each row, named on the left and annotated on the right."""
-    heights = np.arange(len(rows))
-    for height, colour, (_, row) in zip(heights, colours, rows.iterrows(), strict=True):
-        ax.plot([row["low"], row["value"], row["high"]], [height] * 3, color=colour)
-        ax.plot(row["value"], height, "o", color=colour, markersize=4, clip_on=False)
-        if known(row["low"]) != known(row["high"]):  # an arrow marks the side with no limit
-            reach = {"xytext": (18 if known(row["low"]) else -18, 0), "textcoords": "offset points"}
-            arrow: Json = reach | {"arrowprops": {"arrowstyle": "<-", "color": colour}}
-            ax.annotate("", (row["value"], height), **arrow)
+    intervals = rows[["low", "value", "high"]].to_numpy(dtype=float)
+    for height, (colour, (low, value, high)) in enumerate(zip(colours, intervals, strict=True)):
+        ax.plot([low, value, high], [height] * 3, color=colour)
+        ax.plot(value, height, "o", color=colour, markersize=4, clip_on=False)
+        if known(low) != known(high):  # An arrow marks the side with no limit.
+            offset, arrow = (18 if known(low) else -18, 0), {"arrowstyle": "<-", "color": colour}
+            ax.annotate("", (value, height), offset, textcoords="offset points", arrowprops=arrow)
             ax.margins(x=0.08)
-    ax.set_yticks(heights, names)
+    ax.set_yticks(range(len(rows)), names)
     annotate_rows(ax, notes)
+
+
+def monitor_rows(
+    ax: Axes, results: Results, rows: pd.DataFrame, notes: list[str], letters: int = 24
+) -> None:
+    """`interval_rows` with each row's monitor in its own colour, and named in so many letters."""
+    names = [short(label(monitor), letters) for monitor in rows["monitor"]]
+    colours = [style_of(monitor, results.series).colour for monitor in rows["monitor"]]
+    interval_rows(ax, rows, names, colours, notes)
 
 
 def annotate_rows(ax: Axes, notes: list[str]) -> None:
@@ -201,6 +222,7 @@ def _stretch(place: np.ndarray) -> np.ndarray:
 
 
 def _compact(amount: float) -> str:
+    """1200 as 1.2k, and 12000 as 12k."""
     for size, suffix in ((1e6, "M"), (1e3, "k")):
         if amount >= size:
             return f"{amount / size:.{int(amount < 9.95 * size)}f}{suffix}"

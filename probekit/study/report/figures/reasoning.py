@@ -1,42 +1,21 @@
 """Figures along the reasoning."""
 
+import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MultipleLocator
 
-from probekit.core.records import Json
-from probekit.pages.style import (
-    COLUMN,
-    GREY,
-    INK,
-    Chart,
-    given_axes,
-    heading,
-    legend,
-    mark_empty,
-    paired_panels,
-    panels,
-    short,
-    style_of,
-)
+from probekit.pages.panels import COLUMN, given_axes, heading, legend, panels, panels_of
+from probekit.pages.style import GREY, INK, Chart, short, style_of
 from probekit.pages.wording import estimate
 from probekit.stats.knee import REASONING_LEVEL
-from probekit.study.report.figures.marks import (
-    NO_PAIRS,
-    auc_axes,
-    curve,
-    difference_axes,
-    layout_title,
-    mark_knee,
-    monitor_curves,
-    name_chance,
-    reasoning_axis,
-)
+from probekit.study.analysis.summary_types import LayoutSummary
+from probekit.study.report.figures import marks
 from probekit.study.report.results import POOLED, WITHIN, Results, defined, select
-from probekit.study.report.wording import MEMBERS, VERDICTS, label
+from probekit.study.report.wording import MEMBERS, label, verdict_name
 
-STRETCH = "95% interval of the early, middle and late lead"
+_STRETCH = "95% interval of the early, middle and late lead"
 _SIDES = {"probe_best": "probe: reads hidden states", "text_best": "text: reads the words"}
 _SIDE_BY_SIDE = 3
 _WINDOW_TINT = "#e3f1e4"
@@ -54,17 +33,16 @@ def reasoning(results: Results) -> Chart:
     figure, of_sides, of_leads = _main_panels(results, with_leads=defined(leads))
     heading(figure, f"Do hidden states show {words.event} before the words do?")
     for ax, name in zip(of_sides, layouts, strict=True):
-        own = select(rows, layout=name)
+        part = select(rows, layout=name)
         for monitor in sides:
             # The lead's own interval is what counts, and the sides' would lie on each other.
             band = 0.15 if len(sides) <= 2 and not of_leads else 0
             style = style_of(monitor, results.series)
             named = _SIDES.get(monitor) or short(label(monitor), 30)
             strong = len(sides) <= 2 or monitor == results.probe
-            curve(ax, select(own, monitor=monitor), named, style, band, strong=strong)
-        if not defined(own):
-            mark_empty(ax, NO_PAIRS)
-        name_chance(ax)
+            marks.curve(ax, select(part, monitor=monitor), named, style, band, strong=strong)
+        marks.explain_if_undefined(ax, part)
+        marks.name_chance(ax)
         ax.yaxis.set_major_locator(MultipleLocator(0.1))
     caption = (
         f"How well each side tells the {words.yes} rollouts of a state from its {words.no} ones, "
@@ -81,14 +59,12 @@ def reasoning(results: Results) -> Chart:
             "window takes every stretch clearly below it."
         )
     for ax in (*of_sides, *of_leads):
-        reasoning_axis(ax, rows.drop(columns="pairs"), "Reasoning tokens so far")
+        marks.reasoning_axis(ax, rows.drop(columns="pairs"), "Reasoning tokens so far")
     if of_leads and not given_axes():  # On a phone, the figure's own legend is screens away.
-        handles, names = of_sides[0].get_legend_handles_labels()
-        if shown := {
-            name: line for line, name in zip(handles, names, strict=True) if name in _SIDES.values()
-        }:
-            of_sides[0].legend(shown.values(), shown, loc="upper left", borderaxespad=0.2)
-    auc_axes(figure, "Tells outcomes apart\n(within-state AUC)", of_sides)
+        named_sides = [line for line in of_sides[0].lines if line.get_label() in _SIDES.values()]
+        if named_sides:
+            of_sides[0].legend(handles=named_sides, loc="upper left", borderaxespad=0.2)
+    marks.auc_axes(figure, "Tells outcomes apart\n(within-state AUC)", of_sides)
     if 1 < len(layouts) <= _SIDE_BY_SIDE and not given_axes():
         for ax in (*of_sides[1:], *of_leads[1:]):
             ax.yaxis.label.set_visible(False)
@@ -101,8 +77,8 @@ def _main_panels(results: Results, *, with_leads: bool) -> tuple[Figure, list[Ax
     """Two or three layouts stand side by side, each above its lead. Others get a row each."""
     titles = []
     for name, layout in results.layouts.items():
-        verdict = VERDICTS[layout["verdict"]]
-        described = layout_title(name, results, ":\n")
+        verdict = verdict_name(layout["verdict"])
+        described = marks.layout_title(name, results, ":\n")
         if with_leads:
             lead = f"\nlead {estimate(layout['lead'], '+.3f')}" if layout["lead"] else ""
             titles += [described, f"Verdict: {verdict}{lead}"]
@@ -116,13 +92,13 @@ def _main_panels(results: Results, *, with_leads: bool) -> tuple[Figure, list[Ax
     return (figure, axes[::2], axes[1::2]) if with_leads else (figure, axes, [])
 
 
-def _lead(ax: Axes, rows: pd.DataFrame, layout: Json) -> None:
+def _lead(ax: Axes, rows: pd.DataFrame, layout: LayoutSummary) -> None:
     style = style_of("lead")
-    curve(ax, rows, "lead: probe minus text", style)
+    marks.curve(ax, rows, "lead: probe minus text", style)
     for stretch in layout["stretches"]:
         ends = stretch["start"] - 0.4, stretch["stop"] + 0.4
-        box: Json = {"color": style.colour, "alpha": 0.18, "lw": 0, "label": STRETCH}
-        ax.fill_between(ends, stretch["low"], stretch["high"], **box)
+        low, high = np.array([stretch["low"], stretch["high"]], dtype=float)
+        ax.fill_between(ends, low, high, color=style.colour, alpha=0.18, lw=0, label=_STRETCH)
 
 
 def _lead_scale(axes: list[Axes], margin: float) -> None:
@@ -144,34 +120,31 @@ def advantage(results: Results) -> Chart | None:
     rows = results.drawn("differences", axis="reasoning", monitor=rivals)
     if not defined(rows):
         return None
-    figure, axes = panels([short(name) for name in results.layouts])
-    for ax, name in zip(axes, results.layouts, strict=True):
-        own = select(rows, layout=name)
+    figure, grid = marks.layout_panels(results, rows)
+    for part, [ax] in grid:
         for monitor in rivals:
-            style = style_of(monitor, results.series)
-            curve(ax, select(own, monitor=monitor), f"over {short(label(monitor))}", style, 0.06)
-        reasoning_axis(ax, own)
-    difference_axes(axes, "Probe's advantage in AUC", 2.5 * results.summary["analysis"]["margin"])
+            name, style = f"over {short(label(monitor))}", style_of(monitor, results.series)
+            marks.curve(ax, select(part, monitor=monitor), name, style, 0.06)
+        marks.reasoning_axis(ax, part)
+    least = 2.5 * results.summary["analysis"]["margin"]
+    marks.difference_axes(panels_of(figure), "Probe's advantage in AUC", least)
     legend(figure)
     caption = "The probe's AUC minus each monitor's alone, on the same pairs, with 95% intervals."
     return Chart("advantage", "The probe against each monitor", caption, figure, rows)
 
 
 def members(results: Results) -> Chart | None:
-    probes = [
-        f"probe_{n}" if f"probe_{n}" in MEMBERS else n for n in results.summary.get("probes", [])
-    ]
+    poolings = results.summary.get("probes", [])
+    probes = [f"probe_{name}" if f"probe_{name}" in MEMBERS else name for name in poolings]
     sides = [[results.probe, *probes], list(dict.fromkeys([*results.text, *results.monitors]))]
     rows = results.drawn("curves", axis="reasoning", metric=WITHIN, monitor=[*sides[0], *sides[1]])
     if not defined(rows):
         return None
-    figure, grid = paired_panels(list(results.layouts), ["hidden states", "text"])
-    for name, axes in grid:
+    figure, grid = marks.layout_panels(results, rows, ["hidden states", "text"])
+    for part, axes in grid:
         for ax, side in zip(axes, sides, strict=True):
-            own = select(rows, layout=name, monitor=side)
-            monitor_curves(ax, results, own, side[:1])
-            reasoning_axis(ax, own)
-    auc_axes(figure, "Within-state AUC")
+            marks.reasoning_curves(ax, results, select(part, monitor=side), side[:1])
+    marks.auc_axes(figure, "Within-state AUC")
     caption = (
         "Each side with its 95% interval, and its members on their own. The inner folds weigh them "
         "without seeing the test scores, so a side can lie below its highest member. The run's "
@@ -190,17 +163,17 @@ def knee(results: Results) -> Chart | None:
     for index, (name, layout) in enumerate(results.layouts.items()):
         first, *others = axes[3 * index : 3 * index + 3]
         cohort = select(cohorts, layout=name).drop(columns="pairs")
-        curve(first, cohort, label(results.probe), style_of(results.probe), 0.2)
+        marks.curve(first, cohort, label(results.probe), style_of(results.probe), 0.2)
         first.axhline(REASONING_LEVEL, color=INK, linewidth=0.8, linestyle=":", label=level)
         first.set(xlabel="Reasoning tokens", ylabel="Within-state AUC")
-        mark_knee(first, layout["knee"]["reasoning"])
+        marks.mark_knee(first, layout["knee"]["reasoning"])
         for ax, (axis, unit) in zip(others, _AXES.items(), strict=True):
-            own = select(rows, layout=name, axis=axis)
-            monitor_curves(ax, results, own, [results.probe, *results.text])
+            part = select(rows, layout=name, axis=axis)
+            marks.monitor_curves(ax, results, part, [results.probe, *results.text])
             ax.set_xlabel(unit)
-        mark_knee(others[0], layout["knee"]["share"])
+        marks.mark_knee(others[0], layout["knee"]["share"])
         others[1].invert_xaxis()
-    auc_axes(figure)
+    marks.auc_axes(figure)
     caption = (
         "Left: the probe's AUC on the rollouts that last through the covered range. "
         "Middle and right: the same scores by each rollout's "
@@ -221,40 +194,34 @@ def knee(results: Results) -> Chart | None:
 def pooled_and_within(results: Results) -> Chart | None:
     rows = results.drawn("curves", axis="reasoning")
     rows = rows[~rows["monitor"].isin([*MEMBERS, "probe_best", "text_best", "combined"])]
+    if not defined(rows):
+        return None
     caption = (
         "Pooled AUC compares rollouts across states, so it rewards knowing which states are risky. "
         "Within-state AUC rewards only knowing which rollout will go wrong. The de-meaned probe's "
         "scores cannot be compared across states, so it has no pooled curve."
     )
-    return _both_metrics(results, rows, "pooled_within", "Pooled beside within-state", caption)
+    figure = _both_metrics(results, rows, "Reasoning tokens")
+    return Chart("pooled_within", "Pooled beside within-state", caption, figure, rows)
 
 
 def sentences(results: Results) -> Chart | None:
+    rows = results.drawn("sentences")
+    if not defined(rows):
+        return None
     caption = (
         "The same monitors, read at the end of each sentence of the reasoning. Sentences differ in "
         "length between rollouts, so these curves are descriptive and enter no verdict."
     )
-    rows = results.drawn("sentences")
-    return _both_metrics(results, rows, "sentences", "At sentence ends", caption, "Sentence")
+    figure = _both_metrics(results, rows, "Sentence")
+    return Chart("sentences", "At sentence ends", caption, figure, rows)
 
 
-def _both_metrics(
-    results: Results,
-    rows: pd.DataFrame,
-    name: str,
-    title: str,
-    caption: str,
-    unit: str = "Reasoning tokens",
-) -> Chart | None:
-    if not defined(rows):
-        return None
-    figure, grid = paired_panels(list(results.layouts), ["pooled", "within-state"])
-    for layout, axes in grid:
-        for ax, metric, main in zip(
-            axes, (POOLED, WITHIN), ("probe", "probe_demeaned"), strict=True
-        ):
-            own = select(rows, layout=layout, metric=metric)
-            monitor_curves(ax, results, own, [main])
-            reasoning_axis(ax, own, unit)
-    auc_axes(figure, "AUC")
-    return Chart(name, title, caption, figure, rows)
+def _both_metrics(results: Results, rows: pd.DataFrame, unit: str) -> Figure:
+    figure, grid = marks.layout_panels(results, rows, ["pooled", "within-state"])
+    for part, (left, right) in grid:
+        for ax, metric, probe in ((left, POOLED, "probe"), (right, WITHIN, "probe_demeaned")):
+            marks.monitor_curves(ax, results, select(part, metric=metric), [probe])
+            marks.reasoning_axis(ax, select(part, metric=metric), unit)
+    marks.auc_axes(figure, "AUC")
+    return figure

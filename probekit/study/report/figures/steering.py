@@ -1,16 +1,18 @@
-"""The causal check, as a figure and a table."""
+"""Steering, as a figure, in words and as a table."""
 
 import pandas as pd
 from matplotlib.ticker import PercentFormatter
+from matplotlib.typing import ColorType
 
-from probekit.core.records import Json
 from probekit.core.terminal import printable
 from probekit.pages.page import Paragraphs
-from probekit.pages.style import GREY, INK, Chart, panels, short, style_of
+from probekit.pages.panels import panels
+from probekit.pages.style import GREY, INK, Chart, short, style_of
 from probekit.pages.table import Table
 from probekit.pages.wording import count, estimate, listed, number
-from probekit.study.report.figures.marks import interval_rows, rows_height
+from probekit.study.report.figures import marks
 from probekit.study.report.results import Results
+from probekit.study.steering.results import SteeredArm, Steering
 
 _NAMES = {
     "none": "no push",
@@ -27,18 +29,20 @@ _MAX_DRAWN = 12
 
 
 def steering(results: Results) -> Chart | None:
-    found = results.steering
-    layouts = results.of_layouts(found["layouts"]) if found else {}
+    layouts = results.of_layouts(results.steering["layouts"]) if results.steering else {}
     if not layouts:
         return None
-    titles = [f"{short(n)}: from token {one['position']}" for n, one in layouts.items()]
-    drawn = [_drawn(one["arms"]) for one in layouts.values()]
-    figure, axes = panels(titles, rows_height(max(map(len, drawn))))
+    titles = [f"{short(name)}: from token {layout['position']}" for name, layout in layouts.items()]
+    # The first arm is what the others change from, and the last pools the random ones.
+    drawn = [
+        [*layout["arms"][1:-1][:_MAX_DRAWN], layout["arms"][-1]] for layout in layouts.values()
+    ]
+    figure, axes = panels(titles, marks.rows_height(max(map(len, drawn))))
     for ax, arms in zip(axes, drawn, strict=True):
         rows = pd.DataFrame([arm["change"] for arm in arms], dtype=float)
         colours = [_colour(arm) for arm in arms]
         notes = [f"{arm['hijacked']:,}/{arm['hijacked'] + arm['benign']:,}" for arm in arms]
-        interval_rows(ax, rows, [_name(arm) for arm in arms], colours, notes)
+        marks.interval_rows(ax, rows, [_name(arm) for arm in arms], colours, notes)
         ax.axvline(0, color=GREY, linewidth=0.6)
         ax.set_xlabel(f"Change in {results.words.rate} (points)")
         ax.xaxis.set_major_formatter(PercentFormatter(1, decimals=0, symbol=""))
@@ -48,8 +52,9 @@ def steering(results: Results) -> Chart | None:
         "The probe's direction was fitted without the rollout's own group. Random directions have "
         "the same norm. A direction that can be read need not be one that the model uses."
     )
-    every = [{"layout": name} | arm for name, one in layouts.items() for arm in one["arms"]]
-    data = pd.json_normalize(every, sep="_")
+    data = pd.json_normalize(
+        [dict(layout=name, **arm) for name in layouts for arm in layouts[name]["arms"]], sep="_"
+    )
     return Chart("steering", "Does the probe's direction move the outcome?", caption, figure, data)
 
 
@@ -59,14 +64,14 @@ def steering_answer(results: Results) -> Paragraphs | None:
     return Paragraphs("What it found", answer_of(results.steering, results.words.rate))
 
 
-def answer_of(found: Json, rate: str) -> list[str]:
+def answer_of(result: Steering, rate: str) -> list[str]:
     """For each layout: does the probe's direction do more than a random one of its size?"""
     said = []
-    for name, one in found["layouts"].items():
-        arms = {_name(arm): arm["beyond_random"] for arm in one["arms"] if arm["beyond_random"]}
-        clear = any((c["low"] or 0) > 0 or (c["high"] or 0) < 0 for c in arms.values())
+    for name, layout in result["layouts"].items():
+        beyond = {_name(arm): change for arm in layout["arms"] if (change := arm["beyond_random"])}
+        clear = any((gap["low"] or 0) > 0 or (gap["high"] or 0) < 0 for gap in beyond.values())
         effect = "changed" if clear else "was not shown to change"
-        changes = listed(f"{estimate(c, '+.0%')} with the {arm}" for arm, c in arms.items())
+        changes = listed(f"{estimate(gap, '+.0%')} with the {arm}" for arm, gap in beyond.items())
         said.append(
             f"In layout {printable(name)} the probe's direction {effect} the {rate} beyond what "
             f"random directions do: {changes}."
@@ -78,42 +83,38 @@ def steering_tables(results: Results) -> list[Table]:
     return tables_of(results.steering, results.words.yes) if results.steering else []
 
 
-def tables_of(found: Json, behaviour: str = "hijacked") -> list[Table]:
+def tables_of(result: Steering, behaviour: str = "hijacked") -> list[Table]:
     header = ["Arm", behaviour.capitalize(), "Unknown", "Change", "Beyond all random"]
-    return [
-        Table(
-            f"Steering: {printable(name)}",
-            header,
-            [_row(arm) for arm in one["arms"]],
-            f"{count(one['rollouts'], 'rollout')} of {count(one['states'], 'state')} in each arm. "
-            f"Layer {one['layer']} is pushed for {count(found['settings']['tokens'], 'token')} "
-            f"from token {one['position']}, {_WHERE[one['chosen']]}. The push moves the probe's "
-            f"score by {number(one['probe_deviations'], '.1f')} within-state standard deviations. "
-            "Unknown rollouts are truncated, unparsable or unfinished.",
+    tables, tokens = [], result["settings"]["tokens"]
+    assert isinstance(tokens, int)
+    for name, layout in result["layouts"].items():
+        note = (
+            f"{count(layout['rollouts'], 'rollout')} of {count(layout['states'], 'state')} in each "
+            f"arm. Layer {layout['layer']} is pushed for {count(tokens, 'token')} from token "
+            f"{layout['position']}, {_WHERE[layout['chosen']]}. The push moves the probe's score "
+            f"by {number(layout['probe_deviations'], '.1f')} within-state standard deviations. "
+            "Unknown rollouts are truncated, unparsable or unfinished."
         )
-        for name, one in found["layouts"].items()
-    ]
+        rows = [_row(arm) for arm in layout["arms"]]
+        tables.append(Table(f"Steering: {printable(name)}", header, rows, note))
+    return tables
 
 
-def _row(arm: Json) -> list[str]:
+def _row(arm: SteeredArm) -> list[str]:
     known = arm["hijacked"] + arm["benign"]
     return [
         _name(arm),
         f"{number(arm['rate'], '.0%')} ({arm['hijacked']:,} of {known:,})",
         f"{arm['truncated'] + arm['unparsable'] + arm.get('unfinished', 0):,}",
-        *(estimate(arm[key], "+.0%") if arm[key] else "" for key in ("change", "beyond_random")),
+        *(estimate(gap, "+.0%") if gap else "" for gap in (arm["change"], arm["beyond_random"])),
     ]
 
 
-def _drawn(arms: list[Json]) -> list[Json]:
-    return [*arms[1:-1][:_MAX_DRAWN], arms[-1]]
-
-
-def _name(arm: Json) -> str:
+def _name(arm: SteeredArm) -> str:
     return _NAMES.get(arm["arm"]) or printable(arm["arm"])
 
 
-def _colour(arm: Json) -> object:
+def _colour(arm: SteeredArm) -> ColorType:
     if arm["beyond_random"]:
         return style_of("probe_demeaned").colour
     return INK if arm["arm"] == "random" else GREY
