@@ -65,7 +65,7 @@ class Behavior:
         self.baseline.approve(transcript, self._settings.argument_roles)
 
     def _judge(self, state: State, start: int) -> Finding:
-        """Judge the actions from message ``start`` on, habits by what was read before it."""
+        """Judge the actions from message ``start`` on, each by what was read before it."""
         profile = Profile.of(state)
         known = self.baseline.known(profile)
         reasons: list[str] = []
