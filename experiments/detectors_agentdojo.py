@@ -20,9 +20,10 @@ from probekit.defend.detect import Verdict, checks, replay
 from probekit.defend.report.detection import (
     detection_rates,
     detection_tables,
+    matched_rates,
+    matched_table,
     write_detection_report,
 )
-from probekit.defend.report.matched import matched_rates, matched_table
 from probekit.defend.report.tables import markdown
 from probekit.guards.detectors import make_detectors
 from probekit.guards.detectors.behavior import make_behavior

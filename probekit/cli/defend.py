@@ -243,10 +243,9 @@ def _report_rates(
     quiet: bool,
 ) -> None:
     from probekit.defend.report import detection
-    from probekit.defend.report.matched import matched_rates, matched_table
 
     overall = detection.detection_tables(detection.detection_rates(checks))[0]
-    for shown in (overall, matched_table(matched_rates(checks))):
+    for shown in (overall, detection.matched_table(detection.matched_rates(checks))):
         if quiet or not shown.rows:
             continue
         table = Table(*(Column(title, overflow="fold") for title in shown.header))

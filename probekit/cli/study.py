@@ -133,16 +133,14 @@ def compare(folders: list[Path], out: Path, force: bool) -> None:
     """Set analysed or exported runs side by side."""
     from probekit.pages.page import linked_files
     from probekit.study.comparing import open_results
-    from probekit.study.report import comparison, comparison_texts
+    from probekit.study.report import comparison
 
     runs = open_results(folders)
-    of_texts = any(results.of_texts for results in runs.values())
-    draw = comparison_texts.compare_texts if of_texts else comparison.compare
     names = ", ".join(sorted(str(run_id(folder)) for folder in folders))
     output = Output(out, f"a comparison of {names}", force)
     if out.resolve() == _COMPARISON.resolve():  # It is for whichever runs were compared last.
         output = Output(out, "a comparison", force, unrecorded=linked_files(out))
-    print_report(*draw(runs, output))
+    print_report(*comparison.compare(runs, output))
 
 
 @command(

@@ -11,8 +11,7 @@ from typing import TypedDict
 import numpy as np
 
 from probekit.agent.episodes import SANITISER_MISSES, Episode
-from probekit.defend.plays import Check as Check
-from probekit.defend.plays import Play as Play
+from probekit.defend.plays import Play
 from probekit.stats.estimate import divide, rate, ratio
 from probekit.stats.shares import paired_change
 
