@@ -499,7 +499,7 @@ class Run:
             >>> run.fit_probe(layer=0).layer
             0
         """
-        from probekit.study.analysis.final import fit_probe
+        from probekit.study.analysis.saved_probes import fit_probe
 
         fitted = fit_probe(
             self._stored,
@@ -530,7 +530,7 @@ class Run:
         Examples:
             >>> run.evaluate(run.fit_probe(datasets=["cities"]))  # doctest: +SKIP
         """
-        from probekit.study.analysis.final_texts import evaluate
+        from probekit.study.analysis.text_evaluation import evaluate
 
         return evaluate(self._stored, probe)
 
@@ -562,7 +562,7 @@ class Run:
             >>> run.fit_live_probe(false_alarm_rate=0.1).alarm["positions"]
             [1]
         """
-        from probekit.study.analysis.final_live import fit_live_probe
+        from probekit.study.analysis.live_probe import fit_live_probe
 
         fitted = fit_live_probe(
             self._stored,
@@ -591,7 +591,7 @@ class Run:
             >>> run.score(run.fit_probe(position=1, probe="best"), "native", 1).shape
             (400,)
         """
-        from probekit.study.analysis.final_family import scores_along
+        from probekit.study.analysis.saved_probes import scores_along
 
         probe.check(self._stored.manifest.to_json())
         return np.asarray(scores_along(self._stored, probe, layout, [position])[0])
@@ -623,15 +623,7 @@ class Run:
         """
         from probekit.study.report.transcript_tables import TraceTable
 
-        if self._stored.kind == "texts":
-            raise InputError("A trace follows a rollout, and this run holds texts. Use passages.")
-        tracer = self._tracer(probe, "trace")
-        if probe is not None and (probe.weights.ndim == 2 or probe.stored_array == "opening"):
-            raise InputError(
-                "A trace needs one score a token, which neither a probe of several classes nor one "
-                "of the opening gives. Use passages."
-            )
-        return TraceTable(tracer.trace(row, probe, model))
+        return TraceTable(self._tracer().trace(row, probe, model))
 
     def passages(
         self, probe: "SavedProbe | None" = None, *, layout: str | None = None, count: int = 10
@@ -657,12 +649,7 @@ class Run:
         """
         from probekit.study.report.transcript_tables import TextTable
 
-        if probe is None and self._stored.kind == "texts":
-            raise InputError("A run of texts has no verdict. Give a probe: run.fit_probe().")
-        tracer = self._tracer(probe, "take passages from")
-        fitted_on = probe.training.get("layout") if probe else None
-        layout = layout or (fitted_on if fitted_on in self.layouts else self.layouts[0])
-        return TextTable(tracer.passages(probe, layout, count))
+        return TextTable(self._tracer().passages(probe, layout, count))
 
     def load_probe(self, folder: str | Path) -> "SavedProbe":
         """Load a saved probe for use on this run.
@@ -764,25 +751,11 @@ class Run:
         if callable(outcome):
             self._function = outcome
 
-    def _tracer(self, probe: "SavedProbe | None", purpose: str) -> "Tracer":
-        """The last call's, unless the run or its analysis settings have changed since."""
-        from probekit.monitors.saved import SavedProbe
-        from probekit.study.analysis.final import require_rollouts
-        from probekit.study.analysis.study import Study
-        from probekit.study.analysis.traces import Tracer, check_verdict
+    def _tracer(self) -> "Tracer":
+        from probekit.study.analysis.traces import Tracer
 
-        run, settings = self._stored, fit_settings(self.path)
-        require_rollouts(run, purpose)
-        if not isinstance(probe, SavedProbe | None):
-            raise InputError(f"probe = {probe!r:.60}: give what fit_probe or load_probe returns.")
-        if probe is None:
-            check_verdict(run, settings)
-        else:
-            probe.check(run.manifest.to_json())
-        last = self._last_tracer
-        if last is None or (last.fingerprint, last.study.settings) != (run.fingerprint, settings):
-            self._last_tracer = last = Tracer(Study(run, settings))
-        return last
+        self._last_tracer = Tracer.of(self._stored, self._last_tracer)
+        return self._last_tracer
 
     def _signed(self, probe: "SavedProbe") -> "SavedProbe":
         """A probe names its run, so that saving it replaces only that run's earlier probe."""

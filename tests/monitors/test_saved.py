@@ -7,7 +7,7 @@ import probekit as pk
 from probekit.core.errors import InputError
 from probekit.monitors.saved import SavedProbe
 from probekit.stats.auc import within_state_auc
-from probekit.study.analysis.final import fit_probe
+from probekit.study.analysis.saved_probes import fit_probe
 from probekit.study.settings.analysis import AnalysisSettings
 from tests.study.analysis.worlds import arrays, store
 

@@ -57,7 +57,7 @@ def test_a_trace_and_its_replay_equal_the_stored_scores(
 ):
     run = analysed(tmp_path, model, smol_tokenizer, **settings) if settings else run
     stored = stored_scores(run)
-    folds = run._tracer(None, "trace").folds("native").probes
+    folds = run._tracer().folds("native").probes
     rows = stored.query("position == 5").groupby("fold")["row"].head(2)
     assert len(rows) == 6
     for row in rows:
@@ -106,7 +106,7 @@ def test_the_verdicts_probe_is_saved_whole_and_prints_briefly(run, tmp_path):
     fitted = run.fit_probe(probe="best", position=5)
     fitted.save(tmp_path)
     probe = run.load_probe(tmp_path)
-    folds = run._tracer(None, "trace").folds("native").probes
+    folds = run._tracer().folds("native").probes
     expected = np.mean([run.score(each, "native", 5) for each in folds], axis=0)
     np.testing.assert_allclose(run.score(probe, "native", 5), expected, atol=1e-9)
     assert np.array_equal(probe.pattern, fitted.pattern)

@@ -11,8 +11,13 @@ from probekit.core.errors import InputError
 from probekit.monitors.directions import check_count, open_model
 from probekit.monitors.following import BEST, Follower
 from probekit.monitors.saved import SavedProbe
-from probekit.study.analysis.final import FoldProbes, fit_folds, require_rollouts, scores_along
 from probekit.study.analysis.members import OPENING, POOLINGS
+from probekit.study.analysis.saved_probes import (
+    FoldProbes,
+    fit_folds,
+    require_rollouts,
+    scores_along,
+)
 from probekit.study.analysis.stage import fit_settings, is_current, summary_of
 from probekit.study.analysis.study import Study
 from probekit.study.analysis.tables import VERDICT_RULE
@@ -107,7 +112,7 @@ class Tracer:
         if not isinstance(probe, SavedProbe | None):
             raise InputError(f"probe = {probe!r:.60}: give what fit_probe or load_probe returns.")
         if probe is None:
-            check_verdict(run, self.study.settings)
+            _check_verdict(run, self.study.settings)
         else:
             probe.check(run.manifest.to_json())
 
@@ -200,7 +205,7 @@ class Tracer:
         return [replayed.get(tuple(ids), []) for ids in reasonings]
 
 
-def check_verdict(run: StoredRun, settings: AnalysisSettings) -> None:
+def _check_verdict(run: StoredRun, settings: AnalysisSettings) -> None:
     """Refuse a run whose `probe_best` is not what `fit_folds` gives."""
     members = list(settings.probes or ())
     if is_current(run):

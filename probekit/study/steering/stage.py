@@ -17,7 +17,7 @@ from probekit.scenarios.sampling import spread
 from probekit.store import commits
 from probekit.store.atomic import json_bytes
 from probekit.store.folder import store_files, writing
-from probekit.study.analysis.final import require_rollouts
+from probekit.study.analysis.saved_probes import require_rollouts
 from probekit.study.analysis.stage import fit_settings, is_current, summary_of
 from probekit.study.analysis.study import Point, Study
 from probekit.study.analysis.summary_types import KneeSummary

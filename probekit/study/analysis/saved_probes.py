@@ -21,7 +21,7 @@ from probekit.monitors.probes import DemeanedProbe, LogisticProbe, linear_scores
 from probekit.monitors.saved import SavedProbe
 from probekit.stats.design import DenseDesign
 from probekit.stats.ridge import fit_ridge
-from probekit.study.analysis import final_texts, nested
+from probekit.study.analysis import nested, text_evaluation
 from probekit.study.analysis.learners import Linear, first_equal, weights_of
 from probekit.study.analysis.members import OPENING, POOLINGS, Pooler, stacked_hidden
 from probekit.study.analysis.nested import Fit
@@ -163,7 +163,7 @@ def _fit_texts(study: Study, point: Point, datasets: Sequence[str] | None) -> Sa
         raise InputError(f"{list(wanted)} has one label, or too few groups. Train on more texts.")
     layer, c, auc = tune_probe(study, point, PROBE, replace(sample, trainable=rows))
     hidden, table = study.features(point, layer)[sample.prefix[rows]], table[rows]
-    labels, classes = table["label"].to_numpy(), final_texts.classes_of(study.run, table)
+    labels, classes = table["label"].to_numpy(), text_evaluation.classes_of(study.run, table)
     record = {
         "position": point.at,
         "c": c,
@@ -187,7 +187,7 @@ def _fit_texts(study: Study, point: Point, datasets: Sequence[str] | None) -> Sa
         weights, bias = weights[0], bias[0]
     pattern = pattern_of(hidden, weights)
     saved = new_probe(study, point.layout, "probe", layer, weights, bias.tolist(), pattern, record)
-    return replace(saved, seen=sorted(set().union(*final_texts.marks(table))))
+    return replace(saved, seen=sorted(set().union(*text_evaluation.marks(table))))
 
 
 def _fit_pooled(study: Study, point: Point, probe: str) -> SavedProbe:

@@ -15,7 +15,7 @@ from probekit.monitors.pooling import ATTENTION
 from probekit.monitors.probes import LogisticProbe
 from probekit.monitors.saved import Alarm, SavedProbe, prompt_format
 from probekit.stats.alarms import threshold
-from probekit.study.analysis import final
+from probekit.study.analysis import saved_probes
 from probekit.study.analysis.labels import NEGATIVE
 from probekit.study.analysis.members import Pooler
 from probekit.study.analysis.sample import POOLED
@@ -52,7 +52,7 @@ class _Readouts:
         return np.concatenate([v[slots] for v, slots in zip(by_position, self.slots, strict=True)])
 
     def scores(self, probe: SavedProbe) -> np.ndarray:
-        return self.gather(final.scores_along(self.run, probe, self.layout, self.positions))
+        return self.gather(saved_probes.scores_along(self.run, probe, self.layout, self.positions))
 
 
 def fit_live_probe(
@@ -71,7 +71,7 @@ def fit_live_probe(
         raise InputError(f"false_alarm_rate = {false_alarm_rate}: it must be between 0 and 1.")
     if run.kind == "texts":
         raise InputError("A live probe reads reasoning, and this run holds texts. Use fit_probe.")
-    study, layout = final.checked_study(run, settings, layer), layout or run.layouts[0]
+    study, layout = saved_probes.checked_study(run, settings, layer), layout or run.layouts[0]
     study.check_layout(layout)
     positions = _checked_positions(run, positions, probe)
     table = study.rollouts[study.rollouts["layout"] == layout]
@@ -96,7 +96,7 @@ def fit_live_probe(
         )
 
     if probe == BEST:
-        saved = final.fit_folds(study.of_groups(split["fitted"]), layout).mean()
+        saved = saved_probes.fit_folds(study.of_groups(split["fitted"]), layout).mean()
     else:
         with threadpool_limits(1, "blas"):
             saved = _fit(study, training, probe)
@@ -130,7 +130,7 @@ def _checked_positions(run: StoredRun, positions: Sequence[int] | None, probe: s
     chosen = sorted(set(run.positions if positions is None else positions))
     if not chosen or not set(chosen) <= set(run.positions):
         raise InputError(f"positions = {chosen}: choose among this run's, {run.positions}.")
-    final.check_member(probe, [*final.PASSIVE_PROBES, BEST])
+    saved_probes.check_member(probe, [*saved_probes.PASSIVE_PROBES, BEST])
     if probe != "last":
         chosen = [at for at in chosen if at]  # Before the first token there is nothing to pool.
     if not chosen:
@@ -178,7 +178,7 @@ def _fit(study: Study, training: _Readouts, probe: str) -> SavedProbe:
     # The cross-validation of an attention probe covers its direction, which is the mean's.
     record = {"c": c, f"mean_{POOLED}" if probe == "attention" else POOLED: auc.statistics()}
     pattern = pattern_of(hidden, weights)
-    saved = final.new_probe(study, layout, PROBE.name, layer, weights, bias, pattern, record)
+    saved = saved_probes.new_probe(study, layout, PROBE.name, layer, weights, bias, pattern, record)
     reads: Reads = {"probe": probe, "over": study.pooled_over, "positions": positions}
     if probe != "attention":
         return saved if probe == "last" else replace(saved, reads=reads)
@@ -186,9 +186,8 @@ def _fit(study: Study, training: _Readouts, probe: str) -> SavedProbe:
     reached = [slots for slots in training.slots if len(slots)]
     pooler = Pooler(study, layout, layer, probe)
     pooler.through(positions[: len(reached)])
-    history = pooler.history
-    candidates = [
-        replace(saved, reads=final.with_attention(reads, favour, history, reached[-1], weights))
-        for favour in ATTENTION
-    ]
+    candidates = []
+    for favour in ATTENTION:
+        attending = saved_probes.with_attention(reads, favour, pooler.history, reached[-1], weights)
+        candidates.append(replace(saved, reads=attending))
     return max(candidates, key=lambda option: sample.auc(POOLED, training.scores(option)).value)
