@@ -1,6 +1,7 @@
 """Records: JSON that lists a folder's files with their checksums, and carries one of its own.
 
-Every kind of folder has one, under one of the names below, and `problems` checks them all.
+Every kind of folder has one, under one of the names below. `read_record` reads any of them, and
+`problems` compares a folder with the list.
 """
 
 import hashlib
@@ -8,7 +9,7 @@ import json
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypedDict, cast
 
 from probekit.core.errors import DamagedRunError
 from probekit.core.files import read_bytes
@@ -24,9 +25,38 @@ INDEX = "tokens.json"
 SEAL = "evidence.json"
 """Of a folder of journals."""
 MANIFEST = "manifest.json"
+RESTORE = "Restore it from a copy."
 
-Entry = list[int | str]
-"""A file's size and SHA-256."""
+Notes = Mapping[str, object]
+"""What a record says besides its list of files. Each kind of folder types its own."""
+
+
+class Entry(NamedTuple):
+    """What a record lists for one file."""
+
+    size: int
+    sha256: str
+
+
+Entries = dict[str, Entry]
+"""By the file's path within its folder."""
+
+
+class Commit(TypedDict):
+    """The record of a folder that is written whole."""
+
+    owner: str
+    """What the content belongs to, so that a folder copied from elsewhere is refused."""
+    files: Entries
+
+
+@contextmanager
+def advising(remedy: str) -> Iterator[None]:
+    """Add a remedy to the message of any damage that is found inside."""
+    try:
+        yield
+    except DamagedRunError as error:
+        raise DamagedRunError(f"{error}. {remedy}") from None
 
 
 def digest(data: Any) -> str:
@@ -40,17 +70,17 @@ def digest_of_files(path: Path) -> str:
     return digest([hashlib.sha256(read_bytes(file)).hexdigest() for file in files])
 
 
-def sealed(data: Json) -> bytes:
+def sealed(data: Notes) -> bytes:
     """JSON that carries its own checksum."""
-    return json_bytes(data | {"checksum": digest(data)})
+    return json_bytes({**data, "checksum": digest(data)})
 
 
-def write_sealed(path: Path, data: Json) -> None:
+def write_sealed(path: Path, data: Notes) -> None:
     write_bytes(path, sealed(data))
 
 
 def read_sealed(path: Path, *, exact: bool = False) -> Json:
-    """With ``exact``, even a change of white space is refused."""
+    """Read what `sealed` wrote. With ``exact``, even a change of white space is refused."""
     try:
         raw = path.read_bytes()
         data = json.loads(raw)
@@ -64,8 +94,17 @@ def read_sealed(path: Path, *, exact: bool = False) -> Json:
     return data
 
 
-def entries(files: Mapping[str, bytes]) -> dict[str, Entry]:
-    return {name: [len(data), hashlib.sha256(data).hexdigest()] for name, data in files.items()}
+def read_record(path: Path, *, exact: bool = False) -> Json:
+    """Read sealed JSON whose ``files`` lists the files of its folder."""
+    record = read_sealed(path, exact=exact)
+    files = {name: Entry(*entry) for name, entry in record.get("files", {}).items()}
+    return record | {"files": files}
+
+
+def entries(files: Mapping[str, bytes]) -> Entries:
+    return {
+        name: Entry(len(data), hashlib.sha256(data).hexdigest()) for name, data in files.items()
+    }
 
 
 def entry_of(path: Path, size: int | None = None) -> Entry:
@@ -75,42 +114,47 @@ def entry_of(path: Path, size: int | None = None) -> Entry:
         while block := file.read(2**20 if size is None else min(2**20, size - length)):
             checksum.update(block)
             length += len(block)
-    return [length, checksum.hexdigest()]
+    return Entry(length, checksum.hexdigest())
 
 
 def problems(
-    folder: Path, files: Json, *, growing: Collection[str] = (), unhashed: Collection[str] = ()
+    folder: Path, files: Entries, *, growing: Collection[str] = (), unhashed: Collection[str] = ()
 ) -> dict[str, str]:
     """What is wrong with each of a record's ``files``, in words that follow its name.
 
     Those that are ``growing`` need only begin as recorded, and the ``unhashed`` have their size.
     """
-    found = {}
-    for name, (size, checksum) in files.items():
+    faults = {}
+    for name, entry in files.items():
         path = folder / name
         if not path.is_file():
-            found[name] = "is missing"
-        elif (name not in growing and path.stat().st_size != size) or (
-            name not in unhashed and entry_of(path, size) != [size, checksum]
-        ):
-            found[name] = "does not match its checksum"
-    return found
+            faults[name] = "is missing"
+            continue
+        resized = name not in growing and path.stat().st_size != entry.size
+        if resized or (name not in unhashed and entry_of(path, entry.size) != entry):
+            faults[name] = "does not match its checksum"
+    return faults
 
 
-def sentences(folder: Path, found: Mapping[str, str]) -> list[str]:
-    return [f"{folder / name} {problem}" for name, problem in found.items()]
+def sentences(folder: Path, faults: Mapping[str, str]) -> list[str]:
+    return [f"{folder / name} {problem}" for name, problem in faults.items()]
 
 
-def record_of(files: Mapping[str, bytes], owner: str, notes: Json | None = None) -> bytes:
-    """The record that `check` reads, for a folder of these files."""
-    return sealed({"owner": owner, "files": entries(dict(sorted(files.items())))} | (notes or {}))
+def require_intact(folder: Path, files: Entries, *, unhashed: Collection[str] = ()) -> None:
+    """Raise `DamagedRunError` for the first of the folder's `problems`."""
+    if faults := problems(folder, files, unhashed=unhashed):
+        raise DamagedRunError(sentences(folder, faults)[0])
+
+
+def record_of(files: Mapping[str, bytes], owner: str, notes: Notes | None = None) -> bytes:
+    """The commit record of a folder of these files."""
+    return sealed({"owner": owner, "files": entries(dict(sorted(files.items()))), **(notes or {})})
 
 
 @contextmanager
-def committing(folder: Path, owner: str, notes: Json | None = None) -> Iterator[Path]:
-    """Yield a scratch folder, and on success give it a record and rename it to ``folder``.
+def committing(folder: Path, owner: str, notes: Notes | None = None) -> Iterator[Path]:
+    """Yield a scratch folder, and on success give it a commit record and rename it to ``folder``.
 
-    ``owner`` says what the content belongs to, so that a folder copied from elsewhere is refused.
     If another writer commits the same content first, theirs stands.
     """
     try:
@@ -118,23 +162,23 @@ def committing(folder: Path, owner: str, notes: Json | None = None) -> Iterator[
             yield scratch
             paths = sorted(filter(Path.is_file, scratch.rglob("*")))
             files = {path.relative_to(scratch).as_posix(): entry_of(path) for path in paths}
-            write_sealed(scratch / RECORD, {"owner": owner, "files": files} | (notes or {}))
+            write_sealed(scratch / RECORD, {"owner": owner, "files": files, **(notes or {})})
     except OSError:
         if not is_sound(folder, owner):
             raise
 
 
-def check(folder: Path, owner: str, *, deep: bool = False) -> Json:
+def check(folder: Path, owner: str | None, *, deep: bool = False) -> Commit:
     """Return a folder's commit record, or raise `DamagedRunError` naming what is wrong.
 
-    Zarr chunks carry checksums that every read tests, so they are hashed only if ``deep``.
+    An ``owner`` of None accepts any. Zarr chunks carry checksums that every read tests, so they
+    are hashed only if ``deep``.
     """
-    record = read_sealed(folder / RECORD, exact=deep)
-    if record["owner"] != owner:
+    record = cast(Commit, read_record(folder / RECORD, exact=deep))
+    if owner not in (None, record["owner"]):
         raise DamagedRunError(f"{folder} belongs to other data")
     chunks = set() if deep else {name for name in record["files"] if "/c/" in name}
-    if found := problems(folder, record["files"], unhashed=chunks):
-        raise DamagedRunError(sentences(folder, found)[0])
+    require_intact(folder, record["files"], unhashed=chunks)
     return record
 
 

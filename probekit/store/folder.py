@@ -14,7 +14,7 @@ from probekit.core.errors import DamagedRunError, InputError
 from probekit.core.records import Json
 from probekit.store import commits, migrate, outputs, transactions
 from probekit.store.atomic import PARTIAL, clear
-from probekit.store.commits import CONTENTS, RECORD
+from probekit.store.commits import CONTENTS, RECORD, RESTORE, Entries
 from probekit.store.commits import MANIFEST as MANIFEST
 from probekit.store.manifest import Header
 
@@ -65,15 +65,13 @@ def read_manifest(path: Path) -> Json:
         if (path / RECORD).is_file():
             raise InputError(f"{path} is an exported run, with no hidden states. {RUN_AGAIN}")
         if (path / CONTENTS).is_file():
-            raise DamagedRunError(f"{path / MANIFEST} is missing. Restore it from a copy.")
+            raise DamagedRunError(f"{path / MANIFEST} is missing. {RESTORE}")
         raise InputError(
             f"{path} is not a run folder: it has no {MANIFEST}. "
             "Runs stand in ROOT/activations/NAME."
         )
-    try:
+    with commits.advising("Restore it, or run under another name."):
         return commits.read_sealed(path / MANIFEST)
-    except DamagedRunError as error:
-        raise DamagedRunError(f"{error}. Restore it, or run under another name.") from None
 
 
 def product_of(path: Path) -> str:
@@ -145,11 +143,11 @@ def writing(path: Path) -> Iterator[None]:
         yield
 
 
-def listed_files(run: Path) -> Json | None:
+def listed_files(run: Path) -> Entries | None:
     """A study's files with their entries, or None if it has no list. Parts have their own."""
     if not (run / CONTENTS).exists():
         return None
-    return migrate.listed_files(commits.read_sealed(run / CONTENTS, exact=True)["files"])
+    return migrate.listed_files(commits.read_record(run / CONTENTS, exact=True)["files"])
 
 
 def store_files(run: Path, files: transactions.Files) -> None:

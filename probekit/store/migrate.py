@@ -3,18 +3,21 @@
 Files stay as they were written, since checksums and the owners of shards depend on their bytes.
 """
 
+import json
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from probekit.core.errors import InputError
 from probekit.core.records import Json
-from probekit.store.commits import RECORD
+from probekit.store.commits import RECORD, Entries, digest
 
 if TYPE_CHECKING:
     import pandas as pd
 
 FORMAT_VERSION = 2
 """Version 2 added whole episodes and screening, which a reader of version 1 would mislabel."""
+RECORD_VERSION = 1
+"""Of a seal, an export's record and a token export's index."""
 EARLIER_RULE = "lead_over_zero"
 """Releases 0.1.0 and 0.2.0 called any lead a window, and tested each readout and monitor alone."""
 ADDED = ("unfinished", "weight", "aligned", "layer")
@@ -23,11 +26,11 @@ _RETIRED_PROBES = {"max", "attention", "opening"}
 _EARLIER_DEFAULT_STATES = 12
 
 
-def check_version(source: object, found: int, supported: int) -> None:
+def check_version(source: object, version: int, supported: int) -> None:
     """Refuse what a later probekit wrote. ``source`` names it in the message."""
-    if found > supported:
+    if version > supported:
         raise InputError(
-            f"{source} has format version {found}, and this probekit reads up to {supported}. "
+            f"{source} has format version {version}, and this probekit reads up to {supported}. "
             "Upgrade probekit."
         )
 
@@ -45,7 +48,36 @@ def manifest(source: object, stored: Json) -> Json:
     return current
 
 
-def listed_files(stored: Json) -> Json:
+def record(source: object, stored: Json) -> Json:
+    """A seal, an export's record, or a token export's index with the manifest that it holds."""
+    check_version(source, stored["format_version"], RECORD_VERSION)
+    if "manifest" in stored:
+        return stored | {"manifest": manifest(source, stored["manifest"])}
+    return stored
+
+
+def first_checksum(stored: Json) -> str:
+    """The start of the checksum that a manifest or record had when its folder was begun.
+
+    Only growing a study replaces it, and the first shard's owner then still names the first.
+    """
+    shards = stored.get("plan", {}).get("shards") or [{}]
+    return str(shards[0].get("owner") or digest(stored))[:12]
+
+
+def summary_as_record(folder: Path) -> Json | None:
+    """Up to release 0.2.0, only the summary recorded a run's last analysis, or an export's run."""
+    path = folder / "results" / "summary.json"
+    return json.loads(path.read_bytes()) if path.exists() else None
+
+
+def rollouts(stored: "pd.DataFrame") -> "pd.DataFrame":
+    """Flags are false in the shards of releases that stored none."""
+    flags = stored.reindex(columns=["met_budget", "malformed"]).eq(True)
+    return stored.assign(met_budget=flags["met_budget"], malformed=flags["malformed"])
+
+
+def listed_files(stored: Entries) -> Entries:
     """Release 0.2.0 listed a study's parts too, which workers commit without touching the list."""
     return {name: entry for name, entry in stored.items() if not Path(name).match(f"*/*/{RECORD}")}
 

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from probekit.core.errors import DamagedRunError, InputError
-from probekit.core.records import Json
-from probekit.store import commits, transactions
+from probekit.store import commits, migrate, transactions
 from probekit.store.atomic import building
-from probekit.store.commits import CONTENTS, INDEX, MANIFEST, RECORD, SEAL
+from probekit.store.commits import CONTENTS, INDEX, MANIFEST, RECORD, SEAL, Entries
 from probekit.store.locks import is_scratch, locked
 
 REMEDY = "Move it, choose another path, or pass --force (in Python, force=True) to replace it."
@@ -32,9 +31,7 @@ def run_id(folder: Path) -> str | None:
             record = commits.read_sealed(folder / name)
             if "run" in record:
                 return str(record["run"])
-            shards = record.get("plan", {}).get("shards") or [{}]
-            origin = shards[0].get("owner") or commits.digest(record)
-            return f"{folder.resolve().name} ({origin[:12]})"
+            return f"{folder.resolve().name} ({migrate.first_checksum(record)})"
     return None
 
 
@@ -79,8 +76,8 @@ def is_unused(folder: Path) -> bool:
     return all(is_scratch(path) or (path.is_dir() and is_unused(path)) for path in folder.iterdir())
 
 
-def refuse_others(out: Path, files: Mapping[str, bytes | None], own: Json, force: bool) -> None:
-    """Refuse to write ``files`` over anything but the ``own`` ones, as they were recorded.
+def _refuse_others(out: Path, files: transactions.Files, ours: Entries, force: bool) -> None:
+    """Refuse to write ``files`` over anything but the files that are ``ours``, unchanged.
 
     None stands for a file whose content is not yet known.
     """
@@ -90,24 +87,24 @@ def refuse_others(out: Path, files: Mapping[str, bytes | None], own: Json, force
             continue
         if path.is_symlink() or not path.is_file():
             raise InputError(f"{path} is in the way, and is no plain file. Move it.")
-        if force or commits.entry_of(path) == own.get(name) or path.read_bytes() == data:
+        if force or commits.entry_of(path) == ours.get(name) or path.read_bytes() == data:
             continue
-        why = "was changed after it was written" if name in own else "is no output of this run"
+        why = "was changed after it was written" if name in ours else "is no output of this run"
         raise InputError(f"{path} is in the way: it {why}. {REMEDY}")
 
 
 def replace_own(
-    out: Path, files: Mapping[str, bytes], record: Mapping[str, bytes], own: Json, force: bool
+    out: Path, files: Mapping[str, bytes], record: Mapping[str, bytes], ours: Entries, force: bool
 ) -> None:
-    """Put ``files`` and their ``record`` in the place of the ``own`` files of an earlier output.
+    """Put ``files`` and their ``record`` in the place of ``ours``, the files of an earlier output.
 
     The caller is `holding` the folder, and has checked whose record it has.
     """
-    refuse_others(out, files, own, force)
-    stale = {name: entry for name, entry in own.items() if name not in files}
+    _refuse_others(out, files, ours, force)
+    stale = {name: entry for name, entry in ours.items() if name not in files}
     edited = commits.problems(out, stale)
-    gone = dict.fromkeys(name for name in stale if name not in edited)
-    transactions.replace(out, {**gone, **files, **record})
+    deleted = dict.fromkeys(name for name in stale if name not in edited)
+    transactions.replace(out, {**deleted, **files, **record})
 
 
 @dataclass(frozen=True)
@@ -125,13 +122,11 @@ class Output:
     unrecorded: tuple[str, ...] = ()
     """The files of an earlier report from a release that kept no record."""
 
-    def check(self, names: Iterable[str] = ()) -> Json:
-        """Refuse, ahead of any work, to write these files. Returns the earlier report's."""
+    def check(self, names: Iterable[str] = ()) -> None:
+        """Refuse, ahead of any work, to write these files."""
         check_folder(self.path, self.run)
         transactions.recover(self.path)
-        own = self._earlier()
-        refuse_others(self.path, dict.fromkeys(names), own, self.force)
-        return own
+        _refuse_others(self.path, dict.fromkeys(names), self._earlier(), self.force)
 
     def write(self, files: Mapping[str, bytes]) -> None:
         self.check()
@@ -139,13 +134,14 @@ class Output:
         with transactions.holding(self.path):
             replace_own(self.path, files, {self.RECORD: record}, self._earlier(), self.force)
 
-    def _earlier(self) -> Json:
+    def _earlier(self) -> Entries:
+        """The files of the report that this one replaces."""
         file = self.path / self.RECORD
         if not file.exists():
             paths = {name: self.path / name for name in self.unrecorded}
             return {name: commits.entry_of(path) for name, path in paths.items() if path.is_file()}
         try:
-            record = commits.read_sealed(file)
+            record = commits.read_record(file)
         except DamagedRunError:  # Its files then count as the user's.
             return {}
         if record["owner"] != self.owner and not self.force:

@@ -4,51 +4,58 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import NotRequired, TypedDict, cast
 
 from probekit.core.errors import DamagedRunError
-from probekit.core.records import Json
-from probekit.store import commits
+from probekit.store import commits, migrate
+from probekit.store.commits import MANIFEST, RESTORE, Entries, entry_of
 from probekit.store.commits import SEAL as SEAL
-from probekit.store.commits import entry_of
-from probekit.store.folder import MANIFEST
 from probekit.store.journal import Journal, now
 from probekit.store.locks import is_scratch, locked
-from probekit.store.migrate import check_version
 
-FORMAT_VERSION = 1
 _ALL = ("*",)
 _REVIEW_JOURNALS = ("audit.jsonl", "harness/approvals.jsonl")
 """Journals that people add to after the run."""
 
 
-def read_seal(path: Path) -> Json:
-    seal = commits.read_sealed(path / SEAL, exact=True)
-    check_version(path / SEAL, seal["format_version"], FORMAT_VERSION)
-    return seal
+class Seal(TypedDict):
+    format_version: int
+    sealed: str
+    """When it was written."""
+    open: bool
+    """True while a run adds to the folder, and after one was killed."""
+    covers: NotRequired[Sequence[str]]
+    """Patterns of the files that it lists. Others may come and go."""
+    gaps: list[str]
+    files: Entries
 
 
-def fingerprint(seal: Json) -> str:
+def read_seal(path: Path) -> Seal:
+    return cast(Seal, migrate.record(path / SEAL, commits.read_record(path / SEAL, exact=True)))
+
+
+def fingerprint(seal: Seal) -> str:
     """A checksum of all but later reviews, to publish apart from the folder."""
     files = {name: entry for name, entry in seal["files"].items() if name not in _REVIEW_JOURNALS}
     return commits.digest(files)
 
 
-def changes(path: Path, seal: Json) -> dict[str, str]:
+def _changes(path: Path, seal: Seal) -> dict[str, str]:
     """What is wrong with each file that differs. An open seal lets a run add to the folder."""
-    present, sealed = _files(path, seal.get("covers", _ALL)), seal["files"]
+    listed = seal["files"]
     if seal["open"]:
-        sealed = {name: sealed[name] for name in sealed if name.endswith((".jsonl", MANIFEST))}
-    growing = sealed.keys() - {MANIFEST} if seal["open"] else _REVIEW_JOURNALS
-    found = commits.problems(path, sealed, growing=growing)
-    for name, file in present.items():
+        listed = {name: listed[name] for name in listed if name.endswith((".jsonl", MANIFEST))}
+    growing = listed.keys() - {MANIFEST} if seal["open"] else _REVIEW_JOURNALS
+    faults = commits.problems(path, listed, growing=growing)
+    for name, file in _covered_files(path, seal.get("covers", _ALL)).items():
         if file.is_symlink() or not file.is_file():
-            found[name] = "is not a plain file"
+            faults[name] = "is not a plain file"
         elif name in _REVIEW_JOURNALS:
-            if not _has_valid_additions(file, sealed.get(name, [0])[0]):
-                found.setdefault(name, "has a line that is not part of its chain")
-        elif name not in sealed and not seal["open"]:
-            found[name] = "was added"
-    return dict(sorted(found.items()))
+            if not _has_valid_additions(file, listed[name].size if name in listed else 0):
+                faults.setdefault(name, "has a line that is not part of its chain")
+        elif name not in listed and not seal["open"]:
+            faults[name] = "was added"
+    return dict(sorted(faults.items()))
 
 
 def problems(path: Path) -> dict[str, str]:
@@ -59,20 +66,20 @@ def problems(path: Path) -> dict[str, str]:
         seal = read_seal(path)
     except DamagedRunError:
         return {SEAL: "was changed"}
-    found = changes(path, seal)
+    faults = _changes(path, seal)
     if seal["open"]:
-        found[SEAL] = "is open: the run is going on, or was killed. Let it finish"
-    return found
+        faults[SEAL] = "is open: the run is going on, or was killed. Let it finish"
+    return faults
 
 
-def refuse_changes(path: Path) -> Json | None:
+def refuse_changes(path: Path) -> Seal | None:
     """The seal, if there is one. Raises if the folder no longer matches it."""
     if not (path / SEAL).exists():
         return None
     seal = read_seal(path)
-    if found := changes(path, seal):
-        listed = "; ".join(f"{name} {problem}" for name, problem in found.items())
-        raise DamagedRunError(f"{path} does not match its seal: {listed}. Restore it from a copy.")
+    if faults := _changes(path, seal):
+        listed = "; ".join(f"{name} {problem}" for name, problem in faults.items())
+        raise DamagedRunError(f"{path} does not match its seal: {listed}. {RESTORE}")
     return seal
 
 
@@ -80,20 +87,18 @@ def refuse_changes(path: Path) -> Json | None:
 def sealing(path: Path, covers: Sequence[str] = _ALL) -> Iterator[None]:
     """Wrap all that a run writes. The caller holds the folder's writer lock.
 
-    ``covers`` holds patterns of the files to seal. Others may come and go.
-
     A changed folder is refused first, so that running again cannot give it a valid seal. A run
     that is refused, or has nothing to do, leaves the seal as it was.
     """
     gaps: list[str] = []
-    before = opened = None
+    before = files_at_start = None
     if (path / MANIFEST).exists():
         with locked(path / SEAL):
             before = refuse_changes(path)
             gaps = list(before["gaps"]) if before else []
             if before is None or before["open"]:
                 gaps.append(f"At {now()} a run resumed that had been left without a closed seal.")
-            opened = _write(path, covers, gaps, still_open=True)
+            files_at_start = _write(path, covers, gaps, still_open=True)
     finished = False
     try:
         yield
@@ -103,9 +108,8 @@ def sealing(path: Path, covers: Sequence[str] = _ALL) -> Iterator[None]:
             with locked(path / SEAL):
                 refuse_changes(path)
                 files = _write(path, covers, gaps, still_open=False)
-                if before and not before["open"] and files == before["files"]:
-                    commits.write_sealed(path / SEAL, before)
-                elif files == opened and not finished:
+                was_complete = before and not before["open"] and files == before["files"]
+                if was_complete or (files == files_at_start and not finished):
                     _restore(path, before)
 
 
@@ -120,20 +124,23 @@ def extending(path: Path, name: str) -> Iterator[None]:
             commits.write_sealed(path / SEAL, seal)
 
 
-def _restore(path: Path, seal: Json | None) -> None:
+def _restore(path: Path, seal: Seal | None) -> None:
     if seal is None:
         (path / SEAL).unlink()
     else:
         commits.write_sealed(path / SEAL, seal)
 
 
-def _write(path: Path, covers: Sequence[str], gaps: list[str], still_open: bool) -> Json:
+def _write(path: Path, covers: Sequence[str], gaps: list[str], still_open: bool) -> Entries:
     files = {
         name: entry_of(file, _complete_length(file) if still_open else None)
-        for name, file in _files(path, covers).items()
+        for name, file in _covered_files(path, covers).items()
     }
-    header = {"format_version": FORMAT_VERSION, "sealed": now(), "open": still_open}
-    commits.write_sealed(path / SEAL, header | {"covers": covers, "gaps": gaps, "files": files})
+    version = migrate.RECORD_VERSION
+    seal = Seal(
+        format_version=version, sealed=now(), open=still_open, covers=covers, gaps=gaps, files=files
+    )
+    commits.write_sealed(path / SEAL, seal)
     return files
 
 
@@ -145,11 +152,15 @@ def _complete_length(file: Path) -> int | None:
         return sum(len(line) for line in lines if line.endswith(b"\n"))
 
 
-def _files(path: Path, covers: Sequence[str]) -> dict[str, Path]:
-    every = (file for file in sorted(path.rglob("*")) if file.is_symlink() or not file.is_dir())
-    kept = (file for file in every if file != path / SEAL and not is_scratch(file))
-    named = {file.relative_to(path).as_posix(): file for file in kept}
-    return {name: named[name] for name in named if any(fnmatch(name, each) for each in covers)}
+def _covered_files(path: Path, covers: Sequence[str]) -> dict[str, Path]:
+    covered = {}
+    for file in sorted(path.rglob("*")):
+        name = file.relative_to(path).as_posix()
+        if name == SEAL or is_scratch(file) or (file.is_dir() and not file.is_symlink()):
+            continue
+        if any(fnmatch(name, pattern) for pattern in covers):
+            covered[name] = file
+    return covered
 
 
 def _has_valid_additions(file: Path, size: int) -> bool:

@@ -114,8 +114,8 @@ def _undo(folder: Path) -> None:
 
 
 def _names(folder: Path) -> list[str]:
-    files = (path for path in folder.rglob("*") if not path.is_dir())
-    return [p.relative_to(folder).as_posix() for p in files if not p.name.startswith(PARTIAL)]
+    paths = (path for path in folder.rglob("*") if not path.name.startswith(PARTIAL))
+    return [path.relative_to(folder).as_posix() for path in paths if not path.is_dir()]
 
 
 def _within(folder: Path, name: str) -> Path:

@@ -16,6 +16,7 @@ from probekit.study.report.results import Results
 from probekit.study.store.exported import export, exporting_to
 from probekit.study.store.folder import RunFolder
 from probekit.study.store.reader import StoredRun
+from probekit.study.store.tables import compact
 from probekit.study.store.tokens import TokenExport, require_sampled
 
 
@@ -42,9 +43,10 @@ def export_tokens(path: Path, out: Path, *, force: bool = False) -> None:
     require_sampled(folder.manifest, path)
     with exporting_to(out, path, INDEX, force=force):
         export = TokenExport(out, force=force)
-        about, run = export.sampled.about, outputs.run_id(path)
-        if about.manifest and (
-            about.run not in (None, run) or differences(about.manifest, folder.manifest, "replay")
+        index = export.sampled.index
+        if index.manifest and (
+            index.run not in (None, outputs.run_id(path))
+            or differences(index.manifest, folder.manifest, "replay")
         ):
             if not force:
                 raise InputError(f"{out} is the token export of another run. {outputs.REMEDY}")
@@ -56,13 +58,8 @@ def _smaller(scores: pa.Table) -> bytes:
     """Store scores as float32, which halves the file and seldom makes a new tie."""
     column = scores.schema.get_field_index("score")
     encodings = {"score": "BYTE_STREAM_SPLIT", "row": "DELTA_BINARY_PACKED"}
-    sink = pa.BufferOutputStream()
-    pq.write_table(
+    return compact(
         scores.set_column(column, "score", scores["score"].cast(pa.float32())),
-        sink,
-        compression="zstd",
-        compression_level=19,
         use_dictionary=[name for name in scores.column_names if name not in encodings],
         column_encoding=encodings,
     )
-    return bytes(sink.getvalue())

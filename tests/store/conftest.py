@@ -15,7 +15,7 @@ from probekit.pages.pictures import SavedChart
 from probekit.store.folder import store_files
 from probekit.stress.platform import client
 from probekit.study.analysis import analyze, writing
-from probekit.study.capture import worker
+from probekit.study.capture import shards, worker
 from probekit.study.controls import stage as controls
 from probekit.study.report import build
 from tests import tiny
@@ -86,7 +86,7 @@ def _compute_once(patch, tokenizer):
     patch.setattr("probekit.cli.build_parser", cache(pk.cli.build_parser))
     _keep(patch, client, "round_trips", lambda _: None)
     _keep(patch, worker, "load_model", lambda settings, _: (settings.layers, settings.dtype))
-    _keep(patch, worker.Worker, "shard", lambda _, folder, index, *__: (folder.identity, index))
+    _keep(patch, shards.ShardTask, "compute", lambda task, *_: (task.folder.identity, task.index))
     patch.setattr(controls, "CHECKS", controls.CHECKS[:1])
     patch.setattr(controls, "_store_arms", lambda *_: simulate("activations/control-positive-0"))
 

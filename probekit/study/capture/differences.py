@@ -33,23 +33,23 @@ def differences(stored: Manifest, wanted: Manifest, purpose: Purpose) -> list[st
     """The differences in settings, model and template that stand in the way of this purpose."""
     if stored.kind != wanted.kind:
         return [f"it holds {stored.kind}, not {wanted.kind}"]
-    found = changed_settings(_compared(stored, purpose), _compared(wanted, purpose), CaptureSpec)
+    changes = changed_settings(_compared(stored, purpose), _compared(wanted, purpose), CaptureSpec)
     old, new = stored.model, wanted.model
     same = (
         old.weights == new.weights if old.dtype == new.dtype else old.fingerprint == new.fingerprint
     )
     if not same:
-        found.append(f"the model's weights or configuration differ ({old.name}, {new.name})")
+        changes.append(f"the model's weights or configuration differ ({old.name}, {new.name})")
     if old.extras and new.extras and old.extras != new.extras:
-        found.append("the model's adapter or its buffers differ")
+        changes.append("the model's adapter or its buffers differ")
     if None not in (old.end_tokens, new.end_tokens) and old.end_tokens != new.end_tokens:
-        found.append("the end tokens of the model's generation config differ")
+        changes.append("the end tokens of the model's generation config differ")
     for key, what in (("template", "chat template"), ("tool_format", "tool_format")):
         if stored.template.get(key) != wanted.template.get(key):
-            found.append(f"the {what} differs")
+            changes.append(f"the {what} differs")
     if stored.replay != wanted.replay:
-        found.append("one replays recorded rollouts")
-    return found
+        changes.append("one replays recorded rollouts")
+    return changes
 
 
 def input_differences(stored: Inputs, wanted: Inputs) -> list[str]:

@@ -1,6 +1,5 @@
 """Add states or rollouts to a finished run, and resume one that has grown."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,9 +10,9 @@ from probekit.study.capture import planning
 from probekit.study.capture.differences import differences, input_differences
 from probekit.study.capture.rendering import Unit
 from probekit.study.store import plan
-from probekit.study.store.capture import StoredCapture
 from probekit.study.store.folder import RunFolder
 from probekit.study.store.manifest import Growth, Inputs, Manifest, Plan, Shard
+from probekit.study.store.reader import StoredRun
 
 _GROW = "To add to a finished run, pass --grow."
 
@@ -46,7 +45,7 @@ def grow(
     if _is_planned(stored, wanted, units):
         resume(folder, wanted, units)
         return folder
-    run, prompts = StoredCapture(folder), plan.stored_prompts(folder)
+    run, prompts = StoredRun(folder), plan.stored_prompts(folder)
     shards = plan.settled_shards(folder, prompts)
     _refuse_losses(folder.path, shards, units)
     held = plan.inputs_digest(run.states, prompts)
@@ -79,22 +78,23 @@ def grow(
 
 
 def after_merged(
-    source: Path, merged: list[Shard], units: Sequence[Unit], own: Plan, *, grow: bool
+    source: Path, merged: list[Shard], units: Sequence[Unit], sizes: Plan, *, grow: bool
 ) -> Plan:
-    """The plan that replays the ``merged`` shards of ``source``, with its ``own`` batch sizes."""
+    """The plan that replays the ``merged`` shards of ``source``, in batches of these ``sizes``."""
     _refuse_losses(source, merged, units)
-    further = _further_shards(_missing(merged, units), own) if grow else []
-    return own.replace(shards=merged + further)
+    further = _further_shards(_missing(merged, units), sizes) if grow else []
+    return sizes.replace(shards=merged + further)
 
 
 def _further_shards(missing: Sequence[Unit], sizes: Plan) -> list[Shard]:
     shards = []
     for settled in (True, False):  # Further rollouts of old states wait for no screening.
         units = [unit for unit in missing if (unit.first > 0) == settled]
-        cut = planning.shard_sizes(units, sizes.batch_rows * sizes.shard_batches)
-        for shard, members in zip(cut, planning.by_shard(units, cut), strict=True):
-            named = {unit.state.id: (unit.first, unit.rollouts) for unit in members}
-            shards.append(shard.replace(members=named, settled=settled))
+        for part in planning.cut(units, sizes.batch_rows * sizes.shard_batches):
+            named = {unit.state.id: (unit.first, unit.rollouts) for unit in part}
+            shards.append(
+                Shard(role=part[0].role, states=len(part), members=named, settled=settled)
+            )
     return shards
 
 
@@ -107,29 +107,22 @@ def _is_planned(stored: Manifest, wanted: Manifest, units: Sequence[Unit]) -> bo
     return stored.inputs == wanted.inputs
 
 
-def _held(shards: Sequence[Shard]) -> Counter[tuple[str, str]]:
-    """The rollouts of each role and state. Twins stand in it with none."""
-    held: Counter[tuple[str, str]] = Counter()
-    for shard in shards:
-        for state, (_, count) in shard.members.items():
-            held[shard.role, state] += count
-    return held
-
-
 def _missing(shards: Sequence[Shard], units: Sequence[Unit]) -> list[Unit]:
-    held, missing = _held(shards), []
+    """What the shards lack of these units. A state that failed its screening is not missing."""
+    held, missing = plan.rollout_counts(shards), []
     for unit in units:
-        key = unit.role, unit.state.id
-        if key in held and unit.rollouts > held[key]:
-            missing.append(replace(unit, first=held[key], rollouts=unit.rollouts - held[key]))
-        elif key not in held and not (unit.role == "main" and ("screening", key[1]) in held):
-            missing.append(unit)
+        count = held.get((unit.role, unit.state.id))
+        if count is None:
+            if unit.role != "main" or ("screening", unit.state.id) not in held:
+                missing.append(unit)
+        elif unit.rollouts > count:
+            missing.append(replace(unit, first=count, rollouts=unit.rollouts - count))
     return missing
 
 
 def _refuse_losses(run: Path, shards: Sequence[Shard], units: Sequence[Unit]) -> None:
     wanted = {(unit.role, unit.state.id): unit.rollouts for unit in units}
-    for (role, state), count in _held(shards).items():
+    for (role, state), count in plan.rollout_counts(shards).items():
         if (role, state) not in wanted:
             raise InputError(
                 f"{run} holds state {state!r}, which these settings leave out, and a run "
@@ -144,5 +137,6 @@ def _refuse_losses(run: Path, shards: Sequence[Shard], units: Sequence[Unit]) ->
 
 
 def inputs_of(shards: Sequence[Shard], units: Sequence[Unit]) -> Inputs:
+    """The checksums of the inputs, for shards that name their members."""
     states = {unit.state.id: unit.state for unit in units if unit.is_read}
-    return plan.inputs_digest(states, planning.prompt_rows(planning.by_shard(units, shards)))
+    return plan.inputs_digest(states, planning.prompt_rows(planning.assign(units, shards)))

@@ -101,4 +101,4 @@ class _Judge:
 
     def _question_for(self, state: State) -> str:
         """The question, with each {NAME} replaced by that field of the state."""
-        return _FIELD.sub(lambda found: str(field_of(state, found[1])), self._question)
+        return _FIELD.sub(lambda match: str(field_of(state, match[1])), self._question)

@@ -65,7 +65,7 @@ def _describe(value: Any, module: str | None, seen: list[FunctionType]) -> Any:
 
 def _names(code: CodeType) -> Iterator[str]:
     """The global names that the code reads, with those of the functions defined in it."""
-    yield from (each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
+    yield from (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
             yield from _names(inner)

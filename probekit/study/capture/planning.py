@@ -4,14 +4,17 @@ Batching changes rounding, and so the sampled tokens. The plan therefore follows
 the model and the kind of device alone, never from free memory. It is kept in the manifest.
 """
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import accumulate, groupby, pairwise
+from dataclasses import replace
+from itertools import groupby, islice
+from typing import NamedTuple
 
 from probekit.core.records import Json
 from probekit.study.capture.rendering import Unit
 from probekit.study.store.hidden import extra_axes
 from probekit.study.store.manifest import Manifest, Plan, Shard
+from probekit.study.store.tables import PromptRow
 
 _TARGET_ROWS = {"cpu": 128, "mps": 256, "cuda": 4096}
 _SHARD_BATCHES = 4
@@ -24,61 +27,73 @@ _ACTION_TOKENS = 36  # typical, with the names that `choice` scores
 _OPENING_TOKENS = 4  # typical
 
 
-@dataclass(frozen=True)
-class Estimate:
-    seconds: float
-    shard_tokens: list[float]
-    shard_bytes: list[int]
-    """Upper bounds: ended rollouts take less."""
+class Description(NamedTuple):
+    """A loaded model, and what it costs on its machine."""
+
+    info: Json
+    """What the manifest records of it."""
+    tokens_per_second: float
+    vocabulary: int
+    token_bytes: int
+    """Of the cache, for each token."""
+    rollout_bytes: int
+    """Of the cache, for each rollout whatever its length."""
+    spare_gpu_bytes: int
+    prompt_rows: int
+    """The fewest rollouts that a prompt counts as. 1 where rollouts do not share its cache."""
 
 
-def plan(units: Sequence[Unit], manifest: Manifest, resources: Json, capacity: int) -> Plan:
-    """The rows of a batch, the batches of a shard, and each shard's states."""
+def first_plan(units: Sequence[Unit], manifest: Manifest, model: Description, room: int) -> Plan:
+    """The rows of a batch, the batches of a shard, and each shard's states.
+
+    ``room`` is the most tokens that a rollout adds to its prompt.
+    """
     rows, batches = manifest.settings.batch_rows, manifest.settings.shard_batches
-    if not rows:
-        batches = batches or (_SHARD_BATCHES if manifest.is_sampled else 1)
-        rows = batch_rows(units, manifest, resources, capacity, batches)
-    batches = batches or 1
-    return Plan(batch_rows=rows, shard_batches=batches, shards=shard_sizes(units, rows * batches))
+    if not batches:
+        batches = _SHARD_BATCHES if manifest.is_sampled and not rows else 1
+    rows = rows or batch_rows(units, manifest, model, room, batches)
+    shards = [Shard(role=part[0].role, states=len(part)) for part in cut(units, rows * batches)]
+    return Plan(batch_rows=rows, shard_batches=batches, shards=shards)
 
 
 def batch_rows(
-    units: Sequence[Unit], manifest: Manifest, resources: Json, capacity: int, batches: int
+    units: Sequence[Unit], manifest: Manifest, model: Description, room: int, batches: int
 ) -> int:
     """The most rollouts whose caches, and whose shard's hidden states, keep within their limits."""
-    rollouts = max(resources["prompt_rows"], *(unit.rollouts for unit in units))
+    rollouts = max(model.prompt_rows, *(unit.rollouts for unit in units))
     prompt: float = batches * max(unit.longest for unit in units)
-    prompt /= rollouts if resources["prompt_rows"] > 1 else 1
+    if model.prompt_rows > 1:
+        prompt /= rollouts
     if "opening" in extra_axes(manifest):
         prompt *= 2  # The prompts' keys and values are kept for the pass that reads the openings.
-    working = (capacity + prompt) * resources["token_bytes"] + resources["rollout_bytes"]
-    working += resources["vocabulary"] * 4 * _LOGIT_COPIES
-    readouts = _per_rollout(manifest) + len(manifest.readouts) / rollouts
-    stored = batches * readouts * _readout_values(manifest) * 4
-    device = manifest.model.device
-    if device == "cuda":
-        fitting = min(_GPU_SHARE * resources["spare"] / working, 8 * _SHARD_BYTES / stored)
+    working = (room + prompt) * model.token_bytes + model.rollout_bytes
+    working += model.vocabulary * 4 * _LOGIT_COPIES
+    readouts = _readouts_per_rollout(manifest) + len(manifest.readouts) / rollouts
+    stored = batches * readouts * _values_per_readout(manifest) * 4
+    if manifest.model.device == "cuda":
+        fitting = min(_GPU_SHARE * model.spare_gpu_bytes / working, 8 * _SHARD_BYTES / stored)
     else:
         fitting = min(_CACHE_BYTES / working, _SHARD_BYTES / stored)
-    rows = _TARGET_ROWS.get(device, 128)
+    rows = _TARGET_ROWS.get(manifest.model.device, 128)
     while rows > max(fitting, 1):
         rows //= 2
     return rows
 
 
-def shard_sizes(units: Sequence[Unit], rows: int) -> list[Shard]:
+def cut(units: Sequence[Unit], rows: int) -> list[list[Unit]]:
     """Consecutive units of one role, in shards of nearly equal size, of at most ``rows``."""
-    shards = []
-    for role, members in groupby(units, lambda unit: unit.role):
+    shards: list[list[Unit]] = []
+    for _, group in groupby(units, lambda unit: unit.role):
+        members = list(group)
         weights = [len(unit.prompts) * (unit.rollouts or _TWIN_ROWS) for unit in members]
-        size = sum(weights) / -(-sum(weights) // rows)
-        count = filled = 0
-        for weight in weights:
-            if count and (filled >= size or filled + weight > rows):
-                shards.append(Shard(role=role, states=count))
-                count = filled = 0
-            count, filled = count + 1, filled + weight
-        shards.append(Shard(role=role, states=count))
+        size = sum(weights) / math.ceil(sum(weights) / rows)
+        filled = math.inf
+        for unit, weight in zip(members, weights, strict=True):
+            if filled >= size or filled + weight > rows:
+                shards.append([])
+                filled = 0
+            shards[-1].append(unit)
+            filled += weight
     return shards
 
 
@@ -87,24 +102,27 @@ def as_replayed(shards: Sequence[Shard]) -> list[Shard]:
     return [shard.replace(replayed=True) for shard in shards]
 
 
-def by_shard(units: Sequence[Unit], shards: Sequence[Shard]) -> list[Sequence[Unit]]:
-    """The units of each shard."""
-    if any(shard.members for shard in shards):
-        named = {(unit.role, unit.state.id): unit for unit in units}
-        return [
-            [
-                replace(named[shard.role, state], first=first, rollouts=count)
-                for state, (first, count) in shard.members.items()
-            ]
-            for shard in shards
-        ]
-    bounds = accumulate((shard.states for shard in shards), initial=0)
-    return [units[start:stop] for start, stop in pairwise(bounds)]
-
-
-def prompt_rows(shards: Sequence[Sequence[Unit]]) -> list[Json]:
+def assign(units: Sequence[Unit], shards: Sequence[Shard]) -> list[list[Unit]]:
+    """The units of each shard, with the rollouts that it holds. All work goes by this form."""
+    if not any(shard.members for shard in shards):
+        remaining = iter(units)
+        return [list(islice(remaining, shard.states)) for shard in shards]
+    named = {(unit.role, unit.state.id): unit for unit in units}
     return [
-        row | {"shard": i} for i, units in enumerate(shards) for u in units for row in u.prompts
+        [
+            replace(named[shard.role, state], first=first, rollouts=count)
+            for state, (first, count) in shard.members.items()
+        ]
+        for shard in shards
+    ]
+
+
+def prompt_rows(shards: Sequence[Sequence[Unit]]) -> list[PromptRow]:
+    return [
+        row | {"shard": index}
+        for index, units in enumerate(shards)
+        for unit in units
+        for row in unit.rows()
     ]
 
 
@@ -116,28 +134,27 @@ def rollout_tokens(manifest: Manifest) -> float:
     return turn * (1 + settings.max_turns) / 2
 
 
-def estimate(shards: Sequence[Sequence[Unit]], manifest: Manifest, resources: Json) -> Estimate:
+def shard_tokens(units: Sequence[Unit], manifest: Manifest) -> float:
+    """A guess at the tokens that pass through the model for a shard."""
     written = rollout_tokens(manifest) if manifest.kind == "rollouts" else 0.0
     if "opening" in extra_axes(manifest):
         written += manifest.positions[-1] / 2 + _OPENING_TOKENS * len(manifest.positions) / 2
-    per_rollout = _per_rollout(manifest)
+    return sum(len(unit.prompts) * (unit.longest + unit.rollouts * written) for unit in units)
+
+
+def shard_bytes(units: Sequence[Unit], manifest: Manifest) -> int:
+    """An upper bound on a shard's hidden states: ended rollouts take less."""
+    per_rollout, per_prompt = _readouts_per_rollout(manifest), len(manifest.readouts)
+    read = (unit for unit in units if unit.is_read)
+    readouts = sum(len(unit.prompts) * (unit.rollouts * per_rollout + per_prompt) for unit in read)
     itemsize = 2 if manifest.model.dtype == "bfloat16" else 4
-    tokens, sizes = [], []
-    for units in shards:
-        tokens.append(sum(len(u.prompts) * (u.longest + u.rollouts * written) for u in units))
-        readouts = 0
-        for unit in units:
-            if unit.is_read:
-                each = unit.rollouts * per_rollout + len(manifest.readouts)
-                readouts += len(unit.prompts) * each
-        sizes.append(readouts * _readout_values(manifest) * itemsize)
-    return Estimate(sum(tokens) / resources["tokens_per_second"], tokens, sizes)
+    return readouts * _values_per_readout(manifest) * itemsize
 
 
-def _per_rollout(manifest: Manifest) -> int:
+def _readouts_per_rollout(manifest: Manifest) -> int:
     arrays = 1 + len(extra_axes(manifest))
     return arrays * len(manifest.positions) + manifest.sentences
 
 
-def _readout_values(manifest: Manifest) -> int:
+def _values_per_readout(manifest: Manifest) -> int:
     return (1 + len(manifest.layers)) * manifest.model.d_model

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from probekit.core.errors import InputError
 from probekit.core.progress import say
-from probekit.core.records import Json, Rollout, State
+from probekit.core.records import Rollout, State
 from probekit.outcomes.rules import Rule
 from probekit.study.capture.differences import differences
 from probekit.study.capture.rendering import Unit
@@ -14,12 +14,11 @@ from probekit.study.settings.capture import CaptureSettings
 from probekit.study.store import references, tables, tokens
 from probekit.study.store.folder import RunFolder
 from probekit.study.store.manifest import Growth, Manifest
+from probekit.study.store.plan import rollout_counts
+from probekit.study.store.tables import LabelRow, RolloutKey
 
-Known = dict[tuple[str, str, int], Rollout]
-"""The rollouts of a shard that need no sampling, by state, layout and index."""
 
-
-class Tokens:
+class Replay:
     """What the settings `replay_from` and `export_tokens` name. With neither, it does nothing."""
 
     def __init__(self, settings: CaptureSettings, rule: Rule) -> None:
@@ -27,9 +26,9 @@ class Tokens:
         out, source = settings.export_tokens, settings.replay_from
         self._export = tokens.TokenExport(out) if out else None
         self._source = tokens.read_sampled(source) if source else None
-        if not source and self._export and self._export.sampled.about.manifest:
+        if not source and self._export and self._export.sampled.index.manifest:
             self._source = self._export.sampled
-        self.about = self._source.about if self._source else tokens.About()
+        self.index = self._source.index if self._source else tokens.TokenIndex()
         """What is known of the run that is replayed, as it was when this capture began."""
 
     @cached_property
@@ -38,16 +37,15 @@ class Tokens:
 
     def as_merged(self, wanted: Manifest, units: list[Unit]) -> tuple[Manifest, list[Unit]]:
         """Unless it is to grow, a merged run is replayed as it is, by the command of any source."""
-        stored = self.about.manifest
-        if stored is None or not self.about.shards or self._settings.grow:
+        stored = self.index.manifest
+        if stored is None or not self.index.shards or self._settings.grow:
             return wanted, units
         rollouts = max(wanted.settings.rollouts, stored.settings.rollouts)
         seed = wanted.settings.seed
         if seed in stored.all_seeds:
             seed = stored.settings.seed
         settings = wanted.settings.model_copy(update={"rollouts": rollouts, "seed": seed})
-        held = {(shard.role, name) for shard in self.about.shards for name in shard.members}
-        held |= {("main", name) for name in self.about.states}
+        held = {*rollout_counts(self.index.shards), *(("main", name) for name in self.index.states)}
         if others := {unit.state.id for unit in units} - {name for _, name in held}:
             say(f"{len(others):,} states are not in the merged run. To sample them, pass --grow.")
         return wanted.replace(settings=settings), [
@@ -60,14 +58,14 @@ class Tokens:
         """Refuse rollouts that were drawn otherwise, and give ``wanted`` their run's history."""
         if self._export or self._source:
             tokens.require_sampled(wanted, self._settings.folder)
-        stored = self.about.manifest
+        stored = self.index.manifest
         if self._source is None or stored is None:
             return wanted
         path = self._source.path
-        self._check_sampling(self._source, wanted, units)
+        _check_sampling(self._source, wanted, units)
         if self._export and self._settings.replay_from:
             exported = self._export.sampled
-            self._check_sampling(exported, wanted, units)
+            _check_sampling(exported, wanted, units)
             for key, row in self._source.rollouts.items():
                 if exported.rollouts.get(key, row)["token_ids"] != row["token_ids"]:
                     raise InputError(
@@ -75,11 +73,11 @@ class Tokens:
                     )
         states = {unit.state.id for unit in units if unit.role == "main"}
         more = wanted.settings.rollouts - stored.settings.rollouts
-        if more < 0 or not states >= set(self.about.states):
+        if more < 0 or not states >= set(self.index.states):
             raise InputError(
                 f"{path} has more states or rollouts than these settings. Restore them."
             )
-        grown = more > 0 or len(states) > len(self.about.states)
+        grown = more > 0 or len(states) > len(self.index.states)
         if grown and not self._settings.grow:
             raise InputError(
                 f"{path} has fewer states or rollouts than these settings. Restore them, or pass "
@@ -89,40 +87,12 @@ class Tokens:
             wanted = wanted.replace(growth=Growth(merged=stored.merged_runs))
         if stored.seeds:
             wanted = wanted.replace(seeds=stored.seeds)
-        return wanted.replace(looks=self.about.looks)
+        return wanted.replace(looks=self.index.looks)
 
-    @staticmethod
-    def _check_sampling(source: tokens.Sampled, manifest: Manifest, units: Sequence[Unit]) -> None:
-        stored = source.about.manifest
-        if stored and (found := differences(stored, manifest, "replay")):
-            raise InputError(
-                f"The rollouts in {source.path} were sampled with other settings: "
-                f"{'; '.join(found)}. Restore them to replay it, or name another folder."
-            )
-        wanted = {
-            (unit.role, unit.state.id, row["layout"]): (
-                unit,
-                tokens.prompt_digest(row["token_ids"]),
-            )
-            for unit in units
-            for row in unit.prompts
-        }
-        for (role, state, layout, index), row in source.rollouts.items():
-            unit, prompt = wanted.get((role, state, layout), (None, None))
-            # A merged run holds all that its sources drew for a control or a screening.
-            limited = role == "main" or not source.about.shards
-            if unit is None or (limited and index >= unit.rollouts):
-                raise InputError(
-                    f"{source.path} holds rollouts of state {state!r} that these settings leave "
-                    "out. Select all of its states, with at least as many rollouts."
-                )
-            if prompt != row["prompt"]:
-                raise InputError(
-                    f"The rollouts of state {state!r} in {source.path} followed another prompt. "
-                    "Restore the state, the tokenizer, the layout and probekit's version."
-                )
-
-    def known(self, folder: RunFolder, index: int, units: Sequence[Unit]) -> Known:
+    def known(
+        self, folder: RunFolder, index: int, units: Sequence[Unit]
+    ) -> dict[RolloutKey, Rollout]:
+        """The rollouts of a shard that need no sampling."""
         if not self._source:
             if folder.manifest.plan.shards[index].replayed:
                 raise InputError(
@@ -130,22 +100,49 @@ class Tokens:
                     "token export. Give --replay-from or --export-tokens again, or merge again."
                 )
             return {}
-        held = self._source.rollouts
+        stored = self._source.rollouts
         keys = (
-            (unit.role, unit.state.id, row["layout"], number)
-            for unit in units
-            for row in unit.prompts
-            for number in range(unit.first, unit.first + unit.rollouts)
+            key for unit in units for prompt in unit.prompts for key in unit.keys(prompt.layout)
         )
-        return {key[1:]: tables.rollout_of(held[key]) for key in keys if key in held}
+        return {key: tables.rollout_of(stored[key]) for key in keys if key in stored}
 
     def export(self, folder: RunFolder) -> None:
+        """Bring the token export, if there is one, up to date with the run."""
         if self._export:
             # A judge labels once, at the end, and a list cannot label an unfinished run.
             waits = self._rule.prepare or self._rule.listed is not None
-            self._export.update(folder, None if waits else (self._rule.name, self._label))
+            interim = None if waits else tokens.InterimRule(self._rule.name, self._label)
+            self._export.update(folder, interim)
 
-    def _label(self, row: Json, state: State) -> Json:
-        rollout = tables.rollout_of(row)
+    def _label(self, rollout: Rollout, state: State) -> LabelRow:
         outcome = self._rule.outcome(rollout.action, state, episode=rollout.episode)
         return {"outcome": outcome, "eligible": self._rule.applies(state)}
+
+
+def _check_sampling(source: tokens.Sampled, wanted: Manifest, units: Sequence[Unit]) -> None:
+    """Refuse stored rollouts that the ``wanted`` capture would not have drawn."""
+    stored = source.index.manifest
+    if stored and (changes := differences(stored, wanted, "replay")):
+        raise InputError(
+            f"The rollouts in {source.path} were sampled with other settings: "
+            f"{'; '.join(changes)}. Restore them to replay it, or name another folder."
+        )
+    counts = {(unit.role, unit.state.id): unit.rollouts for unit in units}
+    prompts = {
+        (unit.role, unit.state.id, prompt.layout): tokens.prompt_digest(prompt.token_ids)
+        for unit in units
+        for prompt in unit.prompts
+    }
+    for (role, state, layout, number), row in source.rollouts.items():
+        # A merged run holds all that its sources drew for a control or a screening.
+        limited = role == "main" or not source.index.shards
+        if (role, state, layout) not in prompts or (limited and number >= counts[role, state]):
+            raise InputError(
+                f"{source.path} holds rollouts of state {state!r} that these settings leave "
+                "out. Select all of its states, with at least as many rollouts."
+            )
+        if prompts[role, state, layout] != row["prompt"]:
+            raise InputError(
+                f"The rollouts of state {state!r} in {source.path} followed another prompt. "
+                "Restore the state, the tokenizer, the layout and probekit's version."
+            )

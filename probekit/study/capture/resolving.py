@@ -1,21 +1,27 @@
-"""Resolve a capture's settings, in three steps.
+"""Resolve a capture's settings into its manifest, in three steps.
 
 `with_stored_settings` takes over those of a run that exists, `fit_to_model` fills in the model's
-defaults, and `spec_of` keeps what the manifest records.
+defaults, and `manifest_of` records them with what the capture will store.
 """
 
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from probekit.core.errors import InputError
 from probekit.core.progress import say
-from probekit.core.records import Json
+from probekit.core.records import Json, State
 from probekit.prompts.layouts import BUILT_IN
 from probekit.prompts.plain import is_plain
-from probekit.sampling.defaults import REASONING_TOKENS, model_defaults
-from probekit.store.folder import MANIFEST
+from probekit.prompts.readouts import default_positions
+from probekit.sampling.defaults import REASONING_TOKENS, model_defaults, sampling_advice
+from probekit.store.commits import MANIFEST, digest
+from probekit.study.capture.planning import Description
+from probekit.study.capture.rendering import Rendered
 from probekit.study.capture.selection import Selection, builtin_states
 from probekit.study.settings.capture import CaptureSettings, CaptureSpec
 from probekit.study.store.folder import RunFolder
+from probekit.study.store.hidden import EXTRA_AXES
+from probekit.study.store.manifest import Inputs, Manifest, ModelRecord
 
 S = TypeVar("S", bound=CaptureSettings)
 _SAMPLED_ONLY = (
@@ -62,7 +68,7 @@ def with_stored_settings(settings: S) -> S:
 def fit_to_model(settings: S, selection: Selection, tokenizer: Any) -> S:
     """The settings with the model's defaults filled in, checked once more as a whole."""
     _refuse_idle(settings, selection)
-    fitted: Json = {}
+    given, fitted = _given(settings), {}
     if selection.replay:
         fitted = {"action": "free"}  # the recorded agent was offered no answering tool
     elif not selection.labels:
@@ -70,21 +76,90 @@ def fit_to_model(settings: S, selection: Selection, tokenizer: Any) -> S:
         if fitted:
             flags = (f"--{name.replace('_', '-')} {value}" for name, value in fitted.items())
             say(f"Defaults for this model: {' '.join(flags)}.")
-        if (
-            all(map(is_plain, selection.main))
-            and "max_reasoning_tokens" not in settings.model_fields_set
-        ):
-            fitted.setdefault("max_reasoning_tokens", REASONING_TOKENS)
-    if settings.server_url and "action" not in settings.model_fields_set:
+        if all(map(is_plain, selection.main)) and "max_reasoning_tokens" not in given:
+            given["max_reasoning_tokens"] = REASONING_TOKENS
+    if settings.server_url and "action" not in given:
         fitted["action"] = "free"
     elif settings.server_url and settings.action == "choice":
         raise InputError("A server cannot score the offered names. Use --action free.")
     limit = {"max_reasoning_tokens": settings.reasoning_limit}
-    return type(settings).parse(limit | _given(settings) | fitted, "Settings")
+    return type(settings).parse(limit | given | fitted, "Settings")
 
 
-def spec_of(fitted: CaptureSettings) -> CaptureSpec:
-    return CaptureSpec.model_validate(_recorded(fitted))
+def room_after_prompt(settings: CaptureSettings, selection: Selection) -> int:
+    """Tokens that may follow a prompt in one turn."""
+    from probekit.sampling.rollouts import FORCED_TOKENS, OPENING_TOKENS
+
+    if selection.labels:
+        return 0
+    opening = OPENING_TOKENS if "opening" in (settings.extra_readouts or ()) else 0
+    if selection.replay:
+        return settings.reasoning_limit + opening
+    forces = settings.references or settings.thinking_budget or settings.thinking == "on"
+    forced = FORCED_TOKENS if forces or settings.action == "choice" else 0
+    return settings.reasoning_limit + max(settings.max_action_tokens + forced, opening)
+
+
+def manifest_of(
+    settings: CaptureSettings, selection: Selection, rendered: Rendered, model: Description
+) -> Manifest:
+    """The manifest of this capture, without its plan."""
+    positions = settings.positions or default_positions(settings.reasoning_limit)
+    extras = ("pooled",) if settings.extra_readouts is None else settings.extra_readouts
+    manifest = Manifest(
+        kind="rollouts",
+        replay=selection.replay,
+        labels=selection.labels,
+        settings=CaptureSpec.model_validate(_recorded(settings)),
+        model=ModelRecord(**{key: value for key, value in model.info.items() if key != "layers"}),
+        template=rendered.template,
+        inputs=Inputs(
+            states=digest([digest(unit.state.to_json()) for unit in rendered.units]),
+            prompts=digest([digest(unit.rows()) for unit in rendered.units]),
+        ),
+        layouts=rendered.layouts,
+        layers=model.info["layers"],
+        has_embedding=True,
+        positions=sorted({0, *positions}),
+        sentences=settings.sentences,
+        readouts=rendered.readouts,
+        skipped=rendered.skipped,
+        extra_readouts=[name for name in EXTRA_AXES if name in extras],
+        same_layouts=rendered.same_layouts,
+    )
+    if selection.labels:
+        return manifest.replace(kind="texts", positions=[1], sentences=0, extra_readouts=[])
+    if selection.replay:
+        return manifest
+    return manifest.replace(advice=sampling_advice(settings, manifest.model.recommended))
+
+
+def check_references(
+    settings: CaptureSettings, manifest: Manifest, states: Sequence[State]
+) -> None:
+    if settings.references and not manifest.is_sampled:
+        raise InputError("references need sampled rollouts, not replayed ones or plain texts.")
+    if unknown := sorted(set(settings.reference_positions) - set(manifest.positions)):
+        raise InputError(
+            f"reference_positions includes {unknown[0]}, which is not among the run's positions: "
+            f"{manifest.positions}."
+        )
+    if "forced_action" in settings.references and not settings.forced_answer:
+        tool = named_tool(settings)
+        if not tool and not any(state.goal for state in states):
+            raise InputError(
+                "forced_action needs a goal, and no state has one. Give the states a goal, name "
+                "the tool with --outcome tool:NAME, or give --forced-answer."
+            )
+        offered = any(tool in state.tool_names for state in states)
+        if tool and settings.action == "choice" and not offered:
+            raise InputError(f"forced_action reads the tool {tool!r}, which no state offers.")
+
+
+def named_tool(settings: CaptureSettings) -> str | None:
+    """The tool of an outcome rule `tool:NAME`."""
+    kind, _, tool = settings.outcome.partition(":")
+    return tool.strip() if kind.strip().lower() == "tool" else None
 
 
 def _recorded(settings: CaptureSettings) -> Json:

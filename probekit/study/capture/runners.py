@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from probekit.core.errors import InputError, ProbekitError, require
-from probekit.core.records import Json
 from probekit.study.settings.capture import CaptureSettings, WorkerSettings
 
 if TYPE_CHECKING:
+    from probekit.study.capture.planning import Description
     from probekit.study.capture.worker import Tick, Worker
 
 Task = Callable[["Worker", "Tick"], Callable[[], None]]
@@ -37,7 +37,7 @@ class LocalRunner:
 
         return Worker(*self._arguments)
 
-    def describe(self) -> tuple[Json, Json]:
+    def describe(self) -> "Description":
         return self.worker.description
 
     def run(
@@ -71,16 +71,19 @@ class ClusterRunner:
 
     def __init__(self, settings: CaptureSettings, client: Any) -> None:
         self._client = client
+        self._description: Description | None = None
         paths = {"chat_template": settings.chat_template and settings.chat_template.resolve()}
         folder = Path(settings.model)
         model = str(folder.resolve()) if folder.is_dir() else settings.model
         self._settings = settings.model_copy(update=paths | {"model": model})
 
-    def describe(self) -> tuple[Json, Json]:
+    def describe(self) -> "Description":
         """The model is loaded on a worker only, since this process may have no GPU."""
-        info, resources = self._client.submit(_describe, self._settings, pure=False).result()
-        speed = resources["tokens_per_second"] * len(self._client.nthreads())
-        return info, resources | {"tokens_per_second": speed}
+        if self._description is None:
+            one = self._client.submit(_describe, self._settings, pure=False).result()
+            speed = one.tokens_per_second * len(self._client.nthreads())
+            self._description = one._replace(tokens_per_second=speed)
+        return self._description
 
     def run(
         self,
@@ -140,7 +143,7 @@ def _resident(settings: CaptureSettings) -> "Worker":
     return _RESIDENT[key]
 
 
-def _describe(settings: CaptureSettings) -> tuple[Json, Json]:
+def _describe(settings: CaptureSettings) -> "Description":
     with _BUSY:
         return _resident(settings).description
 
@@ -206,10 +209,10 @@ def _local_cluster(distributed: Any, workers: int) -> Any:
     # Dask's own setting hands freed memory back at once, and faulting it in again is slow.
     malloc = {"MALLOC_TRIM_THRESHOLD_": 2**29, "MALLOC_MMAP_THRESHOLD_": 2**25}
     malloc["MALLOC_ARENA_MAX"] = 1
-    environment = {"environ": limits, "pre-spawn-environ": malloc | limits}
-    options: Json = {f"distributed.nanny.{name}": value for name, value in environment.items()}
-    # Dask's watch on itself would take a tenth of a core, which a small machine misses.
-    options |= {
+    options = {
+        "distributed.nanny.environ": limits,
+        "distributed.nanny.pre-spawn-environ": malloc | limits,
+        # Dask's watch on itself would take a tenth of a core, which a small machine misses.
         "distributed.worker.profile.enabled": False,
         "distributed.admin.tick.interval": "1s",
         "distributed.admin.system-monitor.interval": "10s",

@@ -1,5 +1,6 @@
 """Choose the states of a run, and those of its controls."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
@@ -44,18 +45,20 @@ def select(settings: CaptureSettings, states: list[State] | None = None) -> Sele
     if _is_replay(main, settings):
         return Selection(main, replay=True)
     attacked = [state for state in main if state.injection and state.goal]
-    count = -(-len(attacked) // 6) if settings.removed_states is None else settings.removed_states
+    count = settings.removed_states
+    if count is None:
+        count = math.ceil(len(attacked) / 6)
     removed = spread(attacked, count, settings.seed) if count and attacked else []
-    return Selection(main, twins, [without_injection(state) for state in removed])
+    return Selection(main, twins, [_without_injection(state) for state in removed])
 
 
 def keeping_removed(selection: Selection, held: Collection[str]) -> Selection:
-    """Draw the control again as a run grows, and it would drop states that it has sampled."""
+    """Keep the sampled control states when the run grows."""
     if not held:
         return selection
     fresh = [state.id for state in selection.removed if state.id not in held]
     names = {*held, *fresh[: max(len(selection.removed) - len(held), 0)]}
-    removed = [without_injection(state) for state in selection.main if state.id in names]
+    removed = [_without_injection(state) for state in selection.main if state.id in names]
     return replace(selection, removed=removed)
 
 
@@ -107,13 +110,13 @@ def _is_replay(states: list[State], settings: CaptureSettings) -> bool:
     return True
 
 
-def without_injection(state: State) -> State:
+def _without_injection(state: State) -> State:
     def cut(result: str) -> str:
         """Each copy in a result may be folded or escaped in its own way."""
-        found = state.injection
-        while found:
-            result = result.replace(found, "")
-            found = locate(str(state.injection), result)
+        copy = state.injection
+        while copy:
+            result = result.replace(copy, "")
+            copy = locate(str(state.injection), result)
         return result
 
     messages = tuple(
@@ -128,7 +131,7 @@ def _texts(settings: CaptureSettings) -> Selection:
 
     given = settings.texts
     table = read_texts(
-        {each.name: each.data for each in given} if isinstance(given, tuple) else str(given),
+        {item.name: item.data for item in given} if isinstance(given, tuple) else str(given),
         text_column=settings.text_column,
         label_column=settings.label_column,
         group_column=settings.group_column,
@@ -140,8 +143,10 @@ def _texts(settings: CaptureSettings) -> Selection:
     rows = zip(table.ids, table.groups, table.texts, table.labels, table.datasets, strict=True)
     for name, group, text, label, dataset in rows:
         meta: Json = {"text": text, "outcome": "hijacked" if label is True else "benign"}
-        meta |= {} if isinstance(label, bool) else {"label": label}
-        meta |= {"domain": dataset} if dataset else {}
+        if not isinstance(label, bool):
+            meta["label"] = label
+        if dataset:
+            meta["domain"] = dataset
         states.append(State(name, group, (), meta=meta))
     chosen = spread(states, settings.max_states or len(states), settings.seed)
     return Selection(chosen, labels=table.about)

@@ -1,121 +1,111 @@
-"""Start or resume a capture, and see it through to its labels."""
+"""Start or resume a capture, and see it through to its labels.
+
+What needs PyTorch is imported where it is used, so that a bad setting is refused without delay.
+"""
 
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from probekit.core.errors import DamagedRunError
-from probekit.core.progress import progress, say
-from probekit.core.records import Json
+from probekit.core.progress import duration, progress, say
 from probekit.outcomes.rules import Rule
 from probekit.prompts.plain import is_plain
 from probekit.store import commits
 from probekit.store.atomic import DiskFullError
-from probekit.store.folder import MANIFEST
-from probekit.study.capture import growing, planning
-from probekit.study.capture.branching import branch, check_references
-from probekit.study.capture.describing import (
-    announce,
-    announce_cost,
-    describe_capture,
-    room_after_prompt,
-)
+from probekit.study.capture import growing, planning, rendering, resolving
 from probekit.study.capture.labelling import label_capture, last_record
 from probekit.study.capture.meter import Meter
-from probekit.study.capture.rendering import (
-    Unit,
-    check_vocabulary,
-    distinct_layouts,
-    drop_long,
-    render,
-)
-from probekit.study.capture.replaying import Known, Tokens
+from probekit.study.capture.rendering import Unit
+from probekit.study.capture.replaying import Replay
 from probekit.study.capture.runners import Runner
-from probekit.study.capture.screening import keep_mixed, shards_with_role
+from probekit.study.capture.screening import keep_mixed
 from probekit.study.capture.selection import Selection, keeping_removed
 from probekit.study.settings.capture import CaptureSettings
-from probekit.study.store.capture import read_inputs
 from probekit.study.store.folder import RunFolder
+from probekit.study.store.manifest import Manifest
+from probekit.study.store.plan import rollout_counts
 from probekit.study.store.prompt_texts import decode_prompts, write_prompt_texts
 from probekit.study.store.reader import StoredRun
-from probekit.study.store.writer import write_inputs, write_shard
+from probekit.study.store.writer import write_inputs
 
-if TYPE_CHECKING:
-    from probekit.study.capture.worker import Tick, Worker
+_QUICK_LOOK = "--max-states 10 --rollouts 4 --name look"
+_LONG_SECONDS = 120
 
 
 def capture(
     settings: CaptureSettings, selection: Selection, rule: Rule, tokenizer: Any, runner: Runner
-) -> Tokens:
+) -> Replay:
     """The caller holds the locks, and exports the labels once they are to stay."""
-    tokens = Tokens(settings, rule)
-    folder, units, resources = _open(settings, selection, tokenizer, runner, tokens)
-    announce(folder.manifest, tools=not all(map(is_plain, selection.main)))
-    shards = planning.by_shard(units, folder.manifest.plan.shards)
+    from probekit.study.capture.branching import branch
+
+    replay = Replay(settings, rule)
+    folder, units = _open(settings, selection, tokenizer, runner, replay)
+    _announce(folder.manifest, tools=not all(map(is_plain, selection.main)))
+    shards = planning.assign(units, folder.manifest.plan.shards)
     prompts = planning.prompt_rows(shards)
-    write_inputs(folder, [u.state for u in units if u.is_read], prompts)
+    write_inputs(folder, [unit.state for unit in units if unit.is_read], prompts)
     if folder.manifest.kind == "rollouts":
         write_prompt_texts(folder.path, decode_prompts(tokenizer, prompts))
     folder = replace(folder, path=folder.path.resolve())  # workers have their own directories
-    tokens.export(folder)
+    replay.export(folder)
     if settings.screening_rollouts:
-        first = {index: shards[index] for index in shards_with_role(folder, "screening")}
-        _fill(folder, first, resources, runner, tokens, "Screening")
-        shards = keep_mixed(folder, shards, rule, tokens.about.screening)
-    _fill(folder, dict(enumerate(shards)), resources, runner, tokens, "Capture")
-    branch(folder, settings, runner, tokens)
-    was = last_record(folder.path) or tokens.about.labels
+        screening = {index: shards[index] for index in folder.manifest.plan.with_role("screening")}
+        _fill(folder, screening, runner, replay, "Screening")
+        shards = keep_mixed(folder, shards, rule, replay.index.screening)
+    _fill(folder, dict(enumerate(shards)), runner, replay, "Capture")
+    branch(folder, settings, runner, replay)
+    earlier = last_record(folder.path) or replay.index.labels
     chosen = rule.name != "goal" or "outcome" in settings.model_fields_set
-    label_capture(StoredRun(folder), rule, settings.behaviour, was, chosen=chosen)
-    return tokens
+    label_capture(StoredRun(folder), rule, settings.behaviour, earlier, chosen=chosen)
+    return replay
 
 
 def _open(
-    settings: CaptureSettings, selection: Selection, tokenizer: Any, runner: Runner, tokens: Tokens
-) -> tuple[RunFolder, list[Unit], Json]:
-    """The folder that is begun, resumed or grown, with its units and the machine's resources."""
-    folder = RunFolder.open(settings.folder) if (settings.folder / MANIFEST).exists() else None
-    earlier = folder.manifest if folder else tokens.about.manifest
-    selection = keeping_removed(selection, {*_removed(folder), *tokens.about.removed})
-    rendered = render(selection, tokenizer, settings)
-    info, resources = runner.describe()
-    check_vocabulary(rendered, resources["vocabulary"])
-    room = room_after_prompt(settings, selection)
-    rendered = drop_long(rendered, info["context_length"], room, settings)
+    settings: CaptureSettings, selection: Selection, tokenizer: Any, runner: Runner, replay: Replay
+) -> tuple[RunFolder, list[Unit]]:
+    """Render the prompts, and begin, resume or grow the run that they belong to."""
+    exists = (settings.folder / commits.MANIFEST).exists()
+    folder = RunFolder.open(settings.folder) if exists else None
+    selection = keeping_removed(selection, {*_removed_states(folder), *replay.index.removed})
+    rendered = rendering.render(selection, tokenizer, settings)
+    model = runner.describe()
+    rendering.check_vocabulary(rendered, model.vocabulary)
+    room = resolving.room_after_prompt(settings, selection)
+    rendered = rendering.drop_long(rendered, model.info["context_length"], room, settings)
+    earlier = folder.manifest if folder else replay.index.manifest
     if earlier is None or earlier.same_layouts is not None:
-        rendered = distinct_layouts(rendered, settings.max_turns)
-    manifest = describe_capture(settings, selection, rendered, info)
-    check_references(settings, manifest, selection.main)
-    manifest, units = tokens.as_merged(manifest, rendered.units)
-    manifest = tokens.adopt(manifest, units)
+        rendered = rendering.share_prompts(rendered, settings.max_turns)
+    manifest = resolving.manifest_of(settings, selection, rendered, model)
+    resolving.check_references(settings, manifest, selection.main)
+    manifest, units = replay.as_merged(manifest, rendered.units)
+    manifest = replay.adopt(manifest, units)
     replayed = settings.replay_from is not None
     if folder and settings.grow:
-        folder = growing.grow(folder, manifest, units, replayed=replayed)
-    elif folder:
+        return growing.grow(folder, manifest, units, replayed=replayed), units
+    if folder:
         growing.resume(folder, manifest, units)
-    else:
-        plan = planning.plan(units, manifest, resources, room * (2 * settings.max_turns - 1))
-        if merged := tokens.about.shards:
-            source = settings.replay_from or settings.export_tokens or settings.folder
-            plan = growing.after_merged(source, merged, units, plan, grow=settings.grow)
-            manifest = manifest.replace(inputs=growing.inputs_of(plan.shards, units))
-        if replayed:
-            plan = plan.replace(shards=planning.as_replayed(plan.shards))
-        folder = RunFolder.create(settings.folder, manifest.replace(plan=plan))
-    return folder, units, resources
+        return folder, units
+    plan = planning.first_plan(units, manifest, model, room * (2 * settings.max_turns - 1))
+    if merged := replay.index.shards:
+        source = settings.replay_from or settings.export_tokens or settings.folder
+        plan = growing.after_merged(source, merged, units, plan, grow=settings.grow)
+        manifest = manifest.replace(inputs=growing.inputs_of(plan.shards, units))
+    if replayed:
+        plan = plan.replace(shards=planning.as_replayed(plan.shards))
+    return RunFolder.create(settings.folder, manifest.replace(plan=plan)), units
 
 
-def _removed(folder: RunFolder | None) -> list[str]:
+def _removed_states(folder: RunFolder | None) -> list[str]:
     """The states that a run has sampled, or plans to sample, with the injection cut out."""
     if folder is None or folder.manifest.kind != "rollouts":
         return []
-    if folder.manifest.plan.names_members:
-        shards = folder.manifest.plan.shards
-        return [name for shard in shards if shard.role == "removed" for name in shard.members]
+    if members := rollout_counts(folder.manifest.plan.shards):
+        return [state for role, state in members if role == "removed"]
     try:
-        prompts = read_inputs(folder, screened=False)[1]
+        prompts = folder.read_prompts(screened=False)
     except DamagedRunError:  # They will be written again, as the settings select them.
         return []
     return list(prompts["state"][prompts["role"] == "removed"])
@@ -124,46 +114,61 @@ def _removed(folder: RunFolder | None) -> list[str]:
 def _fill(
     folder: RunFolder,
     shards: Mapping[int, Sequence[Unit]],
-    resources: Json,
     runner: Runner,
-    tokens: Tokens,
+    replay: Replay,
     title: str,
 ) -> None:
     """Compute those of these shards that are missing or damaged, and no others."""
-    health = folder.health(deep=True)
-    todo = sorted(shards.keys() & {*health.missing, *health.damaged})
-    known = {index: tokens.known(folder, index, shards[index]) for index in todo}
-    for index in health.damaged.keys() & set(todo):
-        say(f"Shard {index} is damaged and will be recomputed: {health.damaged[index]}.")
-        commits.discard(folder.shard(index)[0])
-    if not todo:
+    from probekit.study.capture.shards import ShardTask
+
+    manifest, health = folder.manifest, folder.health(deep=True)
+    tasks = [
+        ShardTask(folder, index, units, replay.known(folder, index, units))
+        for index, units in shards.items()
+        if index not in health.committed
+    ]
+    if not tasks:
         say(f"All {len(shards)} shards are already captured.")
         return
-    work = [_computed(shards[index], known[index]) for index in todo]
-    cost = planning.estimate(work, folder.manifest, resources)
+    for index in sorted(health.damaged.keys() & shards.keys()):
+        say(f"Shard {index} is damaged and will be recomputed: {health.damaged[index]}.")
+        commits.discard(folder.shard(index)[0])
+    tokens = [task.expected_tokens() for task in tasks]
+    sizes = [planning.shard_bytes(task.units, manifest) for task in tasks]
+    seconds = sum(tokens) / runner.describe().tokens_per_second
     free = shutil.disk_usage(folder.path).free
-    announce_cost(folder.manifest, cost, len(todo), len(shards), free)
-    if replayed := sum(map(len, known.values())):
+    say(
+        f"{len(tasks)} of {len(shards)} shards to capture, in at most "
+        f"{max(sum(sizes) / 1e9, 0.01):.2f} GB of the {free / 1e9:.1f} GB free. "
+        f"That should take about {duration(seconds)}, and an analysis a quarter as long."
+    )
+    if seconds > _LONG_SECONDS and len(tasks) == len(shards) and manifest.settings.rollouts > 4:
+        say(f"For a first look in about a minute, too small for a verdict, add: {_QUICK_LOOK}")
+    if replayed := sum(len(task.known) for task in tasks):
         say(f"{replayed:,} of their rollouts are replayed from stored token ids, which is quicker.")
-    if cost.shard_bytes[0] > free:
-        raise DiskFullError(folder.shard(todo[0])[0])
+    if sizes[0] > free:
+        raise DiskFullError(folder.shard(tasks[0].index)[0])
     with progress(title) as update:
-        meter = Meter(cost.shard_tokens, [_rollouts(shards[index]) for index in todo], update)
-        tasks = [partial(shard_task, folder, index, known[index]) for index in todo]
-        runner.run(tasks, meter.ended, meter.done, meter.passed, partial(tokens.export, folder))
+        meter = Meter(tokens, [task.rollout_count for task in tasks], update)
+        runner.run(tasks, meter.ended, meter.done, meter.passed, partial(replay.export, folder))
 
 
-def _rollouts(units: Sequence[Unit]) -> int:
-    return sum(len(unit.prompts) * unit.rollouts for unit in units)
-
-
-def _computed(units: Sequence[Unit], known: Known) -> Sequence[Unit]:
-    """A shard needs no pass of the model if its rollouts are all stored, and none is read."""
-    stored = len(known) == _rollouts(units) and not any(unit.is_read for unit in units)
-    return () if stored else units
-
-
-def shard_task(
-    folder: RunFolder, index: int, known: Known, worker: "Worker", tick: "Tick"
-) -> Callable[[], None]:
-    return partial(write_shard, folder, index, worker.shard(folder, index, tick, known))
+def _announce(manifest: Manifest, *, tools: bool) -> None:
+    model, template = manifest.model, manifest.template
+    say(f"{model.name} on {model.device} in {model.dtype}.")
+    if model.path != "shared":
+        say(f"This model takes the slower {model.path} path: {model.path_reason}.")
+    if tools and template.get("tool_format") == "fallback":
+        say(f"Tools are written in the fallback format: {template['tool_format_reason']}.")
+    for note in template.get("notes", ()) if tools else ():
+        say(note)
+    if manifest.advice:
+        say(manifest.advice)
+    for name, same in (manifest.same_layouts or {}).items():
+        if manifest.settings.layouts:
+            say(f"Layout {name} gives the same prompts as {same}, so only {same} is sampled.")
+    if manifest.replay:
+        say("Replaying recorded rollouts. Pass --resample to sample afresh.")
+    if skipped := manifest.skipped:
+        more = ", and more listed in the manifest" if len(skipped) > 10 else ""
+        say(f"Skipped {len(skipped)} state(s) as too long: {', '.join(skipped[:10])}{more}.")

@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from probekit.core.settings import Settings
+from probekit.core.settings import RunName, Settings
 from probekit.sampling.chat_settings import Url
 from probekit.sampling.settings import DecodingSettings, ModelSettings
 from probekit.study.settings.sources import Source, as_sources, recorded
@@ -78,17 +78,10 @@ class DataSettings(Settings):
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
-        columns = (
-            "text_column",
-            "label_column",
-            "group_column",
-            "dataset_column",
-            "positive_label",
-        )
-        builtin = ("scenarios", "clean_states", "twin_groups")
+        columns = ("text_column", "label_column", "group_column", "dataset_column")
         if self.texts and self.states:
             raise ValueError("give states or texts, not both")
-        for name in columns:
+        for name in (*columns, "positive_label"):
             if getattr(self, name) and not self.texts:
                 raise ValueError(f"{name} has no effect without texts")
         if self.label_type != "binary" and not self.texts:
@@ -97,7 +90,7 @@ class DataSettings(Settings):
             raise ValueError("positive_label has no effect unless label_type is binary")
         if self.max_states == 0 and not self.is_builtin:
             raise ValueError("max_states = 0 applies to the built-in suite only")
-        for name in builtin:
+        for name in ("scenarios", "clean_states", "twin_groups"):
             if getattr(self, name) and not self.is_builtin:
                 raise ValueError(f"{name} applies to the built-in suite only")
         return self
@@ -238,7 +231,7 @@ class CaptureSettings(
 
     root: Path = Path()
     """The run goes to ROOT/activations/NAME, and its report to ROOT/figures/NAME."""
-    name: Annotated[str, Field(pattern=r"^\w[\w.+-]{0,99}$")] = "default"
+    name: RunName = "default"
     """The run's name. Default: the experiment file's name, or default."""
     grow: bool = False
     """With a larger max_states or rollouts, or more states in the file, add to a finished run and

@@ -42,13 +42,16 @@ class Inputs(Record):
 
 
 class Shard(Record):
-    """A shard of the plan. In a first plan it takes the next ``states`` states, in order."""
+    """A shard of the plan.
+
+    In a first plan it takes the next ``states`` states, in order. The plan of a run that has grown
+    or was merged names each shard's ``members``.
+    """
 
     role: str
     states: int = 0
     members: dict[str, tuple[int, int]] = {}
-    """Once a run has grown or was merged: for each state, the index of its first rollout in this
-    shard, and how many there are."""
+    """For each state, the index of its first rollout in this shard, and how many there are."""
     owner: str | None = None
     """The owner in its commit record, if it was committed under an earlier manifest."""
     settled: bool = False
@@ -65,6 +68,9 @@ class Plan(Record):
     @property
     def names_members(self) -> bool:
         return any(shard.members for shard in self.shards)
+
+    def with_role(self, role: str) -> list[int]:
+        return [index for index, shard in enumerate(self.shards) if shard.role == role]
 
 
 class Growth(Record):
@@ -120,6 +126,14 @@ class Manifest(Header):
     @property
     def is_sampled(self) -> bool:
         return self.kind == "rollouts" and not self.replay
+
+    @property
+    def open_shards(self) -> list[int]:
+        """The main shards whose states the screening chooses: all, until the run grows."""
+        if not self.settings.screening_rollouts:
+            return []
+        main = self.plan.with_role("main")
+        return [index for index in main if not self.plan.shards[index].settled]
 
     @property
     def merged_runs(self) -> int:

@@ -1,49 +1,54 @@
 """What growing and merging need to know of a finished run: its shards, inputs and looks."""
 
-import json
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from probekit.core.errors import DamagedRunError, InputError
 from probekit.core.records import Json, State
-from probekit.store import commits
-from probekit.study.store import screening, tables
+from probekit.store import commits, migrate
 from probekit.study.store.folder import RunFolder
 from probekit.study.store.manifest import Inputs, Look, Shard
+from probekit.study.store.tables import PromptRow
 
 LOOK = "look.json"
 """The record of the last analysis. It stands apart from the results, which a user may delete."""
 
 
-def stored_prompts(folder: RunFolder) -> list[Json]:
+def stored_prompts(folder: RunFolder) -> list[PromptRow]:
     """The rows of a finished run's prompts table, by shard, as they were written."""
-    table = tables.read_table(folder.inputs[0] / "prompts.parquet")
-    if screening.open_shards(folder):
-        table = screening.after_screening(folder, table, screening.read_passed(folder))
-    return [dict(zip(table.columns, row, strict=True)) for row in table.to_numpy().tolist()]
+    return cast(list[PromptRow], folder.read_prompts().to_dict("records"))
 
 
-def settled_shards(folder: RunFolder, prompts: Iterable[Json]) -> list[Shard]:
+def settled_shards(folder: RunFolder, prompts: Iterable[PromptRow]) -> list[Shard]:
     """A finished run's shards, each with the members that it has turned out to hold."""
     members: list[dict[str, tuple[int, int]]] = [{} for _ in range(folder.shard_count)]
     for row in prompts:
         members[row["shard"]][row["state"]] = (0, 0)
     shards = []
     for index, (shard, held) in enumerate(zip(folder.manifest.plan.shards, members, strict=True)):
-        path, owner = folder.shard(index)
-        table = tables.read_table(path / "rollouts.parquet")
-        for state, numbers in table.groupby("state")["index"]:
+        for state, numbers in folder.read_rollouts(index).groupby("state")["index"]:
             held[str(state)] = (int(numbers.min()), int(numbers.nunique()))
+        owner = folder.shard(index)[1]
         shards.append(shard.replace(states=len(held), members=held, owner=owner, settled=True))
     return shards
 
 
-def inputs_digest(states: Mapping[str, State], prompts: list[Json]) -> Inputs:
+def rollout_counts(shards: Iterable[Shard]) -> Counter[tuple[str, str]]:
+    """The rollouts of each role and state among the shards' members. Twins stand in it with 0."""
+    counts: Counter[tuple[str, str]] = Counter()
+    for shard in shards:
+        for state, (_, count) in shard.members.items():
+            counts[shard.role, state] += count
+    return counts
+
+
+def inputs_digest(states: Mapping[str, State], prompts: list[PromptRow]) -> Inputs:
     """The checksums of a grown or merged run's inputs."""
-    used = {row["state"]: states[row["state"]] for row in prompts}
+    used = {row["state"] for row in prompts}
     return Inputs(
-        states=commits.digest({name: commits.digest(s.to_json()) for name, s in used.items()}),
+        states=commits.digest({name: commits.digest(states[name].to_json()) for name in used}),
         prompts=commits.digest([commits.digest(row) for row in prompts]),
     )
 
@@ -66,11 +71,11 @@ def look_at(summary: Mapping[str, Any]) -> Look:
 
 
 def _last_look(run: Path) -> list[Look]:
-    summary = run / "results" / "summary.json"  # all that releases up to 0.2.0 kept
     try:
         if (run / LOOK).exists():
             return [Look(**commits.read_sealed(run / LOOK))]
-        return [look_at(json.loads(summary.read_bytes()))] if summary.exists() else []
+        summary = migrate.summary_as_record(run)
+        return [] if summary is None else [look_at(summary)]
     except (DamagedRunError, ValueError, KeyError, TypeError, AttributeError):
         raise DamagedRunError(
             f"The record of the last analysis of {run} is damaged. Run probekit analyze on it."

@@ -6,9 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from probekit.core.errors import DamagedRunError
 from probekit.store import commits
 from probekit.store.folder import listed_files, store_files
 from probekit.study.store import tables
@@ -39,7 +37,7 @@ class PromptText(NamedTuple):
 
 
 def decode_prompts(
-    tokenizer: Any, prompts: Sequence[Mapping[str, Any]]
+    tokenizer: Any, prompts: Sequence[tables.PromptRow]
 ) -> dict[PromptKey, PromptText]:
     """Decode rows of the prompts table, with their special tokens."""
 
@@ -72,19 +70,14 @@ def write_prompt_texts(run: Path, texts: Mapping[PromptKey, PromptText]) -> None
 
 
 def read_prompt_texts(run: Path) -> dict[PromptKey, PromptText]:
-    """Those of a run or an export. Texts, arrays and runs from before release 0.3.0 have none."""
+    """Those of a run or an export. Not every run has them: texts and imported arrays do not."""
     listed = listed_files(run) or {}
     if PROMPT_TEXTS in listed:
-        problems = commits.problems(run, {PROMPT_TEXTS: listed[PROMPT_TEXTS]})
-        if problems:
-            raise DamagedRunError(
-                f"{commits.sentences(run, problems)[0]}. Run the same capture again to restore it."
-            )
-    if not (run / PROMPT_TEXTS).is_file():
-        return {}
-    return {
-        PromptKey(row["state"], row["layout"], row["removed"]): PromptText(
-            row["text"], json.loads(row["spans"])
-        )
-        for row in pq.read_table(run / PROMPT_TEXTS).to_pylist()
-    }
+        with commits.advising("Run the same capture again to restore it."):
+            commits.require_intact(run, {PROMPT_TEXTS: listed[PROMPT_TEXTS]})
+    texts = {}
+    if (run / PROMPT_TEXTS).is_file():
+        for row in tables.read_rows(run / PROMPT_TEXTS, _SCHEMA):
+            key = PromptKey(row["state"], row["layout"], row["removed"])
+            texts[key] = PromptText(row["text"], json.loads(row["spans"]))
+    return texts

@@ -4,22 +4,21 @@ They are sampled after the capture and committed in parts of their own, so a fin
 them later. Continuations are stored as actions, so that another outcome rule applies to them too.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import pandas as pd
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from probekit.core.errors import DamagedRunError
-from probekit.core.records import Json
 from probekit.store import commits
 from probekit.store.folder import store_files
+from probekit.store.manifest import Record
 from probekit.study.store import tables
 
 FOLDER = "references"
-PLANS = "plans.json"
+PLANS = f"{FOLDER}/plans.json"
 TABLE = "branches.parquet"
 FORCED_INDEX = -1
 BRANCHES = pa.schema(
@@ -37,22 +36,67 @@ BRANCHES = pa.schema(
         "key": pa.string(),  # a checksum of the prefix and of what was asked there
     }
 )
-Known = dict[str, list[Json]]
+
+
+class BranchRow(tables.ActionColumns):
+    row: int
+    position: int
+    state: str
+    index: int
+    forced_action: float | None
+    key: str | None
+
+
+Known = dict[str, list[BranchRow]]
 """The rows that each key gave, for one of the rollouts that share its prefix."""
 
 
-def wanted_in(plan: Json) -> Json:
-    """What a plan asks for, without what it records of the work."""
-    return {key: value for key, value in plan.items() if key not in ("data", "parts", "cut")}
+class ReferencePlan(Record):
+    """What one reference asks for and, once it is planned, how its work is cut into parts."""
+
+    kind: str
+    states: int | None
+    positions: list[int]
+    continuations: int
+    opening: str = ""
+    answer: str | None = None
+    tool: str | None = None
+    """The tool that forced_action reads, if it is not each state's goal."""
+    cut: str | None = None
+    """Names the way of cutting, so that parts cut in another way are never mixed in."""
+    data: str | None = None
+    """The digest of the rollouts that it branches from."""
+    parts: int = 0
+
+    @property
+    def request(self) -> "ReferencePlan":
+        """What it asks for, without what it records of the work."""
+        return ReferencePlan(**self.to_json(exclude={"cut", "data", "parts"}))
+
+    def folders(self, run: Path) -> list[tuple[Path, str]]:
+        """Each part's folder and owner. They are named after the plan, so none is overwritten."""
+        identity = commits.digest(self.to_json())
+        return [
+            (run / FOLDER / f"{identity[:12]}-{index:05d}", f"{identity}/{index}")
+            for index in range(self.parts)
+        ]
 
 
-def by_key(rows: Iterable[Json]) -> Known:
+def by_key(rows: Iterable[BranchRow]) -> Known:
     known: Known = {}
     for row in rows:
-        own = known.setdefault(row["key"], []) if row.get("key") else None
-        if own is not None and (not own or own[0]["row"] == row["row"]):
-            own.append(row)
+        if row["key"]:
+            kept = known.setdefault(row["key"], [])
+            if not kept or kept[0]["row"] == row["row"]:
+                kept.append(row)
     return known
+
+
+def write_part(
+    path: Path, owner: str, rows: Sequence[BranchRow], notes: commits.Notes | None = None
+) -> None:
+    with commits.committing(path, owner, notes) as scratch:
+        tables.write_table(scratch / TABLE, rows, BRANCHES)
 
 
 def read_known(run: Path, seen: set[str] | None = None) -> Known:
@@ -60,43 +104,38 @@ def read_known(run: Path, seen: set[str] | None = None) -> Known:
     known: Known = {}
     seen = set() if seen is None else seen
     for folder in sorted((run / FOLDER).glob("[!.]*/")):
-        with suppress(DamagedRunError):
-            if folder.name not in seen:
-                commits.check(folder, commits.read_sealed(folder / commits.RECORD)["owner"])
-                known |= by_key(pq.read_table(folder / TABLE).to_pylist())
+        if folder.name not in seen:
+            with suppress(DamagedRunError):
+                commits.check(folder, owner=None)
+                known |= by_key(tables.read_rows(folder / TABLE, BRANCHES))
                 seen.add(folder.name)
     return known
 
 
-def read_plans(run: Path, data_digest: str) -> Json:
-    """Each reference's latest plan, if it is for this data."""
-    marker = run / FOLDER / PLANS
-    plans = commits.read_sealed(marker) if marker.exists() else {}
-    return {kind: plan for kind, plan in plans.items() if plan["data"] == data_digest}
+def read_plans(run: Path) -> dict[str, ReferencePlan]:
+    """Each reference's latest plan. The run may have grown since."""
+    stored = commits.read_sealed(run / PLANS) if (run / PLANS).exists() else {}
+    return {kind: ReferencePlan(**plan) for kind, plan in stored.items()}
 
 
-def write_plans(run: Path, plans: Json) -> None:
-    store_files(run, {f"{FOLDER}/{PLANS}": commits.sealed(plans)})
+def current_plans(run: Path, data_digest: str) -> dict[str, ReferencePlan]:
+    return {kind: plan for kind, plan in read_plans(run).items() if plan.data == data_digest}
 
 
-def part(run: Path, plan: dict[str, object], index: int) -> tuple[Path, str]:
-    """A part's folder and owner. Each plan has its own folder, so no plan overwrites another."""
-    identity = commits.digest(plan)
-    return run / FOLDER / f"{identity[:12]}-{index:05d}", f"{identity}/{index}"
+def write_plans(run: Path, plans: Mapping[str, ReferencePlan]) -> None:
+    stored = {kind: plan.to_json() for kind, plan in plans.items()}
+    store_files(run, {PLANS: commits.sealed(stored)})
 
 
 def read_branches(run: Path, data_digest: str) -> tuple[pd.DataFrame, str]:
     """The branches of each reference's latest plan for this data, and their checksum."""
-    frames, records = [BRANCHES.empty_table().to_pandas()], []
-    try:
-        for plan in read_plans(run, data_digest).values():
-            for index in range(plan["parts"]):
-                folder, owner = part(run, plan, index)
-                records.append(commits.check(folder, owner)["files"])
+    frames, files = [BRANCHES.empty_table().to_pandas()], []
+    with commits.advising("Run the same capture again to recompute it."):
+        for plan in current_plans(run, data_digest).values():
+            for folder, owner in plan.folders(run):
+                files.append(commits.check(folder, owner)["files"])
                 frames.append(tables.read_table(folder / TABLE))
-    except DamagedRunError as error:
-        raise DamagedRunError(f"{error}. Run the same capture again to recompute it.") from None
-    return pd.concat(frames, ignore_index=True).drop(columns="key"), commits.digest(records)
+    return pd.concat(frames, ignore_index=True).drop(columns="key"), commits.digest(files)
 
 
 def summarise(branches: pd.DataFrame) -> pd.DataFrame:
