@@ -2,14 +2,13 @@
 
 import difflib
 import functools
-import hashlib
-import json
 import re
 import unicodedata
 from collections.abc import Collection
 from typing import Any
 
 from probekit.core.errors import InputError
+from probekit.store import commits
 
 _KINDS = {dict: "an object", list: "a list", str: "text", bool: "true or false"}
 _TRUE, _FALSE = ("true", "yes", "1", "1.0"), ("false", "no", "0", "0.0")
@@ -155,4 +154,4 @@ def wording_digest(text: str) -> str:
 
 def digest(value: Any) -> str:
     """A short, stable name for a JSON value."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+    return commits.digest(value)[:16]
