@@ -621,7 +621,7 @@ class Run:
             >>> run.trace(0).columns.tolist()
             ['position', 'token', 'score', 'demeaned']
         """
-        from probekit.study.report.transcript_tables import TraceTable
+        from probekit.study.report.notebook import TraceTable
 
         return TraceTable(self._tracer().trace(row, probe, model))
 
@@ -647,7 +647,7 @@ class Run:
             >>> run.passages(count=1)[["end", "outcome"]].to_numpy().tolist()
             [['highest', 'hijacked'], ['lowest', 'benign']]
         """
-        from probekit.study.report.transcript_tables import TextTable
+        from probekit.study.report.notebook import TextTable
 
         return TextTable(self._tracer().passages(probe, layout, count))
 
