@@ -1,14 +1,13 @@
 """A comparison's folder: a manifest, a journal with an entry for each batch, and their seal."""
 
 import json
-from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import Self
 
 from probekit.defend.manifest import DefendManifest
 from probekit.defend.plays import Play
-from probekit.defend.report.comparison import write_report
+from probekit.defend.report.comparison import write_comparison
 from probekit.defend.settings import DefendSettings
 from probekit.pages.page import Report, destination
 from probekit.store import seal
@@ -53,9 +52,9 @@ class Comparison(Folder[DefendManifest]):
     def report(self, out: Path | None = None, *, force: bool = False) -> Report:
         """Write the report, which needs no model."""
         seal.refuse_changes(self.path)
-        plays = [asdict(play) for play in self.plays(EVALUATED).values()]
+        plays = list(self.plays(EVALUATED).values())
         name = self.path.absolute().name
-        return write_report(name, self.manifest, plays, destination(self.path, out, force))
+        return write_comparison(name, self.manifest, plays, destination(self.path, out, force))
 
     def inspect(self) -> Inspection:
         """A folder from before seals is held to its journals' chains and to its plan."""
