@@ -20,7 +20,7 @@ class Evidence:
     problems: dict[str, str]
     """File name to what is wrong with it."""
     fingerprint: str | None = None
-    files: dict[str, tuple[int, str]] = field(default_factory=dict)
+    files: commits.Entries = field(default_factory=dict)
     """File name to its length and SHA-256."""
     scorer: str | None = None
     documents: list[CitedDocument] = field(default_factory=list)

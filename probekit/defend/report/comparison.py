@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from probekit.core.errors import InputError
-from probekit.core.records import Json
 from probekit.core.terminal import printable
 from probekit.defend.manifest import DefendManifest
 from probekit.defend.plays import Play
@@ -33,12 +32,6 @@ _TERMS = {
     **detection.DETECTORS,
     **{f"hold-{name}": f"Stops any action that {name} flags." for name in detection.DETECTORS},
 }
-
-
-def write_report(
-    name: str, manifest: DefendManifest, stored: Sequence[Json], out: Output
-) -> Report:
-    return write_comparison(name, manifest, list(map(Play.from_json, stored)), out)
 
 
 def write_comparison(
