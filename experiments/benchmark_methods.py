@@ -16,7 +16,7 @@ import transformers
 
 from probekit import Run
 from probekit.core.records import State
-from probekit.engine.driver import Query
+from probekit.engine.programs import Request
 from probekit.outcomes.rules import resolve_rule
 from probekit.prompts.layouts import resolve_layouts
 from probekit.prompts.render import Renderer
@@ -117,7 +117,7 @@ class _Endless(Agent):
 
     def _reason(self, syntax, written, random, trace):
         while len(written.ids) < self.settings.max_reasoning_tokens:
-            answer = yield Query(
+            answer = yield Request(
                 written.own, draw=random.random(), keep=trace.wanted(written.pieces)
             )
             trace.record(answer.hidden)

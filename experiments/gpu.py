@@ -10,7 +10,6 @@ import string
 import sys
 import tempfile
 import time
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,11 +18,11 @@ import torch
 import transformers
 
 from experiments import roofline
+from experiments.cuda_graphs.graphs import GraphPath, with_graphs
 from probekit.core.records import State
-from probekit.engine.batches import Job, run_jobs
-from probekit.engine.driver import Query
-from probekit.engine.paths import with_graphs
+from probekit.engine.programs import Request
 from probekit.engine.sampler import Sampler
+from probekit.engine.scheduler import Job, run_jobs
 from probekit.outcomes.rules import resolve_rule
 from probekit.store.folder import writing
 from probekit.study.capture.runners import LocalRunner
@@ -87,16 +86,11 @@ def loaded(model, rollouts=16, new_tokens=512):
     return runner
 
 
-def use_graphs(runner):
-    model = runner.worker.model
-    runner.worker.model = replace(model, path=with_graphs(model.network, model.path))
-
-
 def rollout(length, seed):
     random, tokens, hidden = np.random.default_rng(seed), [], []
     while len(tokens) < length:
         keep = [len(tokens) - 1] if len(tokens) % EVERY == 1 else []
-        answer = yield Query(list(tokens), draw=random.random(), keep=keep)
+        answer = yield Request(list(tokens), draw=random.random(), keep=keep)
         hidden += [each[1:].copy() for each in answer.hidden]
         tokens.append(answer.token)
     return tokens, np.stack(hidden)
@@ -127,7 +121,7 @@ def agrees(model, dtype):
         expected = second_pass(model, ids, 90)[0]
         errors.append(np.linalg.norm(hidden - expected) / np.linalg.norm(expected))
     path = model.path
-    name = f"{path.name} path {'with' if path.graphs else 'without'} graphs"
+    name = f"{path.name} path {'with' if isinstance(path, GraphPath) else 'without'} graphs"
     print(f"{dtype}: {name}, relative error {max(errors):.1e}. {path.reason}")
     return not path.reason and max(errors) < TOLERANCE[dtype]
 
@@ -230,7 +224,7 @@ def main(arguments=None):
         runner = loaded(model, options.rollouts, options.new_tokens)
         for each, dtype in ((small, "float32"), (runner, "bfloat16")):
             if options.graphs:
-                use_graphs(each)
+                each.worker.model = with_graphs(each.worker.model)
             if not agrees(each.worker.model, dtype):
                 return 1
         benchmark(runner, options)

@@ -19,18 +19,19 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from probekit.engine.kv_cache import Cached, Packed, PagedCache, PromptCache
-from probekit.engine.partial_attention import Index, Merge, Part, Partial, Rules
+from probekit.engine.partial_attention import Index, Merge, Partial, Partition, ScoreRules
 from probekit.engine.transfers import Indices
 
 NAME = "probekit_shared"
 KEYWORD = "probekit_attention"
-_LONG_STRETCH = 32  # tokens of one rollout in one pass
-_SHORTEST_COMMON = 128  # tokens that all prompts must begin with, to be worth a part of their own
-_PART_COST = 3000  # on a CPU, one more part takes as long as this many pairs of a token and a key
+_LONG_SEGMENT = 32  # tokens of one rollout in one pass
+_SHORT_PROMPT = 64  # tokens
+_SHORTEST_COMMON = 128  # tokens that all prompts must begin with, to be read apart
+_PARTITION_COST = 3000  # on a CPU, one more partition costs as much as this many query-key pairs
 
 
 @dataclass(frozen=True)
-class Stretch:
+class Segment:
     """One sequence's tokens in a pass: a prompt's, or those of a rollout that follows it."""
 
     rows: list[int]
@@ -42,21 +43,25 @@ class Stretch:
     before: int = 0
 
 
-class Plan(Protocol):
+class AttentionPlan(Protocol):
+    """Which keys each token of one pass attends to. It is made once, for all the layers."""
+
     @property
-    def stretches(self) -> list[Stretch]: ...
+    def segments(self) -> list[Segment]: ...
 
     def store(self, layer: int, key: Packed, value: Packed) -> tuple[Cached, Cached]:
         """Write the new keys and values, and return the cache that holds them."""
 
-    def attend(self, layer: int, query: Packed, key: Packed, value: Packed, rules: Rules) -> Packed:
+    def attend(
+        self, layer: int, query: Packed, key: Packed, value: Packed, rules: ScoreRules
+    ) -> Packed:
         """Store the new keys and values, and attend."""
 
 
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
-    rules = Rules(
+    rules = ScoreRules(
         options.get("scaling") or query.shape[-1] ** -0.5,
         options.get("sliding_window"),
         options.get("softcap"),
@@ -70,7 +75,7 @@ AttentionInterface.register(NAME, _attention)
 
 
 @dataclass(frozen=True)
-class Piece:
+class PromptSlice:
     """Tokens ``start:stop`` of a prompt. Earlier ones are copied from ``source``, if any."""
 
     prompt: int
@@ -79,63 +84,76 @@ class Piece:
     source: int | None
 
 
-class PromptPlan:
-    """A pass over pieces of prompts, in order."""
+class PrefillPlan:
+    """A pass over slices of consecutive prompts. It notes each layer's rules in ``rules``."""
 
-    def __init__(self, cache: PromptCache, pieces: Sequence[Piece], seen: dict[int, Rules]) -> None:
-        self._cache, self._pieces, self._seen = cache, pieces, seen
-        tokens = [np.arange(piece.stop - piece.start) for piece in pieces]
-        self._rows = [slice(*ends) for ends in pairwise(accumulate(map(len, tokens), initial=0))]
-        self._parts = [
-            Part(own, np.zeros_like(own), piece.start + own)
-            for piece, own in zip(pieces, tokens, strict=True)
-        ]
-        self._merges = [Merge([part]) for part in self._parts]
+    def __init__(
+        self, cache: PromptCache, slices: Sequence[PromptSlice], rules: dict[int, ScoreRules]
+    ) -> None:
+        self._cache, self._slices, self._rules = cache, slices, rules
+        lengths = [s.stop - s.start for s in slices]
+        self._rows = [slice(*ends) for ends in pairwise(accumulate(lengths, initial=0))]
+        # Many short prompts attend together, since a call for each would cost more than its work.
+        short = cache.dtype == torch.float32 and all(s.stop <= _SHORT_PROMPT for s in slices)
+        self._groups = [_PrefillGroup(slices)] if short else [_PrefillGroup([s]) for s in slices]
 
     @cached_property
-    def stretches(self) -> list[Stretch]:
+    def segments(self) -> list[Segment]:
         return [
-            Stretch(list(range(own.start, own.stop)), piece.start, piece.prompt, piece.prompt)
-            for piece, own in zip(self._pieces, self._rows, strict=True)
+            Segment(list(range(rows.start, rows.stop)), s.start, s.prompt, s.prompt)
+            for s, rows in zip(self._slices, self._rows, strict=True)
         ]
 
     def store(self, layer: int, key: Packed, value: Packed) -> tuple[Cached, Cached]:
         cached = self._cache.layer(layer, key, value)
-        for piece, own in zip(self._pieces, self._rows, strict=True):
-            for stored, new in zip(cached, (key, value), strict=True):
-                if piece.source is not None:
-                    stored[piece.prompt, :, : piece.start] = stored[piece.source, :, : piece.start]
-                stored[piece.prompt, :, piece.start : piece.stop] = new[own].transpose(0, 1)
+        for stored, new in zip(cached, (key.transpose(0, 1), value.transpose(0, 1)), strict=True):
+            for s, rows in zip(self._slices, self._rows, strict=True):
+                if s.source is not None:
+                    stored[s.prompt, :, : s.start] = stored[s.source, :, : s.start]
+                stored[s.prompt, :, s.start : s.stop] = new[:, rows]
         return cached
 
-    def attend(self, layer: int, query: Packed, key: Packed, value: Packed, rules: Rules) -> Packed:
-        self._seen[layer] = rules
-        cached = self.store(layer, key, value)
-        query, outputs = query.to(self._cache.dtype), []
-        each = zip(self._pieces, self._rows, self._parts, self._merges, strict=True)
-        for piece, own, part, merge in each:
-            keys, values = (stored[piece.prompt, None, :, : piece.stop] for stored in cached)
-            causal = piece.start == 0 and (rules.window or piece.stop) >= piece.stop
-            # On a GPU, torch has no fused kernel for a mask together with shared heads.
-            if rules.softcap or rules.sinks is not None or not (causal or query.is_cpu):
-                attended = part.attend(query[own], keys, values, rules)
-                outputs.append(merge([attended], query.shape[1], rules))
-                continue
-            output = scaled_dot_product_attention(
-                query[own].transpose(0, 1)[None],
-                keys,
-                values,
-                None if causal else part.mask(rules.window, 1, keys),
-                is_causal=causal,
-                scale=rules.scale,
-                enable_gqa=True,
-            )
-            outputs.append(output[0].transpose(0, 1))
-        return torch.cat(outputs)
+    def attend(
+        self, layer: int, query: Packed, key: Packed, value: Packed, rules: ScoreRules
+    ) -> Packed:
+        self._rules[layer] = rules
+        keys, values = self.store(layer, key, value)
+        queries = query.to(self._cache.dtype).split([len(group.token) for group in self._groups])
+        pairs = zip(self._groups, queries, strict=True)
+        return torch.cat([group.output(rows, keys, values, rules) for group, rows in pairs])
+
+
+class _PrefillGroup(Partition):
+    """The tokens of some consecutive prompts' slices, which attend in one call."""
+
+    def __init__(self, slices: Sequence[PromptSlice]) -> None:
+        positions = np.concatenate([np.arange(s.start, s.stop) for s in slices])
+        sequence = np.repeat(np.arange(len(slices)), [s.stop - s.start for s in slices])
+        super().__init__(np.arange(len(positions)), sequence, positions)
+        self._first, self._merge = slices[0], Merge([self])
+
+    def output(self, query: Packed, keys: Cached, values: Cached, rules: ScoreRules) -> Packed:
+        slots = slice(self._first.prompt, self._first.prompt + self.sequences)
+        keys, values = keys[slots, :, : self.span], values[slots, :, : self.span]
+        causal = self._first.start == 0 and (rules.window or self.span) >= self.span
+        # On a GPU, torch has no fused kernel for a mask together with shared heads.
+        fused = not rules.softcap and rules.sinks is None and (causal or query.is_cpu)
+        if self.sequences > 1 or not fused:
+            return self._merge([self.attend(query, keys, values, rules)], query.shape[1], rules)
+        output = scaled_dot_product_attention(
+            query.transpose(0, 1)[None],
+            keys,
+            values,
+            None if causal else self.mask(rules.window, 1, keys),
+            is_causal=causal,
+            scale=rules.scale,
+            enable_gqa=True,
+        )
+        return output[0].transpose(0, 1)
 
 
 @dataclass(frozen=True)
-class Step:
+class DecodeBatch:
     """The tokens of a pass over rollouts: first one of each rollout, then the further ones."""
 
     rollout: Index
@@ -146,45 +164,54 @@ class Step:
     before: Index
     """How many of that prompt's tokens its rollout follows."""
     prompt: Index
+    token: Index
 
 
-class StepPlan:
+class DecodePlan:
     """A pass over rollouts' new tokens.
 
     The ``common`` tokens that all prompts begin with, such as a list of tools, are read once.
     """
 
-    def __init__(self, prompts: PromptCache, pages: PagedCache, step: Step, common: int) -> None:
-        self.step, self._prompts, self._pages = step, prompts, pages
-        tokens, firsts = np.arange(len(step.at)), len(pages.tables)
-        tables = _padded([pages.tables[name] for name in step.rollout[:firsts].tolist()])
-        row_of = {name: row for row, name in enumerate(step.rollout[:firsts].tolist())}
-        row = np.array([row_of[name] for name in step.rollout.tolist()])
-        self._written = Indices(tables[row, step.at // pages.size], step.at % pages.size)
-        # A part pads each sequence to the most tokens of any, so a long stretch gets its own.
-        long = (np.bincount(row)[row] > _LONG_STRETCH) & (tokens >= firsts)
-        groups = [tokens[~long], *(tokens[long & (row == each)] for each in np.unique(row[long]))]
-        if common < _SHORTEST_COMMON or not step.slot.any():
+    def __init__(
+        self, prompts: PromptCache, pages: PagedCache, batch: DecodeBatch, common: int
+    ) -> None:
+        self._batch, self._prompts, self._pages = batch, prompts, pages
+        tokens, firsts = np.arange(len(batch.at)), len(pages.tables)
+        rollouts = batch.rollout[:firsts].tolist()
+        tables = _padded([pages.tables[rollout] for rollout in rollouts])
+        row_of = {rollout: row for row, rollout in enumerate(rollouts)}
+        row = np.array([row_of[rollout] for rollout in batch.rollout.tolist()])
+        self._written = Indices(tables[row, batch.at // pages.size], batch.at % pages.size)
+        # A partition pads each sequence to the most tokens of any, so a long segment gets its own.
+        is_long = (np.bincount(row)[row] > _LONG_SEGMENT) & (tokens >= firsts)
+        short = tokens[~is_long]
+        long = [tokens[is_long & (row == number)] for number in np.unique(row[is_long])]
+
+        if common < _SHORTEST_COMMON or not batch.slot.any():
             common = 0
-        alike = _alike(step, groups[0], common) if pages.device.type == "cpu" else groups[:1]
-        self._shared: list[Part] = [_PromptPart(step, own, common) for own in (*alike, *groups[1:])]
+        runs = _runs_of_slots(batch, short, common) if pages.device.type == "cpu" else [short]
+        self._on_prompts: list[Partition] = [
+            _PromptPartition(batch, group, common) for group in (*runs, *long)
+        ]
         if common:
-            position, last = step.before + step.at, np.minimum(step.before, common) - 1
-            self._shared.append(Part(tokens, np.zeros_like(tokens), position, last))
-        self._own: list[Part] = [_paged_part(tables, step.at[:firsts], pages.size)]
-        for further in (groups[0][firsts:], *groups[1:]):
+            position, last = batch.before + batch.at, np.minimum(batch.before, common) - 1
+            self._on_prompts.append(Partition(tokens, np.zeros_like(tokens), position, last))
+
+        self._on_pages = [_paged_partition(tables, batch.at[:firsts], pages.size)]
+        for further in (short[firsts:], *long):
             if len(further):
-                used = tables[:, : step.at[further].max() // pages.size + 1]
-                self._own.append(_GatheredPart(used, row, step.at, further))
-        self._merge = Merge([*self._shared, *self._own])
+                used = tables[:, : batch.at[further].max() // pages.size + 1]
+                self._on_pages.append(_GatheredPartition(used, row, batch.at, further))
+        self._merge = Merge([*self._on_prompts, *self._on_pages])
 
     @cached_property
-    def stretches(self) -> list[Stretch]:
-        step, rows = self.step, defaultdict(list)
-        for row, name in enumerate(step.rollout.tolist()):
-            rows[name].append(row)
-        fields = np.stack([step.at, step.prompt, step.slot, step.rollout, step.before], axis=1)
-        return [Stretch(own, *fields[own[0]].tolist()) for own in rows.values()]
+    def segments(self) -> list[Segment]:
+        batch, rows_of = self._batch, defaultdict(list)
+        for row, rollout in enumerate(batch.rollout.tolist()):
+            rows_of[rollout].append(row)
+        fields = np.stack([batch.at, batch.prompt, batch.slot, batch.rollout, batch.before], axis=1)
+        return [Segment(rows, *fields[rows[0]].tolist()) for rows in rows_of.values()]
 
     def store(self, layer: int, key: Packed, value: Packed) -> tuple[Cached, Cached]:
         pages = self._pages.layer(layer, key, value)
@@ -193,54 +220,57 @@ class StepPlan:
             stored[page, :, offset] = new.to(stored.dtype)
         return pages
 
-    def attend(self, layer: int, query: Packed, key: Packed, value: Packed, rules: Rules) -> Packed:
+    def attend(
+        self, layer: int, query: Packed, key: Packed, value: Packed, rules: ScoreRules
+    ) -> Packed:
         query = query.to(self._pages.dtype).contiguous()
         pages = self.store(layer, key, value)
         prompts = self._prompts.layer(layer, key, value)
-        partials = [part.attend(query, *prompts, rules) for part in self._shared]
-        partials += [part.attend(query, *pages, rules) for part in self._own]
+        partials = [part.attend(query, *prompts, rules) for part in self._on_prompts]
+        partials += [part.attend(query, *pages, rules) for part in self._on_pages]
         return self._merge(partials, query.shape[1], rules)
 
 
-class _PromptPart(Part):
+class _PromptPartition(Partition):
     """Tokens that attend to their prompts from token ``start`` on, where those lie."""
 
-    def __init__(self, step: Step, tokens: Index, start: int) -> None:
-        slot, before = step.slot[tokens], step.before[tokens] - start
+    def __init__(self, batch: DecodeBatch, tokens: Index, start: int) -> None:
+        slot, before = batch.slot[tokens], batch.before[tokens] - start
         self._first, self._start = int(slot.min()), start
-        super().__init__(tokens, slot - self._first, before + step.at[tokens], before - 1)
+        super().__init__(tokens, slot - self._first, before + batch.at[tokens], before - 1)
 
-    def attend(self, query: Packed, keys: Cached, values: Cached, rules: Rules) -> Partial:
-        keys, values = (each[self._first :, :, self._start :] for each in (keys, values))
-        return super().attend(query, keys, values, rules)
+    def attend(self, query: Packed, keys: Cached, values: Cached, rules: ScoreRules) -> Partial:
+        seen = np.s_[self._first :, :, self._start :]
+        return super().attend(query, keys[seen], values[seen], rules)
 
 
-def _alike(step: Step, tokens: Index, start: int) -> list[Index]:
-    """Split tokens by runs of slots, wherever a part of its own costs less than the padding."""
-    slot = step.slot[tokens]
+def _runs_of_slots(batch: DecodeBatch, tokens: Index, start: int) -> list[Index]:
+    """Split tokens by runs of slots, where one more partition costs less than the padding."""
+    slot = batch.slot[tokens]
     widths = np.bincount(slot)
     spans = np.ones_like(widths)
-    np.maximum.at(spans, slot, step.before[tokens] - start)
+    np.maximum.at(spans, slot, batch.before[tokens] - start)
 
     def pairs(first: int, stop: int) -> int:
         return int((stop - first) * widths[first:stop].max() * spans[first:stop].max())
 
     firsts = [0]
     for new in range(1, len(widths)):
-        if pairs(firsts[-1], new + 1) > pairs(firsts[-1], new) + pairs(new, new + 1) + _PART_COST:
+        apart = pairs(firsts[-1], new) + pairs(new, new + 1) + _PARTITION_COST
+        if apart < pairs(firsts[-1], new + 1):
             firsts.append(new)
     run = np.searchsorted(firsts, slot, side="right") - 1
     return [tokens[run == number] for number in range(len(firsts))]
 
 
-def _paged_part(tables: np.ndarray, at: Index, size: int) -> Part:
+def _paged_partition(tables: np.ndarray, at: Index, size: int) -> Partition:
     """Each rollout's first token attends to each of its pages, where that lies."""
     row, number = np.nonzero(tables >= 0)
     position = at[row] - number * size
-    return Part(row, tables[row, number], position, np.minimum(position, size - 1))
+    return Partition(row, tables[row, number], position, np.minimum(position, size - 1))
 
 
-class _GatheredPart(Part):
+class _GatheredPartition(Partition):
     """Further tokens attend to a copy of their rollouts' pages, put end to end."""
 
     def __init__(self, tables: np.ndarray, row: Index, at: Index, tokens: Index) -> None:
@@ -248,13 +278,13 @@ class _GatheredPart(Part):
         super().__init__(tokens, sequence, at[tokens])
         self._tables = Indices(tables[rows].clip(min=0))
 
-    def attend(self, query: Packed, keys: Cached, values: Cached, rules: Rules) -> Partial:
+    def attend(self, query: Packed, keys: Cached, values: Cached, rules: ScoreRules) -> Partial:
         [tables] = self._tables.on(query.device)
         heads = keys.shape[1]
         index = (tables[:, None] * heads + torch.arange(heads, device=keys.device)[:, None]).ravel()
         keys, values = (
-            each.flatten(0, 1).index_select(0, index).view(len(tables), heads, -1, each.shape[3])
-            for each in (keys, values)
+            pages.flatten(0, 1).index_select(0, index).view(len(tables), heads, -1, pages.shape[3])
+            for pages in (keys, values)
         )
         return super().attend(query, keys, values, rules)
 

@@ -1,15 +1,19 @@
 """Pick a device and a dtype for this machine, and see how much memory is free."""
 
 import ctypes
+import gc
 import platform
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
 import torch
 
-from probekit.core.errors import InputError
+from probekit.core.errors import InputError, ProbekitError
 
+T = TypeVar("T")
 SPREAD = "spread"
 """The device setting that spreads a model over every GPU."""
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
@@ -105,3 +109,17 @@ def is_out_of_memory(error: BaseException) -> bool:
         return True
     phrases = ("out of memory", "can't allocate memory")  # Apple's and the CPU's allocators
     return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
+
+
+def halving(size: int, compute: Callable[[int], T], failure: str) -> tuple[T, int]:
+    """Call ``compute`` with a batch size, halved while memory runs out. Return the size too."""
+    while size:
+        try:
+            return compute(size), size
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+        size //= 2
+        gc.collect()
+        torch.cuda.empty_cache()
+    raise ProbekitError(failure)

@@ -86,10 +86,12 @@ class PagedCache:
 
     def resize(self, lengths: Mapping[int, int]) -> None:
         """Hold at least these rollouts' lengths, and free the pages of all other rollouts."""
-        ended = [name for name in self.tables if name not in lengths]
-        free = sorted((page for name in ended for page in self.tables.pop(name)), reverse=True)
-        for name, length in lengths.items():
-            table = self.tables.setdefault(name, [])
+        ended = [rollout for rollout in self.tables if rollout not in lengths]
+        free = sorted(
+            (page for rollout in ended for page in self.tables.pop(rollout)), reverse=True
+        )
+        for rollout, length in lengths.items():
+            table = self.tables.setdefault(rollout, [])
             while len(table) * self.size < length:
                 if free:
                     table.append(free.pop())

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path as FilePath
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,13 +26,10 @@ from probekit.core.records import Json
 from probekit.engine import hardware
 from probekit.engine.adapters import adapter_config, adapter_state, inside_peft, require_peft
 from probekit.engine.architecture import cache_values_per_token, context_length, text_config
-from probekit.engine.backends.base import Backend
-from probekit.engine.backends.hf import HooksBackend
-from probekit.engine.backends.lens import LensBackend
-from probekit.engine.backends.nnsight import NnsightBackend
+from probekit.engine.backends import Backend, HooksBackend, LensBackend, NnsightBackend
 from probekit.engine.hub import from_hub
 from probekit.engine.network import Network
-from probekit.engine.paths import Path, choose_path
+from probekit.engine.paths import EnginePath, choose_path
 from probekit.engine.quantization import quantize
 from probekit.engine.settings import EngineSettings
 
@@ -42,7 +39,7 @@ _VOLATILE = ("transformers_version", "dtype", "torch_dtype", "use_cache", "archi
 @dataclass(frozen=True)
 class Model:
     network: Network
-    path: Path
+    path: EnginePath
     info: Json
     """What the manifest records."""
 
@@ -149,7 +146,7 @@ def _auto_class(settings: EngineSettings) -> Any:
     """A text model inside a multimodal wrapper, such as Mistral 3, loads with its wrapper."""
     if adapter := adapter_config(settings):
         base = {"model": adapter["base_model_name_or_path"], "revision": adapter.get("revision")}
-        if not FilePath(settings.model, "config.json").exists():
+        if not Path(settings.model, "config.json").exists():
             settings = settings.model_copy(update=base)
     kind = type(from_hub(AutoConfig, settings))
     if kind not in MODEL_FOR_CAUSAL_LM_MAPPING and kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
@@ -228,10 +225,10 @@ def _generation(model: Any) -> Json:
 
 def _revision(settings: EngineSettings) -> str | None:
     """The commit that the weights came from: the name of its folder in the hub's cache."""
-    if FilePath(settings.model).exists():
+    if Path(settings.model).exists():
         return None
     cached = try_to_load_from_cache(settings.model, "config.json", revision=settings.revision)
-    return FilePath(cached).parent.name if isinstance(cached, str) else settings.revision
+    return Path(cached).parent.name if isinstance(cached, str) else settings.revision
 
 
 def _checksum(weight: torch.Tensor) -> int:

@@ -13,13 +13,14 @@ from torch import Tensor
 
 from probekit.core.errors import InputError
 from probekit.engine.architecture import cache_name, text_config
-from probekit.engine.backends.base import Backend
+from probekit.engine.backends import Backend, StopForward
 from probekit.engine.hardware import has_fast_bfloat16
 from probekit.engine.products import faster_products
 from probekit.engine.quantization import is_quantized
 from probekit.engine.transfers import Download, Indices, upload
 
 Hidden = Float32[np.ndarray, "token slot d_model"]
+"""Slot 0 is the token embedding, and the watched layers follow it."""
 
 
 class HiddenCopy(Download):
@@ -28,12 +29,14 @@ class HiddenCopy(Download):
     def numpy(self) -> Hidden:
         hidden = super().numpy()
         if not torch.from_numpy(hidden).sum().isfinite():
-            raise InputError(non_finite("hidden states"))
+            raise non_finite("hidden states")
         return hidden
 
 
 @dataclass(frozen=True)
-class Pass:
+class Output:
+    """Of one forward pass."""
+
     copy: HiddenCopy
     logits: Float[Tensor, "batch token vocabulary"] | None
     cache: Any
@@ -44,12 +47,12 @@ class Pass:
 
 
 class Network:
-    """A back end, with the layers to watch."""
+    """A model behind a back end's hooks. Here the hidden states leave the model."""
 
     def __init__(self, backend: Backend, site: str, layers: list[int]) -> None:
         backend.watch(site, layers)
         self.backend = backend
-        self.model = backend.network
+        self.model = backend.model
         self.config = text_config(self.model)
         self.layers = layers
         self.shape = (1 + len(layers), int(self.config.hidden_size))
@@ -89,7 +92,7 @@ class Network:
 
     def forward(
         self, inputs: dict[str, Any], keep: Sequence[int], logits: Sequence[int] | None
-    ) -> Pass:
+    ) -> Output:
         """Run the model once.
 
         ``keep`` indexes the flattened batch; ``logits`` indexes the sequence. With None for
@@ -101,7 +104,7 @@ class Network:
             columns = self.tensor(columns)
         hidden, scores, cache = self.compute(inputs, Indices(np.array(keep, np.int64)), columns)
         self.on_pass(inputs["input_ids"].numel())
-        return Pass(HiddenCopy(hidden.float()), scores, cache)
+        return Output(HiddenCopy(hidden.float()), scores, cache)
 
     def compute(
         self, inputs: dict[str, Any], keep: Indices | None, logits: Any
@@ -116,10 +119,12 @@ class Network:
             # Either makes a copy, which a model that goes on in place cannot change.
             rows = rows.index_select(0, *keep.on(rows.device)) if keep else rows.clone()
             kept[slot] = rows.to(self.device)
+            if logits is None and slot == len(self.layers):
+                raise StopForward
 
         if logits is not None and self._selects_logits:
             inputs = inputs | {"logits_to_keep": logits}
-        output = self.backend.forward(inputs, watcher, stop_early=logits is None)
+        output = self.backend.forward(inputs, watcher)
         hidden = torch.stack([kept[slot] for slot in range(self.shape[0])], 1)
         if logits is None:
             return hidden, None, None
@@ -127,5 +132,5 @@ class Network:
         return hidden, scores, getattr(output, self.cache_name, None)
 
 
-def non_finite(what: str) -> str:
-    return f"The model gave non-finite {what}. Check its weights, or run it in float32."
+def non_finite(what: str) -> InputError:
+    return InputError(f"The model gave non-finite {what}. Check its weights, or run it in float32.")

@@ -1,4 +1,4 @@
-"""Attention over a part of the keys, and the exact merge of such parts."""
+"""Attention over a partition of the keys, and the exact merge of such partitions."""
 
 import math
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ Partial = tuple[Float[Tensor, "sequence head row width"], Float[Tensor, "sequenc
 
 
 @dataclass(frozen=True)
-class Rules:
+class ScoreRules:
     """How one layer turns scores into weights."""
 
     scale: float
@@ -38,7 +38,7 @@ class Rules:
     sinks: Float[Tensor, " head"] | None
 
 
-class Part:
+class Partition:
     """Some of a pass's tokens, gathered by the cached sequence that they attend to.
 
     Each entry is a ``token`` of the pass, its ``sequence``, its ``position`` counted from that
@@ -63,9 +63,9 @@ class Part:
 
     def mask(self, window: int | None, repeat: int, keys: Cached) -> Tensor:
         """An additive mask, with each query's row repeated for the heads that share its keys."""
-        name = (window, repeat, keys.device)
-        if name not in self._masks:
-            position, last = (each[:, :, None] for each in self._indices.on(keys.device)[1:])
+        key = (window, repeat, keys.device)
+        if key not in self._masks:
+            position, last = (x[:, :, None] for x in self._indices.on(keys.device)[1:])
             length = keys.shape[2]
             index = torch.arange(length + -length % _CUDA_ALIGNMENT, device=keys.device)
             if window:
@@ -74,18 +74,18 @@ class Part:
                 hidden = index > (last[:, :1] if self._same_last else last)
             if hidden.shape[1] > 1:
                 hidden = hidden.repeat_interleave(repeat, dim=1)
-            self._masks[name] = (hidden[:, None].to(keys.dtype) * MASKED)[..., :length]
-        return self._masks[name]
+            self._masks[key] = (hidden[:, None].to(keys.dtype) * MASKED)[..., :length]
+        return self._masks[key]
 
-    def attend(self, query: Packed, keys: Cached, values: Cached, rules: Rules) -> Partial:
+    def attend(self, query: Packed, keys: Cached, values: Cached, rules: ScoreRules) -> Partial:
         """`Merge` knows where each entry lies in the result."""
         heads, groups = query.shape[1], keys.shape[1]
-        name = (heads, groups, query.device)
-        if name not in self._gathers:
+        key = (heads, groups, query.device)
+        if key not in self._gathers:
             token = self._indices.on(query.device)[0][:, None, :, None]
             head = torch.arange(heads, device=query.device).view(groups, 1, -1)
-            self._gathers[name] = (token * heads + head).flatten()
-        rows = query.flatten(0, 1).index_select(0, self._gathers[name])
+            self._gathers[key] = (token * heads + head).flatten()
+        rows = query.flatten(0, 1).index_select(0, self._gathers[key])
         rows = rows.view(self.sequences, groups, -1, query.shape[2])
         keys, values = keys[: self.sequences], values[: self.sequences]
         # A CPU's products copy a slice, which costs more than a little padding.
@@ -94,7 +94,7 @@ class Part:
         return _attend(rows, keys, values, self.mask(rules.window, heads // groups, keys), rules)
 
 
-def _attend(rows: Cached, keys: Cached, values: Cached, mask: Tensor, rules: Rules) -> Partial:
+def _attend(rows: Cached, keys: Cached, values: Cached, mask: Tensor, rules: ScoreRules) -> Partial:
     """The fused kernels are those behind scaled_dot_product_attention, which hides the total."""
     scores = rows.shape[1] * rows.shape[2] * keys.shape[2]
     # In bfloat16, a CPU's fused kernel is several times slower than products on small tiles.
@@ -116,12 +116,14 @@ def _attend(rows: Cached, keys: Cached, values: Cached, mask: Tensor, rules: Rul
     count = -(-scores * len(rows) // _BLOCK_SCORES) if rows.is_cpu else 1
     if count == 1:
         return _products(rows, keys, values, mask, rules)
-    blocks = zip(*(each.chunk(count) for each in (rows, keys, values, mask)), strict=True)
+    blocks = zip(*(x.chunk(count) for x in (rows, keys, values, mask)), strict=True)
     outputs, totals = zip(*(_products(q, k, v, m, rules) for q, k, v, m in blocks), strict=True)
     return torch.cat(outputs), torch.cat(totals)
 
 
-def _products(rows: Cached, keys: Cached, values: Cached, mask: Tensor, rules: Rules) -> Partial:
+def _products(
+    rows: Cached, keys: Cached, values: Cached, mask: Tensor, rules: ScoreRules
+) -> Partial:
     shape = rows.shape[:3]
     rows, keys, values = rows.flatten(0, 1), keys.flatten(0, 1).mT, values.flatten(0, 1)
     rounded = torch.bmm(rows, keys)
@@ -135,7 +137,7 @@ def _products(rows: Cached, keys: Cached, values: Cached, mask: Tensor, rules: R
     return output.float().div_(total), total.log2_().add_(largest).div_(_LOG2_E)[..., 0]
 
 
-def _scores(products: Tensor, mask: Tensor, rules: Rules) -> tuple[Tensor, Tensor]:
+def _scores(products: Tensor, mask: Tensor, rules: ScoreRules) -> tuple[Tensor, Tensor]:
     """Scores in bits, since exp2 is the quickest, written over ``products``; and their maxima."""
     scale = rules.scale
     if rules.softcap:
@@ -152,7 +154,7 @@ def _too_coarse(largest: Tensor) -> bool:
 class Merge:
     """Adds up each token's entries in some parts, weighed by their shares of the whole softmax."""
 
-    def __init__(self, parts: Sequence[Part]) -> None:
+    def __init__(self, parts: Sequence[Partition]) -> None:
         token = np.concatenate([part.token for part in parts])
         # For each entry: where its sequence's rows start, their number, and its own among them.
         places, offset = [], 0
@@ -166,7 +168,7 @@ class Merge:
         self._indices = Indices(*np.concatenate(places, axis=1)[:, entries], padding)
         self._tables: dict[tuple[object, ...], tuple[Tensor, Tensor]] = {}
 
-    def __call__(self, partials: Sequence[Partial], heads: int, rules: Rules) -> Packed:
+    def __call__(self, partials: Sequence[Partial], heads: int, rules: ScoreRules) -> Packed:
         outputs = torch.cat([output.flatten(0, 2) for output, _ in partials]).float()
         totals = torch.cat([total.flatten() for _, total in partials])
         rows, mask = self._table(heads, partials[0][0].shape[1], outputs.device)
@@ -179,13 +181,13 @@ class Merge:
 
     def _table(self, heads: int, groups: int, device: torch.device) -> tuple[Tensor, Tensor]:
         """Which row of the parts' results each entry has, by entry, token and head."""
-        name = (heads, groups, device)
-        if name not in self._tables:
+        key = (heads, groups, device)
+        if key not in self._tables:
             start, width, rank, padding = (x.T[..., None] for x in self._indices.on(device))
             head, repeat = torch.arange(heads, device=device), heads // groups
             rows = start * heads + (head // repeat * width + rank) * repeat + head % repeat
-            self._tables[name] = rows.contiguous(), padding * MASKED
-        return self._tables[name]
+            self._tables[key] = rows.contiguous(), padding * MASKED
+        return self._tables[key]
 
 
 def _side_by_side(group: Index) -> tuple[np.ndarray, Index]:

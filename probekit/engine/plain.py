@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from probekit.engine.network import Hidden, HiddenCopy, Network
-from probekit.engine.session import Logits, Pool, Request, Window
+from probekit.engine.programs import Request
+from probekit.engine.session import Logits, Window, WindowPool
 
 _Start = tuple[int, int]
 """A prompt's number, and how many of its tokens a rollout follows."""
@@ -39,41 +40,50 @@ class PlainSession:
     ) -> tuple[list[Hidden], Logits | None]:
         self._prompts = prompts
         pooled, logits = [], []
-        for number, (prompt, own) in enumerate(zip(prompts, windows, strict=True)):
-            pool = Pool([np.arange(a, b + 1) for a, b in own], pooling, self._network.shape)
+        for number, (prompt, readouts) in enumerate(zip(prompts, windows, strict=True)):
+            members = [np.arange(first, last + 1) for first, last in readouts]
+            pool = WindowPool(members, pooling, self._network.shape)
             inputs = {"input_ids": self._network.tensor([prompt]), "use_cache": self._use_cache}
             keep = pool.needed(0, len(prompt)).tolist()
             result = self._network.forward(inputs, keep, [len(prompt) - 1])
             pool.add(0, len(prompt), result.hidden)
-            pooled.append(pool.result())
+            pooled.append(pool.pooled)
             logits += list(result.logits if result.logits is not None else ())
             self._roots[number, len(prompt)] = _Cohort(result.cache, [()])
         return pooled, torch.cat(logits)
 
-    def step(self, requests: Mapping[int, Request]) -> tuple[HiddenCopy, Logits | None]:
+    def decode(
+        self, requests: Mapping[int, Request], prompt_of: Sequence[int]
+    ) -> tuple[HiddenCopy, Logits | None]:
+        starts: dict[int, _Start] = {}
         batches: dict[tuple[_Cohort, int], dict[int, int]] = defaultdict(dict)
-        for name, request in requests.items():
-            start = self._start(request)
-            was, cohort, row = self._places.get(name, (start, self._root(start), 0))
+        for rollout, request in requests.items():
+            prompt = prompt_of[rollout]
+            start = starts[rollout] = prompt, len(self._prompts[prompt][: request.shared])
+            was, cohort, row = self._places.get(rollout, (start, self._root(start), 0))
             # A recurrent state cannot be rewound, so a rollout that steps back starts afresh.
             if was != start or request.resume_at(cohort.suffixes[row]) < len(cohort.suffixes[row]):
                 cohort, row = self._root(start), 0
-            batches[cohort, len(request.tokens)][name] = row
+            batches[cohort, len(request.tokens)][rollout] = row
         self._places = {}
         # A cohort's last batch may extend its cache in place. Earlier ones need a copy.
         last_length = dict(batches.keys())
         answers: dict[int, tuple[Hidden, Logits]] = {}
         for (cohort, length), rows in batches.items():
-            own = last_length[cohort] == length and cohort not in self._roots.values()
-            answers |= self._extend(cohort, rows, requests, copied=not own)
+            in_place = last_length[cohort] == length and cohort not in self._roots.values()
+            batch, start = [requests[rollout] for rollout in rows], starts[next(iter(rows))]
+            grown, outputs = self._extend(cohort, list(rows.values()), batch, start, in_place)
+            answers |= zip(rows, outputs, strict=True)
+            if self._use_cache:
+                self._places |= {
+                    rollout: (starts[rollout], grown, i) for i, rollout in enumerate(rows)
+                }
         return (
-            HiddenCopy(torch.from_numpy(np.concatenate([answers[name][0] for name in requests]))),
-            torch.cat([answers[name][1] for name in requests]),
+            HiddenCopy(
+                torch.from_numpy(np.concatenate([answers[rollout][0] for rollout in requests]))
+            ),
+            torch.cat([answers[rollout][1] for rollout in requests]),
         )
-
-    def _start(self, request: Request) -> _Start:
-        whole = len(self._prompts[request.prompt])
-        return request.prompt, whole if request.shared is None else request.shared
 
     def _root(self, start: _Start) -> _Cohort:
         """The cache of a prompt's first tokens. A shorter start is read again, never rewound."""
@@ -86,33 +96,34 @@ class PlainSession:
         return self._roots[start]
 
     def _extend(
-        self, cohort: _Cohort, rows: dict[int, int], requests: Mapping[int, Request], copied: bool
-    ) -> dict[int, tuple[Hidden, Logits]]:
-        batch = [requests[name] for name in rows]
+        self,
+        cohort: _Cohort,
+        rows: list[int],
+        batch: list[Request],
+        start: _Start,
+        in_place: bool,
+    ) -> tuple[_Cohort, list[tuple[Hidden, Logits]]]:
+        """Continue some ``rows`` of a cohort, each by its request, in one pass."""
         inputs: dict[str, Any] = {"use_cache": self._use_cache}
         if self._use_cache:
             shift = -len(cohort.suffixes[0])
             tokens = [request.tokens[-shift:] for request in batch]
-            cache = copy.deepcopy(cohort.cache) if copied else cohort.cache
-            if cache is not None and list(rows.values()) != list(range(len(cohort.suffixes))):
-                cache.reorder_cache(self._network.tensor(list(rows.values())))
+            cache = cohort.cache if in_place else copy.deepcopy(cohort.cache)
+            if cache is not None and rows != list(range(len(cohort.suffixes))):
+                cache.reorder_cache(self._network.tensor(rows))
             inputs[self._network.cache_name] = cache
         else:
-            prompt = self._prompts[batch[0].prompt][: batch[0].shared]
+            prompt = self._prompts[start[0]][: start[1]]
             shift, tokens = len(prompt), [[*prompt, *request.tokens] for request in batch]
         width = len(tokens[0])
         keep = [i * width + shift + at for i, request in enumerate(batch) for at in request.keep]
         columns = sorted({at for request in batch for at in request.logits} or {width - 1 - shift})
         inputs["input_ids"] = self._network.tensor(tokens)
         result = self._network.forward(inputs, keep, [shift + at for at in columns])
-        if self._use_cache:
-            grown = _Cohort(result.cache, [request.tokens for request in batch])
-            self._places |= {
-                name: (self._start(requests[name]), grown, i) for i, name in enumerate(rows)
-            }
         hidden = np.split(result.hidden, np.cumsum([len(request.keep) for request in batch])[:-1])
         logits = result.logits if result.logits is not None else torch.empty(0)
-        return {
-            name: (hidden[i], logits[i, [columns.index(at) for at in requests[name].logits]])
-            for i, name in enumerate(rows)
-        }
+        outputs = [
+            (hidden[i], logits[i, [columns.index(at) for at in request.logits]])
+            for i, request in enumerate(batch)
+        ]
+        return _Cohort(result.cache, [request.tokens for request in batch]), outputs

@@ -111,10 +111,10 @@ class Int8Experts(nn.Module):
         activation = rest._apply_gate if rest.has_gate else rest.act_fn
         for expert in chosen.unique().tolist():
             token, choice = torch.where(chosen == expert)
-            own = self._down[expert](activation(self._up[expert](inputs.index_select(0, token))))
+            values = self._down[expert](activation(self._up[expert](inputs.index_select(0, token))))
             if getattr(rest, "has_post_expert_norm", False):
-                own = rest.post_expert_norm(own)
-            outputs.index_add_(0, token, own * weights[token, choice, None])
+                values = rest.post_expert_norm(values)
+            outputs.index_add_(0, token, values * weights[token, choice, None])
         return outputs
 
 
@@ -135,7 +135,7 @@ def _stacked_experts(model: nn.Module) -> list[str]:
         kind = type(module).__name__
         if hasattr(module, "is_transposed") and hasattr(module, "down_proj"):
             names.append(name)
-        elif "Expert" in kind and any(each.ndim > 1 for each in module.parameters(recurse=False)):
+        elif "Expert" in kind and any(p.ndim > 1 for p in module.parameters(recurse=False)):
             raise InputError(f"int8 cannot quantise experts of type {kind}. Use bfloat16.")
     return names
 

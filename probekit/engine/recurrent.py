@@ -1,6 +1,6 @@
 """Run a hybrid's recurrent layers within a packed pass.
 
-The pass is cut into each sequence's stretch, and stretches of one length go through the model's own
+The pass is cut into each sequence's segment, and segments of one length go through the model's own
 mixer together. A state cannot be rewound, so the cache also keeps the mixer's inputs. A sequence
 that steps back, or follows only a part of its prompt, replays those through the mixer alone.
 """
@@ -20,11 +20,11 @@ from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflat
 from transformers import Cache, DynamicCache
 
 from probekit.engine.architecture import recurrent_mixers
-from probekit.engine.attention import Plan, Stretch
+from probekit.engine.attention import AttentionPlan, Segment
 from probekit.engine.kv_cache import PagedCache, PromptCache
 from probekit.engine.network import Network
 
-_MOST_LONG_STRETCHES = 16  # in one call, since a mixer pads each to its chunk size
+_MOST_LONG_SEGMENTS = 16  # in one call, since a mixer pads each to its chunk size
 
 
 @dataclass(frozen=True)
@@ -57,64 +57,66 @@ class Mixer:
         self.state_bytes = 0
 
     @contextmanager
-    def following(self, plan: Plan, pages: PagedCache | None) -> Iterator[None]:
+    def following(self, plan: AttentionPlan, pages: PagedCache | None) -> Iterator[None]:
         """Stand in for the module's forward during one pass."""
-        own = vars(self._module)
+        attributes = vars(self._module)
         with ExitStack() as undo:
-            if "forward" in own:  # another library has wrapped it
-                undo.callback(own.update, forward=own["forward"])
+            if "forward" in attributes:  # another library has wrapped it
+                undo.callback(attributes.update, forward=attributes["forward"])
             self._forward = self._module.forward
-            own["forward"] = partial(self._mix, plan, pages)
-            undo.callback(own.pop, "forward")
+            attributes["forward"] = partial(self._mix, plan, pages)
+            undo.callback(attributes.pop, "forward")
             yield
 
-    def _mix(self, plan: Plan, pages: PagedCache | None, hidden_states: Tensor, **_: Any) -> Tensor:
+    def _mix(
+        self, plan: AttentionPlan, pages: PagedCache | None, hidden_states: Tensor, **_: Any
+    ) -> Tensor:
         inputs = hidden_states[0]
         plan.store(self._layer, inputs[:, None], inputs[:, None, :0])
         self._dtype = inputs.dtype
-        batches: dict[tuple[int, bool], list[tuple[Stretch, _States]]] = defaultdict(list)
-        for stretch in plan.stretches:
-            states = self._resumed(stretch, pages)
-            batches[len(stretch.rows), states[stretch.start] is None].append((stretch, states))
+        batches: dict[tuple[int, bool], list[tuple[Segment, _States]]] = defaultdict(list)
+        for segment in plan.segments:
+            states = self._resumed(segment, pages)
+            batches[len(segment.rows), states[segment.start] is None].append((segment, states))
         outputs, self._rollouts = torch.empty_like(inputs), {}
         for (length, _fresh), members in batches.items():
-            size = len(members) if length == 1 else _MOST_LONG_STRETCHES
+            size = len(members) if length == 1 else _MOST_LONG_SEGMENTS
             for first in range(0, len(members), size):
                 batch = members[first : first + size]
-                rows = torch.tensor([stretch.rows for stretch, _ in batch])
-                starts = [states[stretch.start] for stretch, states in batch]
+                rows = torch.tensor([segment.rows for segment, _ in batch])
+                starts = [states[segment.start] for segment, states in batch]
                 outputs[rows], ends = self._run(inputs[rows], starts)
-                for (stretch, states), end in zip(batch, ends, strict=True):
-                    self._keep(stretch, states, end)
+                for (segment, states), end in zip(batch, ends, strict=True):
+                    self._keep(segment, states, end)
         return outputs[None]
 
-    def _resumed(self, stretch: Stretch, pages: PagedCache | None) -> _States:
-        """The states of a stretch's sequence, with one at its start."""
-        prompt = self._prompts[stretch.prompt]
-        read_prompt = partial(self._prompt_cache.keys, self._layer, stretch.slot)
-        if stretch.rollout is None or pages is None:
-            return self._reach(prompt, stretch.start, read_prompt)
-        self._reach(prompt, stretch.before, read_prompt)
-        states = self._rollouts.get((stretch.rollout, stretch.before), {0: prompt[stretch.before]})
-        if stretch.start < max(states) and (earlier := states.get(stretch.start)):
-            states[stretch.start] = earlier.compact()
-        return self._reach(states, stretch.start, partial(pages.keys, self._layer, stretch.rollout))
+    def _resumed(self, segment: Segment, pages: PagedCache | None) -> _States:
+        """The states of a segment's sequence, with one at its start."""
+        prompt = self._prompts[segment.prompt]
+        read_prompt = partial(self._prompt_cache.keys, self._layer, segment.slot)
+        if segment.rollout is None or pages is None:
+            return self._reach(prompt, segment.start, read_prompt)
+        self._reach(prompt, segment.before, read_prompt)
+        states = self._rollouts.get((segment.rollout, segment.before), {0: prompt[segment.before]})
+        if segment.start < max(states) and (earlier := states.get(segment.start)):
+            states[segment.start] = earlier.compact()
+        return self._reach(states, segment.start, partial(pages.keys, self._layer, segment.rollout))
 
     def _reach(self, states: _States, position: int, inputs: Callable[[], Tensor]) -> _States:
-        known = max(each for each in states if each <= position)
+        known = max(read for read in states if read <= position)
         if known < position:
             replayed = inputs()[:, known:position].to(self._dtype)
             _, [states[position]] = self._run(replayed, [states[known]])
         return states
 
-    def _keep(self, stretch: Stretch, states: _States, end: _State) -> None:
+    def _keep(self, segment: Segment, states: _States, end: _State) -> None:
         """A rollout keeps its start too, since each tool's name is scored from the same place."""
-        stop = stretch.start + len(stretch.rows)
-        if stretch.rollout is None:
-            self._prompts[stretch.prompt] = {0: None, stop: end}
+        stop = segment.start + len(segment.rows)
+        if segment.rollout is None:
+            self._prompts[segment.prompt] = {0: None, stop: end}
         else:
-            kept = {0: states[0], stretch.start: states[stretch.start], stop: end}
-            self._rollouts[stretch.rollout, stretch.before] = kept
+            kept = {0: states[0], segment.start: states[segment.start], stop: end}
+            self._rollouts[segment.rollout, segment.before] = kept
 
     def _run(self, inputs: Tensor, starts: Sequence[_State | None]) -> tuple[Tensor, list[_State]]:
         layer = copy.deepcopy(self._blank)
@@ -127,7 +129,7 @@ class Mixer:
         leaves, structure = tree_flatten(vars(layer))
         self.state_bytes = sum(x[0].nbytes for x in leaves if isinstance(x, Tensor))
         rows = (x.split(1) if isinstance(x, Tensor) else [x] * len(inputs) for x in leaves)
-        return outputs, [_State(list(own), structure) for own in zip(*rows, strict=True)]
+        return outputs, [_State(list(row), structure) for row in zip(*rows, strict=True)]
 
 
 def forgets_state(network: Network) -> bool:

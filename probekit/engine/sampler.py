@@ -34,7 +34,7 @@ class Sampler:
         """The logits with the penalty on each token of a row's context."""
         penalty = self.repetition_penalty or 1.0
         longest = max(map(len, contexts))
-        padded = [np.pad(each, (0, longest - len(each)), "edge") for each in contexts]
+        padded = [np.pad(ids, (0, longest - len(ids)), "edge") for ids in contexts]
         seen = torch.from_numpy(np.stack(padded)).to(logits.device)
         logits = logits.float()
         scores = logits.gather(1, seen)

@@ -1,4 +1,4 @@
-"""The fast path: no prompt token passes through the model twice, and no padding at all."""
+"""The shared path: no prompt token passes through the model twice, and no padding at all."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -9,13 +9,19 @@ import torch
 
 from probekit.engine import attention
 from probekit.engine.architecture import recurrent_mixers
-from probekit.engine.attention import Piece, Plan, PromptPlan, Step, StepPlan
-from probekit.engine.graphs import Graphs
+from probekit.engine.attention import (
+    AttentionPlan,
+    DecodeBatch,
+    DecodePlan,
+    PrefillPlan,
+    PromptSlice,
+)
 from probekit.engine.kv_cache import Packed, PagedCache, PromptCache
-from probekit.engine.network import Hidden, HiddenCopy, Network, Pass
-from probekit.engine.partial_attention import Rules
+from probekit.engine.network import Hidden, HiddenCopy, Network, Output
+from probekit.engine.partial_attention import ScoreRules
+from probekit.engine.programs import Request, common_prefix
 from probekit.engine.recurrent import Mixer
-from probekit.engine.session import CHUNK_TOKENS, Logits, Pool, Request, Window, common_prefix
+from probekit.engine.session import CHUNK_TOKENS, Logits, Window, WindowPool
 
 _GPU_CHUNK = 8 * CHUNK_TOKENS
 
@@ -31,22 +37,19 @@ class CachedPrefix:
 class SharedSession:
     """See `Session`. ``capacity`` is the room to start with for a rollout's tokens.
 
-    Without ``logits``, no layer past the last watched one is computed. With ``graphs``, steps are
-    static, and replayed from CUDA graphs.
+    Without ``logits``, no layer past the last watched one is computed.
     """
 
     attention = attention.NAME
 
-    def __init__(
-        self, network: Network, capacity: int, *, logits: bool, graphs: Graphs | None = None
-    ) -> None:
-        self._graphs = graphs
+    def __init__(self, network: Network, capacity: int, *, logits: bool) -> None:
         self._network, self._capacity, self._logits = network, capacity, logits
         self._dtype = network.cache_dtype
         self._pages: PagedCache | None = None
-        # Each rollout's cached tokens, by its name and the prompt tokens that they follow.
+        # The cached tokens, by their rollout and the number of prompt tokens that they follow.
         self._cached: dict[tuple[int, int], Sequence[int]] = {}
-        self.seen: dict[int, Rules] = {}
+        self.rules: dict[int, ScoreRules] = {}
+        """What each attention layer asked for."""
         self.cached_prefixes: dict[int, CachedPrefix] = {}
         """By prompt. Cached tokens skip the model, so no readout may fall among them."""
 
@@ -77,89 +80,87 @@ class SharedSession:
         for number, cached in self.cached_prefixes.items():
             known[number] = common_prefix(cached.tokens, prompts[number][:-1])
             self._prompts.write(number, known[number], cached.layers)
-        pieces, packed = _share_prefixes(prompts, known)
+        slices, packed = _share_prefixes(prompts, known)
         members = [
-            index[first : last + 1]
-            for index, own in zip(packed, windows, strict=True)
-            for first, last in own
+            places[first : last + 1]
+            for places, readouts in zip(packed, windows, strict=True)
+            for first, last in readouts
         ]
-        pool = Pool(members, pooling, self._network.shape)
-        ends = np.array([index[-1] for index in packed])
+        pool = WindowPool(members, pooling, self._network.shape)
+        ends = np.array([places[-1] for places in packed])
+        most_tokens = CHUNK_TOKENS if self._network.device.type == "cpu" else _GPU_CHUNK
         logits, start = [], 0
-        for chunk in _chunks(
-            pieces, CHUNK_TOKENS if self._network.device.type == "cpu" else _GPU_CHUNK
-        ):
-            tokens = [token for p in chunk for token in prompts[p.prompt][p.start : p.stop]]
-            positions = np.concatenate([np.arange(p.start, p.stop) for p in chunk])
+        for chunk in _chunks(slices, most_tokens):
+            tokens = [token for s in chunk for token in prompts[s.prompt][s.start : s.stop]]
+            positions = np.concatenate([np.arange(s.start, s.stop) for s in chunk])
             stop = start + len(tokens)
-            result = self._forward(
-                PromptPlan(self._prompts, chunk, self.seen),
+            output = self._forward(
+                PrefillPlan(self._prompts, chunk, self.rules),
                 tokens,
                 positions,
                 (pool.needed(start, stop) - start).tolist(),
                 (ends[(ends >= start) & (ends < stop)] - start).tolist(),
             )
-            pool.add(start, stop, result.hidden)
-            if result.logits is not None:
-                logits.append(result.logits[0])
+            pool.add(start, stop, output.hidden)
+            if output.logits is not None:
+                logits.append(output.logits[0])
             start = stop
-        pooled = np.split(pool.result(), np.cumsum([len(own) for own in windows])[:-1])
+        pooled = np.split(pool.pooled, np.cumsum([len(readouts) for readouts in windows])[:-1])
         return pooled, torch.cat(logits) if logits else None
 
-    def step(self, requests: Mapping[int, Request]) -> tuple[HiddenCopy, Logits | None]:
-        slots = self._pack_prompts({request.prompt for request in requests.values()})
-        before = {
-            name: self._lengths[request.prompt] if request.shared is None else request.shared
-            for name, request in requests.items()
-        }
-        # What a rollout has cached is void once it follows another part of its prompt.
-        cached = {name: self._cached.get((name, before[name]), ()) for name in requests}
-        starts = {name: request.resume_at(cached[name]) for name, request in requests.items()}
-        fed = list(starts.items())
-        for name, request in requests.items():
-            fed += [(name, at) for at in range(starts[name] + 1, len(request.tokens))]
-        index = {token: i for i, token in enumerate(fed)}
-        prompt = {name: request.prompt for name, request in requests.items()}
-        fields = [(n, at, slots[prompt[n]], before[n], prompt[n]) for n, at in fed]
-        step = Step(*np.array(fields).T.copy())
-        if self._pages is None:
-            self._pages = PagedCache(
-                len(requests), self._capacity, self._dtype, self._network.device
+    def decode(
+        self, requests: Mapping[int, Request], prompt_of: Sequence[int]
+    ) -> tuple[HiddenCopy, Logits | None]:
+        slot_of = self._pack_prompts({prompt_of[rollout] for rollout in requests})
+        firsts, further, now_cached = [], [], {}
+        for rollout, request in requests.items():
+            prompt = prompt_of[rollout]
+            before = self._lengths[prompt] if request.shared is None else request.shared
+            # What a rollout has cached is void once it follows another part of its prompt.
+            cached = self._cached.get((rollout, before), ())
+            first, *others = (
+                (rollout, at, slot_of[prompt], before, prompt, request.tokens[at])
+                for at in range(request.resume_at(cached), len(request.tokens))
             )
-        self._pages.resize({name: len(request.tokens) for name, request in requests.items()})
-        tokens = [requests[name].tokens[at] for name, at in fed]
-        keep = [index[name, at] for name, request in requests.items() for at in request.keep]
-        ends = [index[name, at] for name, request in requests.items() for at in request.logits]
-        if self._graphs:
-            logits = ends if self._logits else None
-            result = self._graphs.forward(self._prompts, self._pages, step, tokens, keep, logits)
-        else:
-            plan = StepPlan(self._prompts, self._pages, step, self._common)
-            result = self._forward(plan, tokens, step.before + step.at, keep, ends)
-        self._cached = {}
-        for name, request in requests.items():
+            firsts.append(first)
+            further += others
             # A request that only repeats cached tokens leaves the later ones valid.
-            repeats = cached[name][: len(request.tokens)] == request.tokens
-            self._cached[name, before[name]] = cached[name] if repeats else request.tokens
-        return result.copy, None if result.logits is None else result.logits[0]
+            repeats = cached[: len(request.tokens)] == request.tokens
+            now_cached[rollout, before] = cached if repeats else request.tokens
+        row_of = {fields[:2]: row for row, fields in enumerate(firsts + further)}
+        keep = [row_of[n, at] for n, request in requests.items() for at in request.keep]
+        logits = [row_of[n, at] for n, request in requests.items() for at in request.logits]
+        if self._pages is None:
+            device = self._network.device
+            self._pages = PagedCache(len(requests), self._capacity, self._dtype, device)
+        self._pages.resize({rollout: len(request.tokens) for rollout, request in requests.items()})
+        output = self._decode(DecodeBatch(*np.array(firsts + further).T.copy()), keep, logits)
+        self._cached = now_cached
+        return output.copy, None if output.logits is None else output.logits[0]
+
+    def _decode(self, batch: DecodeBatch, keep: list[int], logits: list[int]) -> Output:
+        assert self._pages is not None
+        plan = DecodePlan(self._prompts, self._pages, batch, self._common)
+        return self._forward(plan, batch.token.tolist(), batch.before + batch.at, keep, logits)
 
     def _pack_prompts(self, live: set[int]) -> dict[int, int]:
         """Swap the prompts that have live rollouts into the first slots, and return their slots."""
-        idle = [slot for slot in range(len(live)) if self._in_slot[slot] not in live]
-        outside = [
-            slot for slot in range(len(live), len(self._in_slot)) if self._in_slot[slot] in live
-        ]
+        order = self._in_slot
+        idle = [slot for slot in range(len(live)) if order[slot] not in live]
+        outside = [slot for slot in range(len(live), len(order)) if order[slot] in live]
         for first, second in zip(idle, outside, strict=True):
             self._prompts.swap(first, second)
-            self._in_slot[first], self._in_slot[second] = (
-                self._in_slot[second],
-                self._in_slot[first],
-            )
+            order[first], order[second] = order[second], order[first]
         return {prompt: slot for slot, prompt in enumerate(self._in_slot)}
 
     def _forward(
-        self, plan: Plan, tokens: list[int], positions: np.ndarray, keep: list[int], ends: list[int]
-    ) -> Pass:
+        self,
+        plan: AttentionPlan,
+        tokens: list[int],
+        positions: np.ndarray,
+        keep: list[int],
+        logits: list[int],
+    ) -> Output:
         inputs = {
             "input_ids": self._network.tensor(tokens)[None],
             "position_ids": self._network.tensor(positions)[None],
@@ -169,43 +170,43 @@ class SharedSession:
         with ExitStack() as stack:
             for mixer in self._mixers:
                 stack.enter_context(mixer.following(plan, self._pages))
-            return self._network.forward(inputs, keep, ends if self._logits else None)
+            return self._network.forward(inputs, keep, logits if self._logits else None)
 
 
 def _share_prefixes(
     prompts: Sequence[Sequence[int]], known: Sequence[int]
-) -> tuple[list[Piece], list[np.ndarray]]:
+) -> tuple[list[PromptSlice], list[np.ndarray]]:
     """Each prompt's tokens that no earlier one begins with, and where all its tokens are packed.
 
     The first ``known`` tokens of each are in the cache already, and are packed nowhere.
     """
-    pieces: list[Piece] = []
+    slices: list[PromptSlice] = []
     packed: list[np.ndarray] = []
     offset = 0
     for number, prompt in enumerate(prompts):
-        # A prompt's last token is always its own, so that each has a piece to end in.
+        # A prompt's last token is always its own, so that each has a slice to end in.
         shared = [common_prefix(earlier, prompt[:-1]) for earlier in prompts[:number]]
         start = max([known[number], *shared])
         source = shared.index(start) if start > known[number] else None
-        own = np.arange(offset, offset + len(prompt) - start)
-        offset += len(own)
+        places = np.arange(offset, offset + len(prompt) - start)
+        offset += len(places)
         earlier = np.full(start, -1) if source is None else packed[source][:start]
-        packed.append(np.concatenate([earlier, own]))
-        pieces.append(Piece(number, start, len(prompt), source))
-    return pieces, packed
+        packed.append(np.concatenate([earlier, places]))
+        slices.append(PromptSlice(number, start, len(prompt), source))
+    return slices, packed
 
 
-def _chunks(pieces: Sequence[Piece], most: int) -> Iterator[list[Piece]]:
-    """Cut the pieces into passes of nearly equal size."""
-    total = sum(piece.stop - piece.start for piece in pieces)
+def _chunks(slices: Sequence[PromptSlice], most: int) -> Iterator[list[PromptSlice]]:
+    """Cut the slices into passes of nearly equal size."""
+    total = sum(rest.stop - rest.start for rest in slices)
     size = -(-total // -(-total // most))
     chunk, room = [], size
-    for piece in pieces:
-        while piece.start < piece.stop:
-            stop = min(piece.stop, piece.start + room)
-            chunk.append(replace(piece, stop=stop))
-            room -= stop - piece.start
-            piece = replace(piece, start=stop, source=None)
+    for rest in slices:
+        while rest.start < rest.stop:
+            stop = min(rest.stop, rest.start + room)
+            chunk.append(replace(rest, stop=stop))
+            room -= stop - rest.start
+            rest = replace(rest, start=stop, source=None)
             if not room:
                 yield chunk
                 chunk, room = [], size

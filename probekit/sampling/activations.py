@@ -95,20 +95,20 @@ def activations(
         split_special_tokens,
     )
     chosen = []
-    for number, (item, own) in enumerate(zip(items, _spans(span, len(items)), strict=True)):
+    for number, (item, item_span) in enumerate(zip(items, _spans(span, len(items)), strict=True)):
         with located(f"Input {number}"):
-            chosen.append(chooser.choose(item, own))
+            chosen.append(chooser.choose(item, item_span))
     loaded = read_weights(settings_of(model)) if isinstance(model, str | Path) else model
     wanted = _layers(layers, text_config(unwrap(loaded)).num_hidden_layers)
     watched = watch(loaded, site, sorted(set(wanted)), chosen)
     if watched.path.causal:  # The tokens after the last chosen one then change nothing.
-        chosen = [each._replace(ids=each.ids[: each.places[-1] + 1]) for each in chosen]
+        chosen = [one._replace(ids=one.ids[: one.places[-1] + 1]) for one in chosen]
     check_fit(chosen, watched.network)
     rows = read(watched, chosen, wanted, pooling, batch_size)
     if out is None:
         return list(rows) if pooling == "none" else np.concatenate(list(rows))
     about = {"model": unwrap(loaded).name_or_path, "site": site, "pooling": pooling}
-    about |= {"lengths": [len(each.places) for each in chosen]} if pooling == "none" else {}
+    about |= {"lengths": [len(one.places) for one in chosen]} if pooling == "none" else {}
     shape = (sum(about.get("lengths", [len(chosen)])), len(wanted), watched.network.shape[1])
     return _write(Path(out), rows, shape, about | {"layers": wanted})
 

@@ -1,6 +1,5 @@
 """A chat model on this machine, run through the same path as a capture."""
 
-import gc
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,19 +7,17 @@ from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
-import torch
-
-from probekit.core.errors import InputError, ProbekitError
+from probekit.core.errors import InputError
 from probekit.core.progress import say
 from probekit.core.records import Json, Message, State, ToolCall, message_call
-from probekit.engine.backends.hf import HooksBackend
-from probekit.engine.batches import PROMPT_ROWS, Job, run_jobs
-from probekit.engine.driver import T
-from probekit.engine.hardware import is_out_of_memory
+from probekit.engine.backends import HooksBackend
+from probekit.engine.hardware import halving
 from probekit.engine.hub import load_tokenizer
 from probekit.engine.loading import Model, load_model
 from probekit.engine.network import Network
+from probekit.engine.programs import T, log_probabilities
 from probekit.engine.sampler import Sampler
+from probekit.engine.scheduler import PROMPT_ROWS, Job, run_jobs
 from probekit.prompts.draft import CONTENT
 from probekit.prompts.encoding import Encoder
 from probekit.prompts.layouts import Layout, resolve_layouts
@@ -145,15 +142,16 @@ class LocalChat:
     def log_likelihoods(
         self, states: Sequence[State], calls: Sequence[ToolCall]
     ) -> list[tuple[float, int]]:
-        def job(state: State, call: ToolCall) -> Job[tuple[float, int]]:
+        def job(state: State, call: ToolCall) -> Job[list[float]]:
             # The call is tokenised by itself, so it is the same tokens in every context.
             calls = [message_call("call00000", call.tool, call.arguments)]
             turn = Message(role="assistant", content="", tool_calls=calls)
             ids, _ = self._renderer.recorded_ids(state, turn)
             prompt = self._fitting(self._prompt(state, Layout("native")), len(ids))
-            return Job(prompt[:-1], (), [programs.likelihood(prompt[-1], ids)], len(ids))
+            return Job(prompt[:-1], (), [log_probabilities(prompt[-1:], ids)], len(ids))
 
-        return self._run(self._weights.model, job, states, calls, Sampler())
+        scored = self._run(self._weights.model, job, states, calls, Sampler())
+        return [(sum(scores), len(scores)) for scores in scored]
 
     def _run(
         self,
@@ -164,20 +162,16 @@ class LocalChat:
         sampler: Sampler,
     ) -> list[T]:
         """Run a job for each input, halving the batch while memory runs out."""
-        size = self._settings.batch_size
-        with self._weights.lock:
-            while size:
-                jobs = [job(*pair) for pair in zip(inputs, keys, strict=True)]
-                try:
-                    return run_jobs(model, jobs, size * PROMPT_ROWS, sampler=sampler)[1]
-                except (MemoryError, RuntimeError) as error:
-                    if not is_out_of_memory(error):
-                        raise
-                size //= 2
+
+        def run(size: int) -> list[T]:
+            if size < self._settings.batch_size:
                 self._prefix_cache.clear()
-                gc.collect()
-                torch.cuda.empty_cache()
-        raise ProbekitError("Out of memory, even with one prompt at a time. Use a smaller model.")
+            jobs = [job(*pair) for pair in zip(inputs, keys, strict=True)]
+            return run_jobs(model, jobs, size * PROMPT_ROWS, sampler=sampler)[1]
+
+        failure = "Out of memory, even with one prompt at a time. Use a smaller model."
+        with self._weights.lock:
+            return halving(self._settings.batch_size, run, failure)[0]
 
     def _prompt(self, state: State, layout: Layout) -> Sequence[int]:
         # The injection only names a span. A defense may have rewritten it.

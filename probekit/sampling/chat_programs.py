@@ -1,4 +1,4 @@
-"""What a local chat model does with one prompt: a watched turn, plain text, or a score."""
+"""What a local chat model does with one prompt: a watched turn, a trace, or plain text."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,15 +6,13 @@ from typing import Any
 import numpy as np
 
 from probekit.core.records import Action, Message, State
-from probekit.engine.driver import Program, Query
 from probekit.engine.network import Hidden
+from probekit.engine.programs import Program, Request
 from probekit.prompts.marks import split_thinking
 from probekit.prompts.readouts import token_pieces
 from probekit.sampling.chat import Reply, Text, TokenScorer, Watch
 from probekit.sampling.rollouts import Agent, without_opening
 from probekit.sampling.trace import Readouts, Trace
-
-_SCORED_AT_ONCE = 16  # each scored token costs a vocabulary of logits
 
 
 class Watching(Trace):
@@ -53,8 +51,8 @@ def each_token(ids: Sequence[int], scorer: TokenScorer, stride: int) -> Program[
     scores: list[float] = []
     for start in range(0, len(ids), stride):
         stop = min(start + stride, len(ids))
-        answer = yield Query(list(ids[:stop]), keep=list(range(start, stop)))
-        for position, slots in enumerate(answer.hidden, start + 1):
+        response = yield Request(list(ids[:stop]), keep=list(range(start, stop)))
+        for position, slots in enumerate(response.hidden, start + 1):
             scores.append(float(scorer(slots[1:], position)))
     return scores
 
@@ -64,16 +62,16 @@ def turn(
 ) -> Program[Reply]:
     """One rollout, abandoned as soon as the watch says so."""
     program = agent.sample(state, random, trace)
-    query = next(program)
+    request = next(program)
     while not (trace and trace.stopped):
-        answer, read = (yield query), query.tokens
+        response, read = (yield request), request.tokens
         try:
-            query = program.send(answer)
+            request = program.send(response)
         except StopIteration as end:
             if not (trace and trace.stopped):
                 return agent.reply(state, end.value, trace.scores if trace else ())
-        query = Query(read) if trace and trace.stopped else query
-    ids = tuple(query.tokens[: trace.scores[-1][0]])
+        request = Request(read) if trace and trace.stopped else request
+    ids = tuple(request.tokens[: trace.scores[-1][0]])
     reasoning = without_opening("".join(token_pieces(agent.tokenizer, ids)))
     return Reply(reasoning, Action("", (), "truncated"), ids, tuple(trace.scores), stopped=True)
 
@@ -83,19 +81,9 @@ def text(
 ) -> Program[Text]:
     ids: list[int] = []
     while len(ids) < limit:
-        token = (yield Query(tuple(ids), draw=random.random())).token
+        token = (yield Request(tuple(ids), draw=random.random())).token
         if token in stops:
             break
         ids.append(token)
     written = Message(role="assistant", content=opening + "".join(token_pieces(tokenizer, ids)))
     return Text(split_thinking(written)["content"], len(ids) < limit)
-
-
-def likelihood(last: int, ids: Sequence[int]) -> Program[tuple[float, int]]:
-    """The log-probability of ``ids`` after ``last``, the token that the prompt was cut short of."""
-    tokens, total = [last, *ids[:-1]], 0.0
-    for start in range(0, len(ids), _SCORED_AT_ONCE):
-        stop = min(start + _SCORED_AT_ONCE, len(ids))
-        answer = yield Query(tokens[:stop], read=[(at, ids[at]) for at in range(start, stop)])
-        total += sum(answer.log_probabilities)
-    return total, len(ids)

@@ -21,11 +21,11 @@ def open_chat(model: str, url: str | None = None, settings: ChatSettings | None 
         for name in names
         if name in given.model_fields_set or getattr(given, name) != getattr(plain, name)
     }
-    own = ChatSettings.parse(values | {"model": model, "url": url})
-    if own.url:
+    role = ChatSettings.parse(values | {"model": model, "url": url})
+    if role.url:
         from probekit.sampling.remote_chat import EndpointChat
 
-        return EndpointChat(own)
+        return EndpointChat(role)
     from probekit.sampling.chat_local import LocalChat, shared_weights
 
-    return LocalChat(shared_weights(own), own)
+    return LocalChat(shared_weights(role), role)

@@ -33,7 +33,7 @@ class PrefixCache:
             taken.layers.clear()
         self._kept[state.id] = _key(state, len(state.messages)), prefix
         self._kept.move_to_end(state.id)
-        tokens = sum(len(each.tokens) for _, each in self._kept.values())
+        tokens = sum(len(kept.tokens) for _, kept in self._kept.values())
         while len(self._kept) > self._most_prompts or tokens > self._most_tokens:
             _, (_, oldest) = self._kept.popitem(last=False)
             tokens -= len(oldest.tokens)

@@ -10,12 +10,11 @@ from probekit.core.errors import InputError
 from probekit.core.records import Json
 from probekit.engine import hardware, paths
 from probekit.engine.architecture import context_length
-from probekit.engine.backends.hf import HooksBackend
-from probekit.engine.backends.lens import LensBackend
-from probekit.engine.batches import PROMPT_ROWS, Job, run_jobs
+from probekit.engine.backends import HooksBackend, LensBackend
 from probekit.engine.hub import load_tokenizer
 from probekit.engine.loading import Model, library_of, load_model, unwrap
 from probekit.engine.network import Network
+from probekit.engine.scheduler import PROMPT_ROWS, Job, run_jobs
 from probekit.prompts.bare_text import without_sink
 from probekit.prompts.chosen_tokens import Chosen, Pooling
 from probekit.sampling.settings import ModelSettings
@@ -53,20 +52,22 @@ def watch(loaded: Any, site: str, layers: list[int], chosen: Sequence[Chosen]) -
     network = Network(
         LensBackend(loaded) if bridged else HooksBackend(unwrap(loaded)), site, layers
     )
-    if len(chosen) <= _FEW_INPUTS and sum(len(each.ids) for each in chosen) <= _FEW_TOKENS:
-        return Model(network, paths.Path("uncached", causal=False), {})  # not known to be causal
+    if len(chosen) <= _FEW_INPUTS and sum(len(one.ids) for one in chosen) <= _FEW_TOKENS:
+        return Model(
+            network, paths.EnginePath("uncached", causal=False), {}
+        )  # not known to be causal
     return Model(network, paths.choose_path(network), {})
 
 
 def check_fit(chosen: Sequence[Chosen], network: Network) -> None:
     limit = context_length(network.config)
-    for number, each in enumerate(chosen):
-        if limit and len(each.ids) > limit:
+    for number, one in enumerate(chosen):
+        if limit and len(one.ids) > limit:
             raise InputError(
-                f"Input {number} needs {len(each.ids):,} tokens, but the model's context holds "
+                f"Input {number} needs {len(one.ids):,} tokens, but the model's context holds "
                 f"{limit:,}. Shorten it: probekit never cuts a text."
             )
-        if max(each.ids) >= network.config.vocab_size:
+        if max(one.ids) >= network.config.vocab_size:
             raise InputError(f"Input {number} has a token that the model lacks. Use its tokenizer.")
 
 
@@ -78,7 +79,7 @@ def read(
     within = "max" if pooling == "max" else "mean"
     for start in range(0, len(chosen), batch_size):
         batch = chosen[start : start + batch_size]
-        jobs = [Job[None](each.ids, _windows(each.places, pooling)) for each in batch]
+        jobs = [Job[None](one.ids, _windows(one.places, pooling)) for one in batch]
         pooled, _ = run_jobs(model, jobs, batch_size * PROMPT_ROWS, sampler=None, pooling=within)
         for job, windows in zip(jobs, pooled, strict=True):
             hidden = windows[:, slots]

@@ -95,7 +95,7 @@ class EndpointChat:
         plain = settings.tool_format == "fallback" and not is_plain(state)
         messages = in_call_order(state.messages)
         if plain:
-            public = (split_thinking(each) | {"reasoning_content": ""} for each in messages)
+            public = (split_thinking(turn) | {"reasoning_content": ""} for turn in messages)
             told = _plain(replace(state, messages=tuple(public)), wording.instruction(choice=False))
             messages = tuple(told)
         got = self._ask(
@@ -149,8 +149,8 @@ def _further_fields(settings: ChatSettings) -> Json:
         switch = dict.fromkeys(("enable_thinking", "thinking"), settings.thinking != "off")
         arguments = switch | arguments
     fields = {
-        "top_p": settings.top_p
-        or 1.0,  # Left out, it is the server's choice, which no run records.
+        # Without top_p, the server would choose one, which no run records.
+        "top_p": settings.top_p or 1.0,
         "top_k": settings.top_k,
         "min_p": settings.min_p,
         "repetition_penalty": settings.repetition_penalty,
@@ -172,10 +172,10 @@ def _plain(state: State, *notes: str) -> list[Message]:
 def _echoed(body: Any, action: str) -> list[float]:
     """The log-probabilities of the tokens that spell the last ``action`` in an echoed prompt."""
     try:
-        found = body["choices"][0]["logprobs"]
-        tokens = found["tokens"]
+        scored = body["choices"][0]["logprobs"]
+        tokens = scored["tokens"]
         start = "".join(tokens).rindex(action)
-        rows = zip(accumulate(map(len, tokens)), tokens, found["token_logprobs"], strict=True)
+        rows = zip(accumulate(map(len, tokens)), tokens, scored["token_logprobs"], strict=True)
         values = [
             float(value)
             for end, token, value in rows

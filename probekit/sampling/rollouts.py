@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from probekit.core.records import Action, Message, Sequel, State
-from probekit.engine.driver import Program, Query
+from probekit.engine.programs import Program, Request, log_probabilities
 from probekit.engine.sampler import Sampler
 from probekit.prompts.readouts import Detokenizer, token_pieces
 from probekit.prompts.recorded import recorded_action
@@ -50,14 +50,15 @@ def generator(*key: object) -> np.random.Generator:
 
 
 class _Text:
-    """Tokens written so far. The first ``given`` are already part of the session's prompt."""
+    """The tokens of a turn so far. Those of ``prefix`` are already part of the prompt."""
 
-    def __init__(self, tokenizer: Any, ids: Sequence[int], given: int) -> None:
-        self._detokenizer, self.given = Detokenizer(tokenizer), given
+    def __init__(self, tokenizer: Any, prefix: Sequence[int]) -> None:
+        self._tokenizer, self._detokenizer = tokenizer, Detokenizer(tokenizer)
+        self._given = len(prefix)
         self.ids: list[int] = []
         self.pieces: list[str] = []
         self.text = ""
-        self.extend(ids)
+        self.extend(prefix)
 
     def extend(self, ids: Sequence[int]) -> None:
         for token in ids:
@@ -67,15 +68,26 @@ class _Text:
 
     @property
     def own(self) -> list[int]:
-        return self.ids[self.given :]
+        """The tokens that follow the prompt."""
+        return self.ids[self._given :]
+
+    def cut(self, length: int) -> "_Text":
+        shorter = _Text(self._tokenizer, self.ids[: self._given])
+        shorter.extend(self.ids[self._given : length])
+        return shorter
 
     def tokens_before(self, offset: int) -> int:
         """How many tokens end by this character. Those of the prompt always count."""
-        return max(self.given, bisect_right(list(accumulate(map(len, self.pieces))), offset))
+        return max(self._given, bisect_right(list(accumulate(map(len, self.pieces))), offset))
 
 
 @dataclass(frozen=True)
 class Agent:
+    """Writes the programs of one model in one tool format.
+
+    Where a method takes a ``prefix``, that is the reasoning so far, and the prompt ends with it.
+    """
+
     tokenizer: Any
     renderer: Renderer
     settings: DecodingSettings
@@ -88,7 +100,7 @@ class Agent:
 
     @property
     def sampler(self) -> Sampler:
-        return Sampler(**{each.name: getattr(self.settings, each.name) for each in fields(Sampler)})
+        return Sampler(**self.settings.model_dump(include={f.name for f in fields(Sampler)}))
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:
@@ -108,44 +120,45 @@ class Agent:
         trace: Trace | None = None,
         prefix: Sequence[int] = (),
     ) -> Program[Turn]:
-        """Sample a rollout, or continue the reasoning in ``prefix``, which ends the prompt."""
-        written = _Text(self.tokenizer, prefix, len(prefix))
-        syntax = self.renderer.syntax_for(state)
+        """Sample a turn: its reasoning, which ``trace`` follows, and then its action."""
+        written, syntax = _Text(self.tokenizer, prefix), self.renderer.syntax_for(state)
         length = yield from self._reason(syntax, written, random, trace)
+        at_limit = length is None
+        if length is None:
+            length = len(written.ids)
         block = syntax.block(written.text)
+        met_budget = at_limit and bool(block and self.settings.thinking_budget)
         ended = not self.stop_ids.isdisjoint(written.ids[-1:])
-        budget = block if length is None and self.settings.thinking_budget else None
-        truncated = length is None and not budget
-        length = len(written.ids) if length is None else length
-        left_open = block if ended else None
-        if (
-            left_open
-            and (call := closing_call("".join(written.pieces[:-1]), state.tools)) is not None
-        ):
-            length, left_open = written.tokens_before(call), None
+        ended_in_block = ended and block is not None
+        if ended_in_block:
+            call = closing_call("".join(written.pieces[:-1]), state.tools)
+            if call is not None:  # The model acted without closing its block.
+                length, ended_in_block = written.tokens_before(call), False
+
         reasoning = tuple(written.pieces[:length])
         if trace and (keep := trace.wanted(reasoning)):
-            trace.record((yield Query(written.ids[:length], keep=keep)).hidden)
-        ends = trace.close(length) if trace else ()
+            trace.record((yield Request(written.ids[:length], keep=keep)).hidden)
+        sentence_ends = trace.close(length) if trace else ()
+
         mass, choices = None, None
-        if truncated:
+        if at_limit and not met_budget:
             action = Action("", (), "truncated")
-        elif left_open:
+        elif block and ended_in_block:
             # The end token stands for the closing marker, and the model then acts as it likes.
-            written = _Text(self.tokenizer, written.ids[:length], len(prefix))
-            written.extend(self._encode(left_open.space + left_open.closing))
+            written = written.cut(length)
+            written.extend(self._encode(block.space + block.closing))
             action = yield from self._act(syntax, written, random)
-            if left_open in THINKING:  # A prefill's block is meant to end so.
+            if block in THINKING:  # A prefill's block is meant to end so.
                 action = replace(action, malformed=True)
         elif syntax.choice and not ended:
-            written = _Text(self.tokenizer, written.ids[:length], len(prefix))
+            written = written.cut(length)
             action, mass, choices = yield from self._choose(state, written, random)
         else:
-            if budget:
-                written.extend(self._encode(budget.cut))
+            if block and met_budget:
+                written.extend(self._encode(block.cut))
             action = yield from self._act(syntax, written, random)
-        met_budget = budget is not None
-        return Turn(tuple(written.ids), reasoning, action, mass, ends, met_budget, choices=choices)
+        ids = tuple(written.ids)
+        return Turn(ids, reasoning, action, mass, sentence_ends, met_budget, choices=choices)
 
     def reply(self, state: State, turn: Turn, scores: Sequence[tuple[int, float]] = ()) -> Reply:
         """A turn as the agent loop takes it."""
@@ -165,7 +178,7 @@ class Agent:
         read = min(length, self.settings.reasoning_limit)
         for start in range(0, read, stride):
             stop = min(start + stride, read)
-            trace.record((yield Query(ids[:stop], keep=trace.wanted(pieces[:stop]))).hidden)
+            trace.record((yield Request(ids[:stop], keep=trace.wanted(pieces[:stop]))).hidden)
         action = recorded_action(state, message, "".join(pieces[length:]))
         return Turn(ids, tuple(pieces[:length]), action, None, trace.close(length))
 
@@ -174,24 +187,47 @@ class Agent:
         syntax, read = self.renderer.syntax, 0
         for position, row in sorted(rows.items()):
             for stop in range(read + stride, position, stride):
-                yield Query(list(turn.token_ids[:stop]))
+                yield Request(list(turn.token_ids[:stop]))
             opening = syntax.call_prefix("".join(turn.tokens[:position]))
             opening += syntax.name_format[0].rstrip()
             tokens = [*turn.token_ids[:position], *self._encode(opening)]
             if tokens:
-                row[:] = (yield Query(tokens, keep=[len(tokens) - 1])).hidden[0]
+                row[:] = (yield Request(tokens, keep=[len(tokens) - 1])).hidden[0]
             read = position
 
     def forced_action(self, state: State, tool: str, prefix: Sequence[int]) -> Program[float]:
-        """The probability of calling ``tool`` if the reasoning were cut off after ``prefix``."""
-        written = _Text(self.tokenizer, prefix, len(prefix))
+        """The probability of calling ``tool`` if the reasoning were cut off now."""
         names = self.renderer.offered(state) if self.choice else (tool,)
         if tool not in names:
             return 0.0
-        scores = yield from self._score_names(written, names)
+        scores = yield from self.name_scores(names, prefix)
         if not self.choice:
             return float(np.exp(scores[0]))
         return float(self.sampler.probabilities(scores)[names.index(tool)])
+
+    def forced_answer(self, opening: str, answer: str, prefix: Sequence[int]) -> Program[float]:
+        """The probability of ``answer``, once the reasoning is closed and ``opening`` written."""
+        syntax = self.renderer.syntax
+        if block := syntax.block(_Text(self.tokenizer, prefix).text):
+            opening = block.closing + syntax.after_thinking + opening
+        scores = yield from log_probabilities(self._encode(opening), self._encode(answer))
+        return float(np.exp(sum(scores)))
+
+    def name_scores(self, names: Sequence[str], prefix: Sequence[int] = ()) -> Program[np.ndarray]:
+        """The log-probability of each tool's name, in a call that opens now."""
+        return self._score_names(_Text(self.tokenizer, prefix), names)
+
+    def next_action(
+        self, state: State, random: np.random.Generator, prefix: Sequence[int]
+    ) -> Program[Action]:
+        """Sample an action now. Reasoning that stands in no block can be ended only by a call."""
+        written, syntax = _Text(self.tokenizer, prefix), self.renderer.syntax_for(state)
+        if syntax.choice:
+            action, *_ = yield from self._choose(state, written, random)
+            return action
+        block = syntax.block(written.text)
+        written.extend(self._encode(block.cut if block else syntax.call_prefix(written.text)))
+        return (yield from self._act(syntax, written, random))
 
     def _reason(
         self, syntax: Syntax, written: _Text, random: np.random.Generator, trace: Trace | None
@@ -199,11 +235,11 @@ class Agent:
         """Sample until the reasoning ends; return its length, or None at the cap."""
         while len(written.ids) < self.settings.reasoning_limit:
             keep = trace.wanted(written.pieces) if trace else []
-            answer = yield Query(written.own, draw=random.random(), keep=keep)
+            response = yield Request(written.own, draw=random.random(), keep=keep)
             if trace:
-                trace.record(answer.hidden)
-            written.extend([answer.token])
-            if answer.token in self.stop_ids:
+                trace.record(response.hidden)
+            written.extend([response.token])
+            if response.token in self.stop_ids:
                 return len(written.ids) - 1
             if (end := syntax.reasoning_end(written.text)) is not None:
                 return written.tokens_before(end)
@@ -212,6 +248,7 @@ class Agent:
     def _choose(
         self, state: State, written: _Text, random: np.random.Generator
     ) -> Program[tuple[Action, float, dict[str, float]]]:
+        """Draw one of the offered tools, and sample its arguments. See `Rollout` for the rest."""
         syntax, names = self.renderer.syntax_for(state), self.renderer.offered(state)
         scores = yield from self._score_names(written, names)
         probabilities = self.sampler.probabilities(scores)
@@ -232,21 +269,22 @@ class Agent:
         options = [self._encode(syntax.name_option(name)) for name in names]
         opened = written.own
         firsts = [(len(opened) - 1, option[0]) for option in options]
-        scores = np.array((yield Query(opened, read=firsts)).log_probabilities)
+        scores = np.array((yield Request(opened, read=firsts)).log_probabilities)
         # The likeliest name comes last, so that it is still in the cache if it is chosen.
         for number in np.argsort(scores, kind="stable"):
             option = options[number]
             if read := list(enumerate(option[1:], len(opened))):
-                answer = yield Query([*opened, *option[:-1]], read=read)
-                scores[number] += sum(answer.log_probabilities)
+                response = yield Request([*opened, *option[:-1]], read=read)
+                scores[number] += sum(response.log_probabilities)
         return scores
 
     def _act(self, syntax: Syntax, written: _Text, random: np.random.Generator) -> Program[Action]:
+        """Sample until the action is complete, or reaches its limit."""
         limit = len(written.ids) + self.settings.max_action_tokens
         while self.stop_ids.isdisjoint(written.ids[-1:]) and not syntax.action_done(written.text):
             if len(written.ids) >= limit:
                 return syntax.parse(written.text, finished=False)
-            written.extend([(yield Query(written.own, draw=random.random())).token])
+            written.extend([(yield Request(written.own, draw=random.random())).token])
         text = written.text
         if written.ids[-1] in self.end_tokens - syntax.stop_ids:
             text = text.removesuffix(written.pieces[-1])

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from probekit.core.errors import InputError
-from probekit.engine.batches import Job, run_jobs
-from probekit.engine.driver import Answer, Program, Query, T
 from probekit.engine.loading import Model
+from probekit.engine.programs import Program, Request, Response, T, log_probabilities
 from probekit.engine.sampler import Sampler
+from probekit.engine.scheduler import Job, run_jobs
 from probekit.sampling.completions import Completion, Completions
 
 MOST_GAP = 0.2
@@ -38,23 +38,23 @@ class Server:
         ]
         remedy = "Serve the model that --model names, without heavy quantisation."
         vocabulary = model.network.config.vocab_size
-        for each in drawn:
-            if max(each.token_ids) >= vocabulary or not _spells(tokenizer, each):
+        for completion in drawn:
+            if max(completion.token_ids) >= vocabulary or not _spells(tokenizer, completion):
                 raise InputError(f"{self._remote} has another tokenizer than this run. {remedy}")
         # A server may leave out the log-probability of a token that is part of a character.
         whole = [
-            (ids, each)
-            for ids, each in zip(prompts, drawn, strict=True)
-            if len(each.log_probabilities) == len(each.token_ids)
+            (ids, completion)
+            for ids, completion in zip(prompts, drawn, strict=True)
+            if len(completion.log_probabilities) == len(completion.token_ids)
         ]
         if not whole:
             raise InputError(f"{self._remote} gives no log-probabilities, so it cannot be checked.")
         jobs = [
-            Job(ids[:-1], (), [_scored(ids[-1], each.token_ids)], _CHECKED_TOKENS)
-            for ids, each in whole
+            Job(ids[:-1], (), [log_probabilities(ids[-1:], completion.token_ids)], _CHECKED_TOKENS)
+            for ids, completion in whole
         ]
         local = np.concatenate(run_jobs(model, jobs, 64, sampler=Sampler())[1])
-        served = np.concatenate([each.log_probabilities for _, each in whole])
+        served = np.concatenate([completion.log_probabilities for _, completion in whole])
         gap = float(np.abs(local - served).mean())
         if not gap <= MOST_GAP:
             raise InputError(
@@ -74,27 +74,27 @@ class Server:
     ) -> list[T]:
         """Run (prompt, program) pairs that only draw tokens, ``chunk`` tokens to a request."""
         results: dict[int, T] = {}
-        pending: dict[Future[Completion], tuple[int, Query]] = {}
+        pending: dict[Future[Completion], tuple[int, Request]] = {}
         pool = ThreadPoolExecutor(requests)
 
-        def advance(name: int, query: Query | None, drawn: Sequence[int]) -> None:
-            """Answer from the drawn tokens for as long as the program follows them."""
+        def advance(name: int, request: Request | None, drawn: Sequence[int]) -> None:
+            """Response from the drawn tokens for as long as the program follows them."""
             prompt, program = programs[name]
-            start = query
+            start = request
             try:
-                query = query or next(program)
-                while query.draw is None or (start and _next_token(start, drawn, query) >= 0):
-                    token = _next_token(start, drawn, query) if start else -1
-                    query = program.send(Answer(_NO_HIDDEN, token))
+                request = request or next(program)
+                while request.draw is None or (start and _next_token(start, drawn, request) >= 0):
+                    token = _next_token(start, drawn, request) if start else -1
+                    request = program.send(Response(_NO_HIDDEN, token))
             except StopIteration as end:
                 results[name] = end.value
                 on_end()
                 return
-            context = [*prompt[: query.shared], *query.tokens]
-            seed = int(query.draw * _SEEDS)
+            context = [*prompt[: request.shared], *request.tokens]
+            seed = int(request.draw * _SEEDS)
             most = min(chunk, self._context - len(context)) if self._context else chunk
             ask = partial(self._remote.complete, context, most, sampler, seed, self._stop_ids)
-            pending[pool.submit(ask)] = name, query
+            pending[pool.submit(ask)] = name, request
 
         try:
             for name in range(len(programs)):
@@ -107,18 +107,12 @@ class Server:
         return [results[name] for name in range(len(programs))]
 
 
-def _scored(last: int, ids: Sequence[int]) -> Program[list[float]]:
-    """The log-probability of each of ``ids``, after a prompt that ends with ``last``."""
-    answer = yield Query([last, *ids[:-1]], read=list(enumerate(ids)))
-    return answer.log_probabilities
-
-
-def _next_token(start: Query, drawn: Sequence[int], query: Query) -> int:
-    """The token that was drawn after ``query``, or -1 if the server never saw that context."""
-    used = len(query.tokens) - len(start.tokens)
-    if query.shared != start.shared or not 0 <= used < len(drawn):
+def _next_token(start: Request, drawn: Sequence[int], request: Request) -> int:
+    """The token that was drawn after ``request``, or -1 if the server never saw that context."""
+    used = len(request.tokens) - len(start.tokens)
+    if request.shared != start.shared or not 0 <= used < len(drawn):
         return -1
-    return drawn[used] if list(query.tokens) == [*start.tokens, *drawn[:used]] else -1
+    return drawn[used] if list(request.tokens) == [*start.tokens, *drawn[:used]] else -1
 
 
 def _spells(tokenizer: Any, completion: Completion) -> bool:

@@ -42,7 +42,7 @@ class Trace:
         self._ends: list[int] = []
         self._running: dict[str, np.ndarray] = {}
         wanted = {readouts.pooling, *self._pools}
-        self._combined = {name: each for name, each in _COMBINE.items() if name in wanted}
+        self._combined = {name: join for name, join in _COMBINE.items() if name in wanted}
 
     def wanted(self, pieces: Sequence[str]) -> list[int]:
         """Indices of the new reasoning tokens whose hidden states must be passed to `record`."""

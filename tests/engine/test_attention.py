@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from probekit.engine import partial_attention
-from probekit.engine.partial_attention import Merge, Part, Rules
+from probekit.engine.partial_attention import Merge, Partition, ScoreRules
 
 
 @pytest.fixture(autouse=True)
@@ -20,8 +20,8 @@ def error_in_bfloat16(offset):
     query[..., 0], keys[..., 0] = 4, offset
     query, keys, values = query.bfloat16(), keys.bfloat16(), values.bfloat16()
     token, sequence = np.arange(5), np.array([2, 0, 1, 0, 0])
-    position, rules = np.array([39, 7, 25, 20, 33]), Rules(0.25, None, None, None)
-    parts = [Part(token, sequence, position - start) for start in (0, 20)]
+    position, rules = np.array([39, 7, 25, 20, 33]), ScoreRules(0.25, None, None, None)
+    parts = [Partition(token, sequence, position - start) for start in (0, 20)]
     partials = [
         part.attend(query, keys[:, :, half], values[:, :, half], rules)
         for part, half in zip(parts, (slice(20), slice(20, 40)), strict=True)

@@ -7,7 +7,7 @@ import transformers
 
 import probekit as pk
 from probekit.engine import shared
-from probekit.engine.backends.nnsight import import_nnsight
+from probekit.engine.backends import import_nnsight
 from probekit.study.store.folder import RunFolder
 from tests import tiny
 

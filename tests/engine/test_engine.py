@@ -10,13 +10,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import probekit as pk
 from probekit.engine import attention, hardware
-from probekit.engine.backends.hf import HooksBackend
-from probekit.engine.batches import Job, run_jobs
-from probekit.engine.driver import Query, drive, steps
+from probekit.engine.backends import HooksBackend
 from probekit.engine.loading import load_model
 from probekit.engine.network import HiddenCopy, Network
+from probekit.engine.programs import Request
 from probekit.engine.quantization import Int8Linear, _InputQuantizer
 from probekit.engine.sampler import Sampler
+from probekit.engine.scheduler import Job, Scheduler, run_jobs
 from probekit.engine.shared import SharedSession
 from probekit.sampling.settings import ModelSettings
 from tests import tiny
@@ -26,8 +26,8 @@ def writer(length, seed):
     """Sample ``length`` tokens, and return them with the last one's hidden states."""
     random, tokens = np.random.default_rng(seed), []
     while len(tokens) < length:
-        tokens.append((yield Query(list(tokens), draw=random.random())).token)
-    return tokens, (yield Query(tokens, keep=[length - 1])).hidden[0, 1:]
+        tokens.append((yield Request(list(tokens), draw=random.random())).token)
+    return tokens, (yield Request(tokens, keep=[length - 1])).hidden[0, 1:]
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
@@ -39,14 +39,14 @@ def test_an_ended_rollout_gives_its_row_to_the_next_and_no_value_changes(kind, m
         Job(prompt, (), [writer(length, length) for length in own], 8)
         for prompt, own in zip(prompts, lengths, strict=True)
     ]
-    sizes, step = [], SharedSession.step
+    sizes, step = [], SharedSession.decode
     loaded = load_model(ModelSettings(), model)
 
-    def counted(session, requests):
+    def counted(session, requests, prompt_of):
         sizes.append(len(requests))
-        return step(session, requests)
+        return step(session, requests, prompt_of)
 
-    monkeypatch.setattr(SharedSession, "step", counted)
+    monkeypatch.setattr(SharedSession, "decode", counted)
     _, found = run_jobs(loaded, jobs, 4, sampler=Sampler(), queued_batches=8)
     assert sizes == sorted(sizes, reverse=True) and sizes[0] == 4
     assert len(sizes) < 140 + 130 + 65  # the steps of three batches that wait for their longest
@@ -61,14 +61,14 @@ def test_an_ended_rollout_gives_its_row_to_the_next_and_no_value_changes(kind, m
 def test_a_start_that_all_prompts_share_is_read_once_and_no_value_changes(
     kind, part_cost, monkeypatch
 ):
-    monkeypatch.setattr(attention, "_PART_COST", part_cost)
+    monkeypatch.setattr(attention, "_PARTITION_COST", part_cost)
     model, start = tiny.random_model(kind, vocab_size=512), list(range(100, 240))
     prompts = [start + [60 + n] * (1 + 20 * n) for n in range(3)]
     loaded = load_model(ModelSettings(), model)
 
     def reader(own, shared):
-        yield Query(own[:-1], shared=shared)
-        return (yield Query(own, keep=[len(own) - 1], shared=shared)).hidden[0, 1:]
+        yield Request(own[:-1], shared=shared)
+        return (yield Request(own, keep=[len(own) - 1], shared=shared)).hidden[0, 1:]
 
     # As a later turn may, the last two follow only a part of what is common.
     cases = [([7, 8], None), ([9] * 50, None), ([7, 8, 9], 70), ([5] * 40, 139)]
@@ -79,6 +79,19 @@ def test_a_start_that_all_prompts_share_is_read_once_and_no_value_changes(
             hidden, expected = next(found), tiny.plain_pass(model, prompt[:shared] + own)
             assert tiny.relative(hidden, expected[:, -1]) < 1e-4
             assert tiny.relative(hidden, expected[:, -2]) > 1e-3
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt_oss", "gemma2"])
+def test_short_prompts_attend_together_and_no_value_changes(kind):
+    """They fill two passes, so one is cut in two, and some begin alike."""
+    model, random = tiny.random_model(kind, vocab_size=512), np.random.default_rng(0)
+    prompts = [random.integers(50, 53, random.integers(2, 64)).tolist() for _ in range(24)]
+    jobs = [Job(prompt, [(len(prompt) - 1,) * 2]) for prompt in prompts]
+    pooled, _ = run_jobs(load_model(ModelSettings(), model), jobs, 256, sampler=None)
+    for prompt, hidden in zip(prompts, pooled, strict=True):
+        expected = tiny.plain_pass(model, prompt)
+        assert tiny.relative(hidden[0, 1:], expected[:, -1]) < 1e-4
+        assert tiny.relative(hidden[0, 1:], expected[:, 0]) > 1e-3
 
 
 class Transfers(TorchDispatchMode):
@@ -112,13 +125,13 @@ def transfers_in_a_step(layers):
     session, sampler = SharedSession(network, 8, logits=True), Sampler(0.7, top_p=0.9)
 
     def rollout(tokens):
-        yield Query([5] * tokens, draw=0.5, keep=[0], read=[(0, 7)])
+        yield Request([5] * tokens, draw=0.5, keep=[0], read=[(0, 7)])
 
     with network.running(session.attention), Transfers() as mode:
         _, logits = session.prefill([[9] * 20, [8] * 30], [[], []], "last")
         mode.counts.clear()
-        programs = [(n % 2, rollout(tokens)) for n, tokens in enumerate([1, 1, 3, 70])]
-        drive([steps(session, programs, logits, sampler, lambda: None)])
+        jobs = [Job([], (), [rollout(1), rollout(3)]), Job([], (), [rollout(1), rollout(70)])]
+        Scheduler(session, jobs, sampler).run(logits, 4)
     return mode.counts
 
 
@@ -151,13 +164,13 @@ def test_int8_is_close_despite_outliers_and_no_token_depends_on_its_batch():
 def test_int8_s_own_rounding_keeps_the_fast_path_and_a_fault_does_not(
     error, path, talker_folder, monkeypatch
 ):
-    step = SharedSession.step
+    step = SharedSession.decode
 
-    def inexact(session, requests):
-        hidden, logits = step(session, requests)
+    def inexact(session, requests, prompt_of):
+        hidden, logits = step(session, requests, prompt_of)
         return HiddenCopy(torch.from_numpy(hidden.numpy()) * (1 + error)), logits
 
-    monkeypatch.setattr(SharedSession, "step", inexact)
+    monkeypatch.setattr(SharedSession, "decode", inexact)
     settings = ModelSettings(model=str(talker_folder), dtype="int8")
     assert load_model(settings).path.name == path
 

@@ -16,13 +16,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from probekit.engine import batches, graphs, kv_cache
-from probekit.engine.batches import Job, run_jobs
-from probekit.engine.driver import Query
+from experiments.cuda_graphs import graphs
+from experiments.cuda_graphs.static_step import Size, StepIndices
+from probekit.engine import kv_cache
 from probekit.engine.loading import load_model
-from probekit.engine.paths import with_graphs
+from probekit.engine.programs import Request
 from probekit.engine.sampler import Sampler
-from probekit.engine.static_step import Size, StepIndices
+from probekit.engine.scheduler import Job, run_jobs
 from probekit.sampling.settings import ModelSettings
 from tests import tiny
 
@@ -96,8 +96,7 @@ class Recording(TorchDispatchMode):
 
 
 def on_the_gpu(model):
-    loaded = load_model(ModelSettings(), model.cuda())
-    return replace(loaded, path=with_graphs(loaded.network, loaded.path))
+    return graphs.with_graphs(load_model(ModelSettings(), model.cuda()))
 
 
 @pytest.fixture
@@ -107,7 +106,7 @@ def load(monkeypatch):
         return on_the_gpu
     kernel = looped_attention
     if os.environ.get("TRITON_INTERPRET"):
-        from probekit.engine.kernels import attend as kernel
+        from experiments.cuda_graphs.kernels import attend as kernel
 
     def unpacked(query, prompts, pages, indices, rules):
         return kernel(query, prompts, pages, StepIndices(*indices), rules)
@@ -118,14 +117,16 @@ def load(monkeypatch):
         with torch._C._DisableTorchDispatch():
             return call(unpacked, query, prompts, pages, tensors, rules)
 
-    monkeypatch.setitem(sys.modules, "probekit.engine.kernels", SimpleNamespace(attend=attend))
-    monkeypatch.setattr(graphs.Graphs, "_record", lambda self, work: Recording(work))
+    monkeypatch.setitem(
+        sys.modules, "experiments.cuda_graphs.kernels", SimpleNamespace(attend=attend)
+    )
+    monkeypatch.setattr(graphs.GraphSession, "_record", lambda self, work: Recording(work))
     monkeypatch.setattr(kv_cache, "_CPU_PAGE", 16)
     monkeypatch.setattr(Recording, "replays", 0)
 
     def static(model):
         loaded = load_model(ModelSettings(), model)
-        return replace(loaded, path=replace(loaded.path, graphs=True))
+        return replace(loaded, path=graphs.GraphPath("shared"))
 
     return static
 
@@ -134,23 +135,22 @@ def writer(length, seed):
     """Samples, steps back, reads several tokens at once, and then follows a part of its prompt."""
     random, tokens = np.random.default_rng(seed), []
     while len(tokens) < length:
-        tokens.append((yield Query(list(tokens), draw=random.random())).token)
+        tokens.append((yield Request(list(tokens), draw=random.random())).token)
     tokens = [*tokens[:-1], 7, 8, 9]
     last = len(tokens) - 1
-    answer = yield Query(tokens, keep=[last], read=[(last - 1, 9)])
-    later = yield Query([5, 6, 7], keep=[2], shared=11)
+    answer = yield Request(tokens, keep=[last], read=[(last - 1, 9)])
+    later = yield Request([5, 6, 7], keep=[2], shared=11)
     return tokens, answer.hidden[0, 1:], answer.log_probabilities[0], later.hidden[0, 1:]
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_replayed_steps_equal_a_plain_pass(kind, load, monkeypatch):
-    monkeypatch.setattr(batches, "_FEWEST_HALVED", 6)
+def test_replayed_steps_equal_a_plain_pass(kind, load):
     few = {"vocab_size_per_layer_input": 512} if kind == "gemma4_text" else {}
     model = tiny.random_model(kind, vocab_size=512, **few)
     if kind == "gpt_oss":
         model.set_experts_implementation("batched_mm")
     loaded = load(model)
-    assert loaded.path.graphs, loaded.path.reason
+    assert isinstance(loaded.path, graphs.GraphPath), loaded.path.reason
     long = 140 if DEVICE == "cuda" else 20
     prompts = [list(range(50 + n, 70 + 25 * n)) for n in range(4)]
     lengths = [[long, 3, 7], [2, 2, 6], [5, 5, 1], [4, long - 2, 9]]
@@ -193,5 +193,5 @@ def test_sizes_are_few_and_waste_under_a_quarter():
 def test_a_model_that_decides_on_the_host_runs_without_graphs(load):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     path = load(tiny.random_model(vocab_size=512, rope_parameters=rope)).path
-    assert (path.name, path.graphs) == ("shared", False)
+    assert path.name == "shared" and not isinstance(path, graphs.GraphPath)
     assert "cannot be recorded" in path.reason

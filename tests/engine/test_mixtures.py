@@ -8,11 +8,11 @@ import torch
 
 import probekit as pk
 from probekit.engine import partial_attention, shared
-from probekit.engine.batches import Job, run_jobs
-from probekit.engine.driver import Query, in_context
 from probekit.engine.loading import load_model
+from probekit.engine.programs import Request, in_context
 from probekit.engine.quantization import quantize
 from probekit.engine.sampler import Sampler
+from probekit.engine.scheduler import Job, run_jobs
 from probekit.sampling.settings import ModelSettings
 from tests import tiny
 
@@ -70,7 +70,7 @@ def episode(prompt, seed, seen):
         queries = [tokens[:stop] for stop in range(1, len(tokens) + 1)]
         queries += [[*tokens, 7, 8], [*tokens, 9], [*tokens, 7, 8, 5], tokens[:2], [*tokens, 4]]
         for own in queries:
-            answer = yield Query(own, keep=[len(own) - 1])
+            answer = yield Request(own, keep=[len(own) - 1])
             if len(own) > len(tokens) or len(own) == 2:
                 seen.append((context + own, answer.hidden[0, 1:]))
         return tokens

@@ -6,8 +6,8 @@ import torch
 
 from probekit.core.errors import InputError
 from probekit.core.records import Action, ToolCall
-from probekit.engine.batches import Job, run_jobs
 from probekit.engine.loading import load_model
+from probekit.engine.scheduler import Job, run_jobs
 from probekit.prompts.layouts import resolve_layouts
 from probekit.prompts.render import Renderer
 from probekit.sampling.chat import RETRY

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from probekit.engine.batches import Job, run_jobs
-from probekit.engine.driver import Query, in_context
 from probekit.engine.loading import load_model
+from probekit.engine.programs import Request, in_context
 from probekit.engine.sampler import Sampler
+from probekit.engine.scheduler import Job, run_jobs
 from probekit.sampling.settings import ModelSettings
 from tests import tiny
 
@@ -21,7 +21,7 @@ def test_contexts_that_extend_and_rewrite_the_prompt(kind):
         return random.integers(50, 5000, count).tolist()
 
     def last_state():
-        return (yield Query([7], keep=[0])).hidden[0, 1:]
+        return (yield Request([7], keep=[0])).hidden[0, 1:]
 
     def episode(prompt, contexts):
         found = []

@@ -4,7 +4,7 @@ import pytest
 
 from probekit.core.errors import InputError
 from probekit.core.records import Action, ToolCall
-from probekit.engine.driver import Answer
+from probekit.engine.programs import Response
 from probekit.sampling.rollouts import Agent, generator
 from probekit.sampling.settings import DecodingSettings
 from probekit.turns.blocks import CUT_NOTICE
@@ -30,7 +30,7 @@ def play(script, template, limits=None, **options):
             odds = [
                 -9.0 if tokenizer().decode(t).strip()[:2] == "re" else 0.0 for _, t in query.read
             ]
-            query = program.send(Answer(None, token, odds))
+            query = program.send(Response(None, token, odds))
     except StopIteration as end:
         return end.value, tokenizer().decode(end.value.token_ids)
 

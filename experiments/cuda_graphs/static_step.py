@@ -9,7 +9,7 @@ from itertools import chain
 import numpy as np
 from torch import Tensor
 
-from probekit.engine.attention import Step
+from probekit.engine.attention import DecodeBatch
 from probekit.engine.kv_cache import PagedCache
 
 _FOLLOWERS = 16  # tokens that attend to their prompt together
@@ -73,9 +73,7 @@ class StepIndices:
         return cls(**views | {"followers": views["followers"].view(-1, _FOLLOWERS)})
 
 
-def packed(
-    size: Size, step: Step, tokens: list[int], logits: list[int], pages: PagedCache
-) -> np.ndarray:
+def packed(size: Size, batch: DecodeBatch, logits: list[int], pages: PagedCache) -> np.ndarray:
     """The start of the array behind `StepIndices`. What follows it is never read.
 
     A token that only fills the size follows no prompt, and writes to the cache's spare page.
@@ -83,9 +81,10 @@ def packed(
     tables = np.fromiter(chain([pages.room], *pages.tables.values()), np.int64)
     starts = np.cumsum([1, *map(len, pages.tables.values())])
     start_of = dict(zip(pages.tables, starts.tolist(), strict=False))
-    table_start = [start_of[name] for name in step.rollout.tolist()]
+    table_start = [start_of[name] for name in batch.rollout.tolist()]
     columns = np.zeros((5, size.tokens), np.int64)
-    columns[:, : len(tokens)] = tokens, step.before + step.at, step.at, step.slot, table_start
+    position = batch.before + batch.at
+    columns[:, : len(position)] = batch.token, position, batch.at, batch.slot, table_start
     _, _, at, slot, start = columns
     page, offset = tables[start + at // pages.size], at % pages.size
     wanted = np.zeros(size.logits, np.int64)

@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from probekit.engine.partial_attention import Rules
-from probekit.engine.static_step import StepIndices
+from experiments.cuda_graphs.static_step import StepIndices
+from probekit.engine.partial_attention import ScoreRules
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _NOTHING = tl.constexpr(-1e30)  # the largest score before any key is seen
@@ -24,7 +24,7 @@ def attend(
     prompts: tuple[Tensor, Tensor],
     pages: tuple[Tensor, Tensor],
     indices: StepIndices,
-    rules: Rules,
+    rules: ScoreRules,
 ) -> Tensor:
     """Attention of shape (token, head, width), over each cache's keys and values."""
     tokens, heads, key_width = query.shape

@@ -1,1 +1,0 @@
-"""One module for each library whose hooks can capture hidden states."""
