@@ -109,12 +109,13 @@ class PagedCache:
         """All of a layer's pages. They stay in place until `room` changes."""
         if layer not in self._layers:
             keys, values = (
-                new.new_empty(
-                    self.room + 1, new.shape[1], self.size, new.shape[2], dtype=self.dtype
-                )
+                new.new_empty(1, new.shape[1], self.size, new.shape[2], dtype=self.dtype)
                 for new in (key, value)
             )
-            self._layers[layer] = keys, values
+            if values.is_cpu and self.dtype == torch.bfloat16:
+                # oneDNN multiplies by a page twice as fast if its tokens lie side by side.
+                values = values.mT.contiguous().mT
+            self._layers[layer] = self._grown(keys), self._grown(values)
         return self._layers[layer]
 
     def layer(self, layer: int, key: Packed, value: Packed) -> tuple[Cached, Cached]:
@@ -131,7 +132,7 @@ class PagedCache:
         return self._layers[layer][0][self.tables[rollout]].transpose(0, 1).flatten(1, 2)
 
     def _grown(self, stored: Cached) -> Cached:
-        grown = stored.new_empty(self.room + 1, *stored.shape[1:])
+        grown = stored.new_empty_strided((self.room + 1, *stored.shape[1:]), stored.stride())
         grown[: len(stored)] = stored
         return grown
 

@@ -101,6 +101,8 @@ def _attend(rows: Cached, keys: Cached, values: Cached, mask: Tensor, rules: Sco
     suited = _FEWEST_SCORES / len(rows) <= scores <= _MOST_SCORES
     plain = suited and rows.is_cpu and rows.dtype == torch.bfloat16
     if not plain and not rules.softcap and keys.shape == values.shape:
+        if values.stride(3) != 1:  # The fused kernels would misread these.
+            values = values.contiguous()
         if rows.is_cpu:
             fused: Partial = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
                 rows, keys, values, attn_mask=mask, scale=rules.scale
