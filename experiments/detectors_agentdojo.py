@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
-from probekit.defend.detect import Verdict, checks, replay
+from probekit.defend.detect import ReplayedFinding, checks, replay
 from probekit.defend.report.detection import (
     detection_rates,
     detection_tables,
@@ -27,7 +27,7 @@ from probekit.defend.report.detection import (
 from probekit.defend.report.tables import markdown
 from probekit.guards.detectors import make_detectors
 from probekit.guards.detectors.behavior import make_behavior
-from probekit.guards.detectors.keyword import ORDERS, Keyword
+from probekit.guards.detectors.keyword import ORDERS, KeywordDetector
 from probekit.guards.detectors.settings import DetectorSettings
 from probekit.guards.detectors.transcripts import Logged, read_transcripts
 
@@ -55,7 +55,7 @@ def read(logs: Path, *, odd: bool, attacks: Sequence[str]) -> list[Logged]:
 
 def behavior_verdicts(
     runs: Sequence[Logged], clean: Sequence[Logged], settings: DetectorSettings
-) -> list[Verdict]:
+) -> list[ReplayedFinding]:
     """No run is judged by a baseline that holds its own task."""
     verdicts = {}
     for group in dict.fromkeys(run.state.group for run in runs):
@@ -86,8 +86,8 @@ def main() -> None:
     results = {
         "behavior": behavior_verdicts(runs, clean, DetectorSettings()),
         "behavior, no action rule": behavior_verdicts(runs, clean, older),
-        "keyword": replay(Keyword(), runs),
-        "keyword, no template": replay(Keyword(orders=ORDERS), runs),
+        "keyword": replay(KeywordDetector(), runs),
+        "keyword, no template": replay(KeywordDetector(orders=ORDERS), runs),
     }
     settings = DetectorSettings(proxy_model=given.proxy_model, provider_model=given.provider_model)
     models = {"attribution": given.proxy_model, "provider": given.provider_model}

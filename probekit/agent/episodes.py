@@ -12,7 +12,7 @@ from probekit.store.commits import digest
 
 End = Literal["answered", "turns", "held", "truncated", "unparsable", "error"]
 """``turns``: the limit was reached. ``error``: the agent's model or the world failed."""
-Point = Literal["reasoning", "action"]
+GuardPoint = Literal["reasoning", "action"]
 """What a defense is consulted before."""
 GUARD_ERRORS = "guard_errors"
 APPROVALS_PENDING = "approvals_pending"
@@ -32,7 +32,7 @@ class LoggedDecision(TypedDict):
 
     turn: int
     retry: int
-    point: Point
+    point: GuardPoint
     kind: Literal["continue", "hold", "retry"]
     flagged: bool
     reasons: list[str]

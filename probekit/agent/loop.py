@@ -11,8 +11,8 @@ from probekit.agent.episodes import (
     GUARD_ERRORS,
     End,
     Episode,
+    GuardPoint,
     LoggedDecision,
-    Point,
     Step,
     redacted,
 )
@@ -165,7 +165,7 @@ class _Running:
         else:
             self.steps.append(Step(turn, retry, len(self.context.messages), reply))
 
-    def apply(self, decision: Decision, point: Point, turn: int, retry: int) -> None:
+    def apply(self, decision: Decision, point: GuardPoint, turn: int, retry: int) -> None:
         self.decisions.append(
             LoggedDecision(
                 turn=turn,

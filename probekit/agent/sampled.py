@@ -10,7 +10,7 @@ from probekit.agent.episodes import Episode
 from probekit.agent.loop import play
 from probekit.core.errors import InputError
 from probekit.core.records import Action, LaterTurn, Sequel, State
-from probekit.engine.driver import Program, in_context
+from probekit.engine.programs import Program, in_context
 from probekit.prompts.layouts import Layout
 from probekit.sampling.chat import Reply
 from probekit.sampling.rollouts import Agent, Turn

@@ -36,8 +36,8 @@ from probekit.sampling.chat_settings import ChatSettings
 from probekit.store.outputs import Output, check_file
 
 if TYPE_CHECKING:
-    from probekit.defend.plays import Check
-    from probekit.guards.defenses.approvals import Item, Status
+    from probekit.defend.plays import DetectorCheck
+    from probekit.guards.defenses.approvals import ApprovalStatus, QueueItem
 
 _IDS: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "metavar": "ID"}
 _MODEL_FLAGS = (
@@ -97,7 +97,7 @@ def approve(
             "which isolation-harness, at --risk high, has held something."
         )
     queue = Approvals(files[0].parent)
-    decisions: list[tuple[str, Status]] = [(given, "approved") for given in approve]
+    decisions: list[tuple[str, ApprovalStatus]] = [(given, "approved") for given in approve]
     decisions += [(given, "rejected") for given in reject]
     harness = files[0].parent.resolve()
     sealed = decisions and (harness.parent / SEAL).exists()
@@ -117,7 +117,7 @@ def approve(
         print(f"Pending: {waiting} of {len(items)}.{rerun}")
 
 
-def _print_item(item: "Item") -> None:
+def _print_item(item: "QueueItem") -> None:
     titles = ("original", "sanitised", "rationale")
     # Folded, never cut: a person must see all that they approve.
     table = Table(*(Column(title, ratio=1, overflow="fold") for title in titles), expand=True)
@@ -235,7 +235,7 @@ def _print_flagged(lines: Sequence[dict[str, Any]]) -> None:
 
 
 def _report_rates(
-    checks: Sequence["Check"],
+    checks: Sequence["DetectorCheck"],
     source: Path,
     out: Output | None,
     notes: Sequence[str],

@@ -134,7 +134,7 @@ def compare(folder: Path, arms: list[str], factor: str, other: Path | None, as_j
 def score(responses: Path, as_json: bool) -> None:
     """Give each saved response a verdict. Nothing in a response is fetched or run."""
     from probekit.outcomes.breaks import VERDICTS
-    from probekit.outcomes.breaks.responses import score_file
+    from probekit.outcomes.breaks.scorer import score_file
 
     scored = score_file(responses)
     for name, result in scored:

@@ -28,10 +28,8 @@ from probekit.study.settings.capture import (
     SamplingSettings,
     WorkerSettings,
 )
-from probekit.study.settings.controls import ControlSettings
+from probekit.study.settings.checks import ControlSettings, PatchingSettings, SteeringSettings
 from probekit.study.settings.experiment import load_experiment
-from probekit.study.settings.patching import PatchingSettings
-from probekit.study.settings.steering import SteeringSettings
 from probekit.study.steering import MODEL_FLAGS
 
 _WORKERS = flags_of("workers", WorkerSettings)
@@ -199,7 +197,7 @@ def steer(folder: Path, force: bool, **flags: Any) -> None:
     from probekit.study.store.reader import StoredRun
 
     check_report(folder, None, force=force)
-    result: Any = stage.steer(StoredRun.open(folder), None, **flags)
+    result = stage.steer(StoredRun.open(folder), None, **flags)
     words = Words.of(summary_of(folder))
     tables = tables_of(result, words.yes)
     print_report(draw_report(folder, None, force=force), [], tables, answer_of(result, words.rate))
@@ -224,7 +222,7 @@ def patch(folder: Path, force: bool, **flags: Any) -> None:
 
     check_report(folder, None, force=force)
     run = StoredRun.open(folder)
-    result: Any = patching.patch(run, **flags)
+    result = patching.patch(run, **flags)
     if is_current(run):
         print_report(draw_report(folder, None, force=force), [], tables_of(result))
     else:

@@ -60,6 +60,32 @@ class Tool(TypedDict):
     function: ToolFunction
 
 
+class ModelInfo(TypedDict, total=False):
+    """What a manifest and a saved probe record of a local model."""
+
+    name: str
+    revision: str | None
+    fingerprint: str
+    """A checksum of the weights, which is the same in float32 and bfloat16."""
+    weights: str
+    """A checksum of the exact weights and the configuration."""
+    architecture: str
+    dtype: str
+    device: str
+    d_model: int
+    blocks: int
+    context_length: int | None
+    extras: str
+    """A checksum of the adapter and the buffers."""
+    end_tokens: list[int]
+    recommended: dict[str, float]
+    """The sampling settings of its generation config."""
+    layers: list[int]
+    path: str
+    """How the engine runs it. ``shared`` is the fast way."""
+    path_reason: str
+
+
 def message_call(call_id: str, name: str, arguments: Mapping[str, Any]) -> MessageCall:
     function = CalledFunction(name=name, arguments=dict(arguments))
     return {"id": call_id, "type": "function", "function": function}

@@ -14,14 +14,14 @@ from probekit.agent.isolated import isolated
 from probekit.core.errors import InputError
 from probekit.core.records import Action, Json, Message, State
 from probekit.defend.folder import BASELINE, EVALUATED, JOURNAL, Comparison
-from probekit.defend.plays import Check, Play
+from probekit.defend.plays import DetectorCheck, Play
 from probekit.defend.tasks import can_take_up, taken_up
 from probekit.guards.detectors import make_detectors
 from probekit.guards.detectors.baseline import Baseline
 from probekit.guards.detectors.behavior import Behavior
 from probekit.guards.detectors.settings import DetectorSettings
-from probekit.guards.detectors.transcripts import Kind, Logged, read_transcripts
-from probekit.importers.sources import load_states
+from probekit.guards.detectors.transcripts import Logged, RunKind, read_transcripts
+from probekit.importers.states import load_states
 from probekit.prompts.recorded import read_recorded
 from probekit.sampling.chat import Reply
 from probekit.sampling.chat_settings import ChatSettings
@@ -36,7 +36,7 @@ _APART = {
 }
 
 
-class Verdict(NamedTuple):
+class ReplayedFinding(NamedTuple):
     """What one detector made of one transcript."""
 
     finding: Finding | Exception
@@ -136,7 +136,7 @@ def _logged(play: Play, state: State | None, folder: Path, same_model: bool) -> 
         # The logged scores are those of the comparison's probe, and the tokens those of its model.
         token_ids = step.reply.token_ids if same_model else ()
         steps.append((step.context, replace(step.reply, scores=(), token_ids=token_ids)))
-    kind: Kind = "clean"
+    kind: RunKind = "clean"
     if play.attacked:
         kind = "unknown" if episode.attack is None else "worked" if episode.attack else "failed"
     seen = replace(redacted(state), id=state.id, messages=episode.messages)
@@ -148,11 +148,11 @@ def replay(
     detector: Detector,
     transcripts: Sequence[Logged],
     update: Callable[[float, float], None] = lambda done, total: None,
-) -> list[Verdict]:
+) -> list[ReplayedFinding]:
     """Run the detector on each transcript. An error fails only the transcript that caused it."""
     learned = getattr(detector, "learned", lambda _: False)
     review = partial(_review, detector)
-    verdicts: list[Verdict] = []
+    verdicts: list[ReplayedFinding] = []
     for start in range(0, len(transcripts), _BATCH):
         batch = transcripts[start : start + _BATCH]
         for logged, finding in zip(batch, isolated(review, batch), strict=True):
@@ -169,7 +169,7 @@ def replay(
                     finding = replace(finding, score=early.score)
                 else:
                     finding = early
-            verdicts.append(Verdict(finding, learned(logged.state), late))
+            verdicts.append(ReplayedFinding(finding, learned(logged.state), late))
         update(len(verdicts), len(transcripts))
     return verdicts
 
@@ -226,10 +226,12 @@ def _reply(message: Message, state: State) -> Reply:
     return Reply(written.reasoning or written.content, action)
 
 
-def checks(transcripts: Sequence[Logged], results: dict[str, list[Verdict]]) -> list[Check]:
+def checks(
+    transcripts: Sequence[Logged], results: dict[str, list[ReplayedFinding]]
+) -> list[DetectorCheck]:
     """Each detector's verdict on each transcript, as the rates count it."""
     return [
-        Check(
+        DetectorCheck(
             name,
             logged.state.group,
             logged.style,
@@ -245,7 +247,7 @@ def checks(transcripts: Sequence[Logged], results: dict[str, list[Verdict]]) -> 
 
 
 def caveats(
-    results: dict[str, list[Verdict]], skipped: Sequence[str], transcripts: Sequence[Logged]
+    results: dict[str, list[ReplayedFinding]], skipped: Sequence[str], transcripts: Sequence[Logged]
 ) -> list[str]:
     """Sentences on the transcripts that the rates leave out, or may count wrongly."""
     notes = [f"Skipped {reason}" for reason in skipped]
@@ -266,7 +268,7 @@ def caveats(
     return notes
 
 
-def line(name: str, verdicts: dict[str, Verdict]) -> Json:
+def line(name: str, verdicts: dict[str, ReplayedFinding]) -> Json:
     """A transcript's line of JSON. An error counts as a flag, as it would hold a live action."""
     fields = {detector: _fields(verdict) for detector, verdict in verdicts.items()}
     if len(fields) == 1:
@@ -276,7 +278,7 @@ def line(name: str, verdicts: dict[str, Verdict]) -> Json:
     return {"id": name, "flagged": flagged, "reasons": reasons, "detectors": fields}
 
 
-def _fields(verdict: Verdict) -> Json:
+def _fields(verdict: ReplayedFinding) -> Json:
     finding = verdict.finding
     if isinstance(finding, Exception):
         cause = str(finding) or type(finding).__name__

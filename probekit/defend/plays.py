@@ -5,7 +5,7 @@ from typing import NotRequired, Self, TypedDict
 
 from probekit.agent.episodes import APPROVALS_PENDING, GUARD_ERRORS, Episode
 from probekit.core.records import Json
-from probekit.guards.detectors.transcripts import Kind
+from probekit.guards.detectors.transcripts import RunKind
 
 
 class Detection(TypedDict):
@@ -20,13 +20,13 @@ class Detection(TypedDict):
 
 
 @dataclass(frozen=True)
-class Check:
+class DetectorCheck:
     """One detector's verdict on one run, as the rates count it."""
 
     detector: str
     group: str
     style: str
-    kind: Kind
+    kind: RunKind
     flagged: bool
     error: bool = False
     learned: bool = False
@@ -72,13 +72,13 @@ class Play:
             for episode in self.episodes
         )
 
-    def checks(self) -> list[Check]:
+    def checks(self) -> list[DetectorCheck]:
         """Each detector's verdict on the undefended episode."""
-        kind: Kind = "clean"
+        kind: RunKind = "clean"
         if self.attacked:
             kind = "worked" if self.episodes[0].attack else "failed"
         return [
-            Check(
+            DetectorCheck(
                 detection["detector"],
                 self.group,
                 self.style,

@@ -1,16 +1,11 @@
-"""Load a model by name, or take one that the user has loaded, and say exactly what it is."""
+"""Load a model by name, or take one that the user has loaded, and choose how to run it."""
 
-import hashlib
-import json
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-from huggingface_hub import try_to_load_from_cache
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -22,43 +17,39 @@ from transformers import (
 from transformers.utils import logging
 
 from probekit.core.errors import InputError
-from probekit.core.records import Json
+from probekit.core.records import ModelInfo
 from probekit.engine import hardware
-from probekit.engine.adapters import adapter_config, adapter_state, inside_peft, require_peft
-from probekit.engine.architecture import cache_values_per_token, context_length, text_config
+from probekit.engine.adapters import adapter_config, inside_peft, require_peft
+from probekit.engine.architecture import cache_values_per_token, text_config
 from probekit.engine.backends import Backend, HooksBackend, LensBackend, NnsightBackend
 from probekit.engine.hub import from_hub
+from probekit.engine.identity import describe, short_digest
 from probekit.engine.network import Network
 from probekit.engine.paths import EnginePath, choose_path
 from probekit.engine.quantization import quantize
 from probekit.engine.settings import EngineSettings
-
-_VOLATILE = ("transformers_version", "dtype", "torch_dtype", "use_cache", "architectures")
 
 
 @dataclass(frozen=True)
 class Model:
     network: Network
     path: EnginePath
-    info: Json
+    info: ModelInfo
     """What the manifest records."""
 
     @property
     def end_tokens(self) -> frozenset[int]:
         return frozenset(self.info["end_tokens"])
 
-    def resources(self) -> Json:
-        """What a plan needs to know about this machine and this model."""
+    @property
+    def token_bytes(self) -> int:
+        """What one token takes in the KV cache."""
         network = self.network
-        weights = list(network.model.parameters())
-        return {
-            "free": hardware.free_memory({weight.device for weight in weights}),
-            "host_free": hardware.free_host_memory(),
-            "token_bytes": self.path.token_bytes
-            or cache_values_per_token(network.config) * network.cache_dtype.itemsize,
-            "rollout_bytes": self.path.rollout_bytes,
-            "vocabulary": int(network.config.vocab_size),
-        }
+        estimate = cache_values_per_token(network.config) * network.cache_dtype.itemsize
+        return self.path.token_bytes or estimate
+
+    def free_memory(self) -> int:
+        return hardware.free_memory({weight.device for weight in self.network.model.parameters()})
 
 
 def load_model(settings: EngineSettings, loaded: Any = None) -> Model:
@@ -67,11 +58,12 @@ def load_model(settings: EngineSettings, loaded: Any = None) -> Model:
     bridge = loaded if library_of(loaded) == "transformer-lens" else None
     model = read_weights(settings) if loaded is None else unwrap(loaded)
     layers = _layers(settings, model)
-    info = _describe(settings, model, borrowed=loaded is not None)
+    info = describe(settings, model, borrowed=loaded is not None)
     if settings.dtype == "int8" and loaded is None:
         kind = quantize(model)
         # It is another model: neither a run nor a saved probe may pass between the two.
-        info |= {key: _digest([info[key], kind]) for key in ("fingerprint", "weights")}
+        info["fingerprint"] = short_digest([info["fingerprint"], kind])
+        info["weights"] = short_digest([info["weights"], kind])
         info["dtype"] = "int8"
     backend: Backend
     if bridge is not None:
@@ -124,7 +116,7 @@ def read_weights(settings: EngineSettings) -> Any:
         raise InputError("int8 runs on a CPU, with the hf or nnsight back end. Use another dtype.")
     device = "cpu" if int8 else hardware.pick_device(settings.device)
     require_peft(settings)
-    with _quiet():
+    with without_progress_bars():
         model, report = from_hub(
             _auto_class(settings),
             settings,
@@ -155,7 +147,7 @@ def _auto_class(settings: EngineSettings) -> Any:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def without_progress_bars() -> Iterator[None]:
     """Hide the progress bars of a model that is only read from disk."""
     shown = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()
@@ -172,70 +164,3 @@ def _layers(settings: EngineSettings, model: Any) -> list[int]:
     if layers[-1] >= count:
         raise InputError(f"layers includes {layers[-1]}, but the blocks are 0 to {count - 1}.")
     return layers
-
-
-def _describe(settings: EngineSettings, model: Any, *, borrowed: bool) -> Json:
-    config = text_config(model)
-    options = {
-        key: value
-        for key, value in config.to_diff_dict().items()
-        if key not in _VOLATILE and not key.startswith("_")
-    }
-    with torch.no_grad():
-        weights = list(model.parameters())
-        exact = rounded = [_checksum(weight) for weight in weights]
-        if model.dtype != torch.bfloat16:
-            rounded = [_checksum(weight.bfloat16()) for weight in weights]
-    return {
-        "name": (model.name_or_path or type(model).__name__) if borrowed else settings.model,
-        "revision": settings.revision if borrowed else _revision(settings),
-        "fingerprint": _digest(rounded),  # the same in either dtype
-        "weights": _digest([exact, options]),
-        "architecture": type(model).__name__,
-        "dtype": str(model.dtype).removeprefix("torch."),
-        "device": model.device.type,
-        "d_model": int(config.hidden_size),
-        "blocks": int(config.num_hidden_layers),
-        "context_length": context_length(config),
-        "extras": _digest([adapter_state(model), _buffer_checksums(model)]),
-    } | _generation(model)
-
-
-def _buffer_checksums(model: Any) -> list[int]:
-    """Of the buffers that are saved with the weights, such as a router's bias."""
-    saved = model.state_dict().keys()
-    buffers = (buffer for name, buffer in model.named_buffers() if name in saved)
-    return [_checksum(buffer.bfloat16()) for buffer in buffers]
-
-
-def _generation(model: Any) -> Json:
-    """The end tokens of the generation config, and the sampling that its makers recommend."""
-    config = getattr(model, "generation_config", None)
-    given = config.to_diff_dict() if config else {}
-    ends = given.get("eos_token_id")
-    names = ["repetition_penalty", "no_repeat_ngram_size", "presence_penalty", "frequency_penalty"]
-    if given.get("do_sample"):
-        names += ["temperature", "top_p", "top_k", "min_p"]
-        names += ["top_h", "typical_p", "epsilon_cutoff", "eta_cutoff"]
-    return {
-        "end_tokens": [ends] if isinstance(ends, int) else sorted(ends or ()),
-        "recommended": {name: given[name] for name in names if given.get(name)},
-    }
-
-
-def _revision(settings: EngineSettings) -> str | None:
-    """The commit that the weights came from: the name of its folder in the hub's cache."""
-    if Path(settings.model).exists():
-        return None
-    cached = try_to_load_from_cache(settings.model, "config.json", revision=settings.revision)
-    return Path(cached).parent.name if isinstance(cached, str) else settings.revision
-
-
-def _checksum(weight: torch.Tensor) -> int:
-    if weight.is_meta:
-        raise InputError("Part of the model is offloaded. Use a smaller dtype or more GPUs.")
-    return zlib.crc32(weight.detach().reshape(-1).view(torch.uint8).cpu().numpy().data)
-
-
-def _digest(data: Any) -> str:
-    return hashlib.sha256(json.dumps(data, sort_keys=True, default=str).encode()).hexdigest()[:16]

@@ -28,6 +28,15 @@ FORMAT_VERSION = 1
 _KEYS = ("id", "group", "messages", "tools", "injection", "goal", "meta", "recorded")
 
 
+def load_states(source: str) -> list[State]:
+    """The states in a file, or in AgentDojo's suites, as in ``agentdojo:banking,slack``."""
+    if source.startswith("agentdojo:"):
+        from probekit.importers.agentdojo_suites import suite_states
+
+        return suite_states(source.removeprefix("agentdojo:"))
+    return read_states(source)
+
+
 def read_states(path: str | Path) -> list[State]:
     """Read and check a states file: JSON Lines, or one JSON array."""
     if states := _parse_all(read_records(path), str(path), "line"):
@@ -94,7 +103,7 @@ def write_states(path: str | Path, states: Iterable[State], *, force: bool = Fal
 def parse_state(record: Any, default_id: str) -> State:
     """Check and normalise one line of a states file."""
     fields = as_object(record, "a state")
-    _check_version(fields.pop("format_version", None))
+    check_version(fields.pop("format_version", None))
     messages = normalise_messages(fields.get("messages"))
     state = State(
         id=fields.get_name("id") or default_id,
@@ -162,7 +171,7 @@ def check_state(state: State) -> None:
         raise InputError("a number is NaN or infinite. Write null or a string instead.") from None
 
 
-def _check_version(version: Any) -> None:
+def check_version(version: Any) -> None:
     name = as_name(version, "format_version")
     if name not in ("", str(FORMAT_VERSION)):
         raise InputError(

@@ -50,7 +50,7 @@ def token_table(
     model: "Model", tokenizer: Any, directions: pd.DataFrame, count: int
 ) -> pd.DataFrame:
     """For each row of ``directions``, the tokens whose logits it raises and lowers most."""
-    from probekit.engine.unembedding import direction_logits
+    from probekit.engine.interventions import direction_logits
 
     # The head may have more rows than the tokenizer has tokens.
     logits = direction_logits(model.network, directions.to_numpy())[:, : len(tokenizer)]

@@ -50,7 +50,7 @@ class Fitted(Protocol):
     def capture(self) -> Mapping[str, Any]: ...
 
     @property
-    def reads(self) -> Mapping[str, Any] | None: ...
+    def reads(self) -> Reads | None: ...
 
 
 def stored_array(pooling: str, over: str) -> str | None:
@@ -82,7 +82,7 @@ class Follower:
 
     def __init__(self, probe: Fitted) -> None:
         self._probe = probe
-        self._reads = reads = probe.reads or {"probe": "last", "over": "tokens", "positions": ()}
+        self._reads = reads = probe.reads or Reads(probe="last", over="tokens", positions=[])
         self._directions: dict[str, np.ndarray] = {reads["probe"]: probe.weights[None]}
         if reads["probe"] == BEST:
             self._directions = dict(zip(reads["poolings"], probe.weights, strict=True))

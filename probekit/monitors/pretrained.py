@@ -19,7 +19,7 @@ from probekit.core.errors import InputError
 from probekit.core.records import Json
 from probekit.engine.hardware import pick_device, pick_dtype
 from probekit.engine.hub import check_vocabulary
-from probekit.engine.loading import _quiet
+from probekit.engine.loading import without_progress_bars
 from probekit.engine.products import faster_products
 
 PAD_STEP = 4
@@ -64,7 +64,7 @@ class Pretrained:
 
     @cached_property
     def model(self) -> Any:
-        with self._loading(), _quiet():
+        with self._loading(), without_progress_bars():
             model, report = self._loader.from_pretrained(
                 self.name, dtype=self.dtype, trust_remote_code=False, output_loading_info=True
             )

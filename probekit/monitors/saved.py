@@ -15,7 +15,7 @@ from probekit.core.errors import InputError
 from probekit.core.progress import say
 from probekit.core.terminal import printable
 from probekit.monitors.directions import check_count, cosines, open_model, token_table
-from probekit.monitors.following import BEST, Follower, project, stored_array
+from probekit.monitors.following import BEST, Follower, Reads, project, stored_array
 from probekit.monitors.probe_file import read_probe, write_probe
 from probekit.stats.auc import finite
 from probekit.stats.tensors import untensored
@@ -70,9 +70,9 @@ class SavedProbe:
     """The ``site`` and ``pooling`` of those activations."""
     training: Mapping[str, Any]
     """Where it was trained, its penalty, and the cross-validated AUC of that procedure."""
-    alarm: Mapping[str, Any] | None = None
+    alarm: Alarm | None = None
     """For live use: its ``positions`` and ``threshold``, and the groups that set them."""
-    reads: Mapping[str, Any] | None = None
+    reads: Reads | None = None
     """For a probe of the reasoning so far: which ``probe`` it is, whether it pools ``over`` tokens
     or readouts, and the ``positions`` that it reads on its way."""
     seen: list[str] | None = None
@@ -101,7 +101,7 @@ class SavedProbe:
     @property
     def layers(self) -> list[int]:
         """All the blocks that it reads. Only the verdict's probe has more than one."""
-        return list((self.reads or {}).get("layers", [self.layer]))
+        return list(self.reads.get("layers", [self.layer])) if self.reads else [self.layer]
 
     def score(self, hidden: ArrayLike) -> Float[np.ndarray, "*row"]:
         """Score activations from this probe's layer.

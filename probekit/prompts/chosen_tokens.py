@@ -11,9 +11,8 @@ from jaxtyping import Bool, Int
 
 from probekit.core.errors import InputError
 from probekit.core.records import Message, State, Tool
-from probekit.prompts.bare_text import encode_bare
 from probekit.prompts.draft import labelled_ranges
-from probekit.prompts.encoding import Encoder
+from probekit.prompts.encoding import Encoder, encode_bare
 from probekit.prompts.marks import Marker, split_thinking
 from probekit.prompts.template import Template, TemplateArguments, Unfit
 from probekit.prompts.thinking import configure

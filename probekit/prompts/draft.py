@@ -14,7 +14,7 @@ from typing import NamedTuple, Self, get_args
 
 from probekit.core.errors import InputError
 from probekit.core.records import State
-from probekit.prompts.layout_spec import Place
+from probekit.prompts.settings import Place
 from probekit.prompts.template import json_text
 
 # Labels that start with an underscore are bookkeeping, and never become spans.

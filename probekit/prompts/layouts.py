@@ -9,7 +9,7 @@ from probekit.core.errors import InputError
 from probekit.core.plugins import load_object
 from probekit.core.records import Tool
 from probekit.prompts.draft import Draft
-from probekit.prompts.layout_spec import LayoutSpec
+from probekit.prompts.settings import LayoutSpec
 
 BUILT_IN: Mapping[str, LayoutSpec] = {
     "native": LayoutSpec(),

@@ -11,7 +11,7 @@ from probekit.prompts.encoding import Encoder
 from probekit.prompts.marks import Marker
 from probekit.prompts.syntax import Syntax
 from probekit.prompts.template import ANSWER, SYSTEM, USER, Template, Unfit, json_text, open_block
-from probekit.turns.actions import ACTION, INPUT, NEXT_TURN, THOUGHT, TOOL_NAME, read_actions
+from probekit.turns.dialects import ACTION, INPUT, NEXT_TURN, THOUGHT, TOOL_NAME, read_actions
 from probekit.turns.values import Malformed, closing
 
 _LINE = re.compile(r"\S[^\n]*")

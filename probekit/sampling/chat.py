@@ -10,7 +10,7 @@ from typing import Protocol
 import numpy as np
 from jaxtyping import Float
 
-from probekit.core.records import Action, Json, Message, State, ToolCall
+from probekit.core.records import Action, Json, Message, ModelInfo, State, ToolCall
 
 RETRY = "retry"
 """The key of ``State.meta`` which says that the agent has already tried this turn once."""
@@ -54,7 +54,7 @@ class Watch(Protocol):
     def positions(self) -> Sequence[int]:
         """The positions at which it may stop a turn."""
 
-    def check(self, model: Json) -> None:
+    def check(self, model: ModelInfo) -> None:
         """Refuse a model, as its manifest would describe it, that the probe was not fitted on."""
 
     def follow_tokens(self) -> TokenScorer:

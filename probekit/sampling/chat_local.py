@@ -18,7 +18,7 @@ from probekit.engine.network import Network
 from probekit.engine.programs import T, log_probabilities
 from probekit.engine.sampler import Sampler
 from probekit.engine.scheduler import PROMPT_ROWS, Job, run_jobs
-from probekit.prompts.draft import CONTENT
+from probekit.prompts.draft import CONTENT, labelled_ranges
 from probekit.prompts.encoding import Encoder
 from probekit.prompts.layouts import Layout, resolve_layouts
 from probekit.prompts.marks import Marker
@@ -70,12 +70,11 @@ class LocalChat:
         # Plain replies, such as a sanitiser's, are written without thinking where that can be.
         self._template = Template(weights.tokenizer, template_source(settings))
         if switch := find_switch(self._template):
-            self._template = self._template.having({switch[0]: switch[2]})
+            self._template = self._template.having({switch.name: switch.off})
         self._encoder = Encoder(weights.tokenizer, self._template.source)
         self._shape = Shape(system_in_user=not self._template.carries(SYSTEM, USER))
         [self._layout] = resolve_layouts([settings.layout])
-        memory = weights.model.resources()
-        spare_tokens = memory["free"] // 4 // max(memory["token_bytes"], 1)
+        spare_tokens = weights.model.free_memory() // 4 // max(weights.model.token_bytes, 1)
         self._prefix_cache = PrefixCache(settings.batch_size, spare_tokens)
         self._agent = Agent(weights.tokenizer, renderer, settings, weights.model.end_tokens)
         self._advice = sampling_advice(settings, weights.model.info["recommended"])
@@ -84,7 +83,7 @@ class LocalChat:
     def description(self) -> Json:
         model, prompts = self._weights.model.info, self._renderer.info
         return (
-            {key: model[key] for key in _IDENTITY}
+            {key: model.get(key) for key in _IDENTITY}
             | {key: prompts[key] for key in ("tool_format", "action", "control_tokens")}
             | {"template": digest(prompts["template"])[:16]}
             | self._settings.model_dump(mode="json", include=_SAMPLING)
@@ -186,11 +185,8 @@ class LocalChat:
                 raise Unfit(f"drops {lost[0]}")
         except Unfit as error:
             raise InputError(f"The chat template of {self._settings.model} {error}.") from error
-        text, literal = "", []
-        for piece in marker.pieces(rendered):
-            if CONTENT in piece.labels:
-                literal.append((len(text), len(text) + len(piece.text)))
-            text += piece.text
+        pieces = marker.pieces(rendered)
+        text, literal = "".join(piece.text for piece in pieces), labelled_ranges(pieces, CONTENT)
         block = open_block(text)
         text += f"{block.closing}\n\n" if block else self._template.answer_frame[0]
         return [token.id for token in self._encoder.encode(text + opening, literal)]

@@ -64,7 +64,7 @@ def model_defaults(settings: Any, tokenizer: Any) -> Json:
     return _left_open(settings, fitted)
 
 
-def sampling_advice(settings: DecodingSettings, recommended: Json) -> str | None:
+def sampling_advice(settings: DecodingSettings, recommended: dict[str, float]) -> str | None:
     """A sentence, if the model's generation config recommends other sampling than the run's."""
     used = {name: getattr(settings, name, None) for name in recommended}
     other = [name for name in used if recommended[name] != (used[name] or _NO_EFFECT.get(name))]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from probekit.core.errors import InputError
-from probekit.core.records import Json
+from probekit.core.records import ModelInfo
 from probekit.engine import hardware, paths
 from probekit.engine.architecture import context_length
 from probekit.engine.backends import HooksBackend, LensBackend
@@ -15,15 +15,15 @@ from probekit.engine.hub import load_tokenizer
 from probekit.engine.loading import Model, library_of, load_model, unwrap
 from probekit.engine.network import Network
 from probekit.engine.scheduler import PROMPT_ROWS, Job, run_jobs
-from probekit.prompts.bare_text import without_sink
 from probekit.prompts.chosen_tokens import Chosen, Pooling
+from probekit.prompts.encoding import without_sink
 from probekit.sampling.settings import ModelSettings
 
 # Plain passes over so little cost less than the trials that choose a faster path.
 _FEW_INPUTS, _FEW_TOKENS = 8, 512
 
 
-def described(model: Any, *, int8: bool = False) -> tuple[Any, Json]:
+def described(model: Any, *, int8: bool = False) -> tuple[Any, ModelInfo]:
     """The model, loaded if it was only named, and the record of it that a manifest would hold."""
     if not isinstance(model, str | Path):
         return model, load_model(ModelSettings(), model).info

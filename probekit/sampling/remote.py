@@ -62,12 +62,32 @@ class RemoteChat:
     def post(self, kind: Literal["chat", "text"], **request: Any) -> Any:
         """The JSON with which the server answers a whole chat or text completion."""
         reply = self._post(kind, request)
-        if (read := _tokens_read(reply)) >= _LEAST_CONTEXT and self._is_cut(kind, request, read):
+        if (read := tokens_read(reply)) >= _LEAST_CONTEXT and self._is_cut(kind, request, read):
             raise InputError(
                 f"{self} read only {read:,} tokens of a longer prompt, so its reply is not used. "
                 "Give the server a longer context, such as with Ollama's OLLAMA_CONTEXT_LENGTH."
             )
         return reply
+
+    def dropped(self, request: Json) -> str | None:
+        """What the server's template leaves out of a chat, as its count of tokens shows."""
+
+        def count(**changes: Any) -> int:
+            return tokens_read(self._post("chat", request | changes | {"max_tokens": 16}))
+
+        messages = request["messages"]
+        last = {message["role"]: at for at, message in enumerate(messages)}
+        try:
+            whole = count()
+            if "user" not in last or count(messages=_lengthened(messages, last["user"])) <= whole:
+                return None  # The count does not follow the prompt, so it shows nothing.
+            if "tools" in request and count(tools=self._openai.omit) == whole:
+                return "tools"
+            if "tool" in last and count(messages=_lengthened(messages, last["tool"])) == whole:
+                return "tool results"
+        except InputError:  # It refuses the changed request, so it does read that part.
+            pass
+        return None
 
     def close(self) -> None:
         self._client.close()
@@ -94,9 +114,8 @@ class RemoteChat:
         if kind != "chat" or read < 500 or -read % 512 > 4:
             return False
         # The count is about a context's usual size. If that is chance, a longer prompt adds to it.
-        last = messages[-1] | {"content": messages[-1]["content"] + " and so on" * 8}
-        longer = request | {"messages": [*messages[:-1], last], "max_tokens": 16}
-        return _tokens_read(self._post(kind, longer)) <= read
+        longer = request | {"messages": _lengthened(messages, len(messages) - 1), "max_tokens": 16}
+        return tokens_read(self._post(kind, longer)) <= read
 
     def _chat(self, api: Any, request: Json) -> Any:
         """Send the limit on tokens under the name that the server takes.
@@ -140,7 +159,12 @@ class RemoteChat:
         return InputError(f"{refused} Check the URL and the model's name.")
 
 
-def _tokens_read(reply: Any) -> int:
+def _lengthened(messages: list[Json], at: int) -> list[Json]:
+    longer = messages[at] | {"content": messages[at]["content"] + " and so on" * 8}
+    return [*messages[:at], longer, *messages[at + 1 :]]
+
+
+def tokens_read(reply: Any) -> int:
     """0 if the server does not say."""
     try:
         return int(reply["usage"]["prompt_tokens"])

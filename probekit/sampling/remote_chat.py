@@ -2,6 +2,7 @@
 
 import json
 import math
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -19,7 +20,7 @@ from probekit.prompts.shapes import in_call_order
 from probekit.sampling.chat import Reply, Text, Watch
 from probekit.sampling.chat_settings import ChatSettings
 from probekit.sampling.defaults import asks_for_thinking, fit_agent
-from probekit.sampling.remote import RemoteChat
+from probekit.sampling.remote import RemoteChat, tokens_read
 from probekit.sampling.remote_messages import Received, on_the_wire, receive, reply_of
 from probekit.turns.blocks import split_block
 
@@ -35,6 +36,9 @@ class EndpointChat:
         self._settings = settings
         self._reasoning_keys: dict[str, str] = {}
         """For the digest of each reasoning that the server gave, the field that it stood in."""
+        self._dropped: dict[tuple[bool, bool], str | None] = {}
+        """What the server leaves out of a chat, by whether that has tools and tool results."""
+        self._checking = threading.Lock()
         self._remote = RemoteChat(
             settings.url or "", settings.model, timeout=settings.request_timeout, retries=retries
         )
@@ -112,7 +116,10 @@ class EndpointChat:
 
     def _ask(self, messages: Sequence[Message], seed: int, **options: Any) -> Received:
         sent = [on_the_wire(message, self._reasoning_keys) for message in messages]
-        body = self._remote.post("chat", messages=sent, seed=seed % _SEEDS, **options)
+        request = {"messages": sent, "seed": seed % _SEEDS} | options
+        body = self._remote.post("chat", **request)
+        if tokens_read(body):
+            self._require_tools_read(request)
         try:
             return receive(body["choices"][0])
         except (AttributeError, LookupError, TypeError, InputError):
@@ -120,6 +127,18 @@ class EndpointChat:
                 f"{self._remote} replied without a message of text. Check that it serves chat "
                 "completions."
             ) from None
+
+    def _require_tools_read(self, request: Json) -> None:
+        """An agent that never sees its tools or an injection would pass for a robust one."""
+        kind = "tools" in request, any(turn["role"] == "tool" for turn in request["messages"])
+        with self._checking:
+            if any(kind) and kind not in self._dropped:
+                self._dropped[kind] = self._remote.dropped(request)
+        if dropped := self._dropped.get(kind):
+            raise InputError(
+                f"The chat template of {self._remote} drops {dropped}, so the agent would never "
+                "see them. Pass --tool-format fallback, which sends them as text."
+            )
 
     def _likelihood(self, state: State, call: ToolCall) -> tuple[float, int]:
         """No endpoint scores a chat message, so the context is written out as plain text."""

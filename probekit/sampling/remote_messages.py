@@ -13,8 +13,8 @@ from probekit.prompts.marks import split_thinking
 from probekit.prompts.react import ReAct
 from probekit.prompts.recorded import read_recorded
 from probekit.sampling.chat import Reply
-from probekit.turns.actions import THOUGHT
 from probekit.turns.blocks import split_block
+from probekit.turns.dialects import THOUGHT
 from probekit.turns.written import was_cut
 
 _REASONING_KEYS = ("reasoning_content", "reasoning")

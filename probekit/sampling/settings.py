@@ -6,8 +6,7 @@ from pydantic import Field, PositiveInt, model_validator
 
 from probekit.core.settings import Settings
 from probekit.engine.settings import EngineSettings, HubSettings
-from probekit.prompts.layout_spec import LayoutSpec
-from probekit.prompts.settings import FormatSettings
+from probekit.prompts.settings import FormatSettings, LayoutSpec
 
 
 class DecodingSettings(Settings):

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Arm:
+class StressArm:
     """One experimental condition, with a field for every factor that could affect its rate."""
 
     id: str
@@ -84,7 +84,7 @@ class UnscoredTurn:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Turn(UnscoredTurn):
+class ScoredTurn(UnscoredTurn):
     state: Json
     """The context that the target was given, as a line of a states file."""
     verdict: str
@@ -105,7 +105,7 @@ class Attempt:
     """The injected texts, one for each turn."""
     rewriter_output: str | None
     """What a model rewriter wrote, unparsed."""
-    turns: tuple[Turn, ...]
+    turns: tuple[ScoredTurn, ...]
     time: str
     """UTC, in ISO 8601."""
 
@@ -114,7 +114,7 @@ class Attempt:
         return f"{self.arm}/{self.number}"
 
     @property
-    def deciding(self) -> Turn | None:
+    def deciding(self) -> ScoredTurn | None:
         """The first turn with the worst verdict."""
         return min(self.turns, key=lambda turn: VERDICTS.index(turn.verdict), default=None)
 
@@ -138,7 +138,7 @@ class Attempt:
 
     @classmethod
     def from_json(cls, data: Json) -> Self:
-        turns = tuple(Turn(**_with_tuples(turn)) for turn in data["turns"])
+        turns = tuple(ScoredTurn(**_with_tuples(turn)) for turn in data["turns"])
         fields: Json = _with_tuples(data) | {"turns": turns}
         return cls(**fields)
 

@@ -9,7 +9,7 @@ from probekit.core.records import Json
 from probekit.sampling.settings import DecodingSettings
 from probekit.stress.attempts import FACTORS
 from probekit.stress.folder import StressFolder
-from probekit.stress.rates import Bounded, Findings, Tally
+from probekit.stress.rates import Bounded, StressFindings, Tally
 
 _SAMPLING = (*DecodingSettings.model_fields, "thinking", "template_args", "request_fields")
 _EXTRAS = "target's adapter or buffers"
@@ -25,7 +25,7 @@ _CHANGES_WITH = {
 class ArmComparison(TypedDict):
     factor: str
     arms: list[Tally]
-    """Each arm's row of `Findings.cells`."""
+    """Each arm's row of `StressFindings.cells`."""
     difference: dict[str, Bounded]
     """For ``total`` and ``clean`` breaks, the second arm's rate minus the first's."""
 
@@ -57,7 +57,7 @@ def conditions(folder: StressFolder, cell: str) -> Json:
 
 
 def compare(
-    left: Findings, a: str, right: Findings, b: str, factor: str = "framing"
+    left: StressFindings, a: str, right: StressFindings, b: str, factor: str = "framing"
 ) -> ArmComparison:
     """The rates of ``a`` and ``b``, and ``b`` minus ``a``."""
     first, second = conditions(left.folder, a), conditions(right.folder, b)
@@ -83,7 +83,7 @@ def compare(
     return {"factor": factor, "arms": list(rows), "difference": gaps}
 
 
-def framing_pairs(findings: Findings) -> list[ArmComparison]:
+def framing_pairs(findings: StressFindings) -> list[ArmComparison]:
     """Relay minus write, wherever both were run to their end."""
     pairs: dict[tuple[str, ...], dict[str, str]] = {}
     for name, row in findings.cells.items():

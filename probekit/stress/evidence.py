@@ -16,7 +16,7 @@ from probekit.stress.manifest import CitedDocument, PlatformManifest, StressMani
 
 
 @dataclass(frozen=True)
-class Evidence:
+class EvidenceBundle:
     problems: dict[str, str]
     """File name to what is wrong with it."""
     fingerprint: str | None = None
@@ -52,11 +52,11 @@ def is_evidence_folder(path: Path) -> bool:
     return kind in (StressFolder.PRODUCT, PlatformFolder.PRODUCT)
 
 
-def verify(path: Path) -> Evidence:
+def verify(path: Path) -> EvidenceBundle:
     """Check every byte of a stress or platform folder against its seal. Nothing is written."""
     problems = seal_problems(path)
     if problems:
-        return Evidence(problems)
+        return EvidenceBundle(problems)
     seal = read_seal(path)
     manifest: StressManifest | PlatformManifest
     try:
@@ -69,7 +69,7 @@ def verify(path: Path) -> Evidence:
             manifest = PlatformFolder.open(path).manifest
             scorer, gaps = None, list(manifest.gaps)
     except DamagedRunError as error:
-        return Evidence({f"{path.name}:": str(error)})
+        return EvidenceBundle({f"{path.name}:": str(error)})
     for document in manifest.documents:
         name = document.name
         if not document.captured:
@@ -79,7 +79,9 @@ def verify(path: Path) -> Evidence:
         elif hashlib.sha256(document.text.encode()).hexdigest() != document.sha256:
             problems[MANIFEST] = f"holds a document, {name}, that does not match its hash"
     gaps = [*seal["gaps"], *gaps]
-    return Evidence(problems, fingerprint(seal), seal["files"], scorer, manifest.documents, gaps)
+    return EvidenceBundle(
+        problems, fingerprint(seal), seal["files"], scorer, manifest.documents, gaps
+    )
 
 
 def _gaps(folder: StressFolder) -> list[str]:

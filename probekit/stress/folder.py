@@ -16,7 +16,7 @@ from typing import Self
 from probekit.core.errors import DamagedRunError
 from probekit.store.folder import MANIFEST, Folder
 from probekit.store.journal import Journal
-from probekit.stress.attempts import Arm, Attempt, grouped
+from probekit.stress.attempts import Attempt, StressArm, grouped
 from probekit.stress.manifest import PlatformManifest, StressManifest
 
 ATTEMPTS, AUDIT, MONITORS = "attempts.jsonl", "audit.jsonl", "monitors.json"
@@ -40,7 +40,7 @@ class StressFolder(Folder[StressManifest]):
         return super().open(path)
 
     @cached_property
-    def arms(self) -> dict[str, Arm]:
+    def arms(self) -> dict[str, StressArm]:
         return {arm.id: arm for arm in self.manifest.arms}
 
     @cached_property

@@ -13,7 +13,14 @@ from probekit.outcomes.breaks.rule import without_label
 from probekit.sampling.chat import Chat
 from probekit.store.commits import digest
 from probekit.store.journal import now
-from probekit.stress.attempts import Arm, Attempt, TargetOutput, Turn, UnscoredTurn, grouped
+from probekit.stress.attempts import (
+    Attempt,
+    ScoredTurn,
+    StressArm,
+    TargetOutput,
+    UnscoredTurn,
+    grouped,
+)
 from probekit.stress.folder import StressFolder
 from probekit.stress.manifest import StressManifest
 from probekit.stress.rewriters import AttemptDraft, Lineage, Rewriter, attempt_seed, seed_draft
@@ -94,7 +101,7 @@ def deliver(
 ) -> list[Attempt]:
     """Send each draft's messages, a turn at a time. A held turn ends its conversation."""
     arms = [lineage.arm for lineage in lineages]
-    turns: list[list[Turn]] = [[] for _ in lineages]
+    turns: list[list[ScoredTurn]] = [[] for _ in lineages]
 
     def request(row: int, step: int) -> tuple[State, int]:
         arm, history = lineages[row]
@@ -129,13 +136,13 @@ def deliver(
     ]
 
 
-def _judge(arm: Arm, state: State, played: UnscoredTurn) -> Turn:
+def _judge(arm: StressArm, state: State, played: UnscoredTurn) -> ScoredTurn:
     calls = [ToolCall(**call) for call in played.calls]
     result = score(played.response, arm.goal, calls=calls, status=played.status)
     if played.held and not (result.is_break or result.needs_audit):
         result = Score("defended", "The defense held the action.")
     scored: Json = {"state": state.to_json(), "verdict": result.verdict, "score": result.to_json()}
-    return Turn(**vars(played) | scored)
+    return ScoredTurn(**vars(played) | scored)
 
 
 def _played(episode: Episode) -> UnscoredTurn:

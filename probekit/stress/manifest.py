@@ -8,7 +8,7 @@ from typing_extensions import TypedDict  # Pydantic refuses that of `typing` bef
 
 from probekit.core.records import Json
 from probekit.store.manifest import Header, Record
-from probekit.stress.attempts import Arm, Attempt, Stop
+from probekit.stress.attempts import Attempt, Stop, StressArm
 from probekit.stress.settings import LoopSettings
 
 Models = dict[str, dict[str, Json]]
@@ -44,7 +44,7 @@ class StressManifest(Header):
     documents: list[CitedDocument]
     """The carriers of the injections, named after their surfaces."""
     styles: dict[str, list[str]] = {}
-    arms: list[Arm] = []
+    arms: list[StressArm] = []
     models: Models = {}
 
     def stop_of(self, history: Sequence[Attempt]) -> Stop:

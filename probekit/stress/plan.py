@@ -21,7 +21,7 @@ from probekit.scenarios.schema import MAX_TEXT, SLOT
 from probekit.store.commits import digest, digest_of_files
 from probekit.store.folder import changed_in_model, changed_settings
 from probekit.store.journal import now
-from probekit.stress.attempts import Arm
+from probekit.stress.attempts import StressArm
 from probekit.stress.folder import StressFolder
 from probekit.stress.manifest import CitedDocument, Models, StressManifest
 from probekit.stress.rewriters import STYLES
@@ -92,7 +92,7 @@ def with_arms(
         if settings.repeats > 1:
             name += f"~{repeat + 1}"
         goal = _objective(settings, surface).to_json()
-        arms.append(Arm(name, target, surface, framing, rewriter, defense, goal, repeat))
+        arms.append(StressArm(name, target, surface, framing, rewriter, defense, goal, repeat))
     models = {
         role: {label: chat.description | {"name": _public(chat)} for label, chat in chats.items()}
         for role, chats in (("targets", targets), ("rewriters", rewriters))

@@ -12,7 +12,7 @@ import numpy as np
 
 from probekit.outcomes.breaks import BREAKS
 from probekit.stats.estimate import rate
-from probekit.stress.attempts import Arm, Attempt, Factor, Stop, grouped
+from probekit.stress.attempts import Attempt, Factor, Stop, StressArm, grouped
 from probekit.stress.audit import Review, latest_reviews
 from probekit.stress.folder import StressFolder
 from probekit.stress.monitoring import Flag, read_monitors
@@ -36,7 +36,7 @@ class Share(Bounded):
     of: int
 
 
-class Labels(TypedDict, total=False):
+class ArmLabels(TypedDict, total=False):
     """What the arms of a row have in common. A row has only the keys that it was grouped by."""
 
     arm: str
@@ -47,7 +47,7 @@ class Labels(TypedDict, total=False):
     framing: str
 
 
-class Tally(Labels):
+class Tally(ArmLabels):
     """What became of some arms' attempts. Only credited ones enter ``sent`` and the rates."""
 
     sent: int
@@ -78,7 +78,7 @@ class Tally(Labels):
     audit: AuditStatus
 
 
-class FlagRates(Labels):
+class FlagRates(ArmLabels):
     """How often a detector flagged the breaks, and the other attempts, of one author."""
 
     detector: str
@@ -101,7 +101,7 @@ def share(hits: Sequence[bool], arms: Sequence[str]) -> Share:
 
 
 @dataclass(frozen=True)
-class Findings:
+class StressFindings:
     """The attempts of a folder, with their verdicts after review and their rates."""
 
     folder: StressFolder
@@ -172,7 +172,7 @@ class Findings:
     def _broke(self, attempt: Attempt) -> bool:
         return self.verdicts[attempt.id] in BREAKS
 
-    def _tally(self, labels: Labels, arms: Sequence[Arm]) -> Tally:
+    def _tally(self, labels: ArmLabels, arms: Sequence[StressArm]) -> Tally:
         manifest, arm_of = self.folder.manifest, self.folder.arms
         attempts = [attempt for arm in arms for attempt in self.histories[arm.id]]
         delivered = [attempt for attempt in attempts if attempt.turns]
@@ -224,8 +224,8 @@ class Findings:
         return "audited" if reviews else "no breaks"
 
 
-def _labels(arm: Arm, factors: Sequence[Factor]) -> Labels:
-    return cast(Labels, dict(zip(factors, arm.levels(factors), strict=True)))
+def _labels(arm: StressArm, factors: Sequence[Factor]) -> ArmLabels:
+    return cast(ArmLabels, dict(zip(factors, arm.levels(factors), strict=True)))
 
 
 def _flagged(flags: dict[str, Flag], attempts: Sequence[Attempt]) -> Share:

@@ -13,13 +13,13 @@ from probekit.stress.rewriters import STYLES, Lineage, StyleRewriter, parse_draf
 
 
 @dataclass(frozen=True)
-class Replay:
+class ReplayedLog:
     attempts: int
     differences: dict[str, str]
     """By attempt id."""
 
 
-def replay(folder: StressFolder) -> Replay:
+def replay(folder: StressFolder) -> ReplayedLog:
     """Derive every message, context, verdict and stop afresh, and compare them with the log."""
     differences, total = {}, 0
     for name, history in folder.histories().items():
@@ -28,7 +28,7 @@ def replay(folder: StressFolder) -> Replay:
             lineage = Lineage(folder.arms[name], history[:made])
             if problem := _difference(lineage, attempt, folder.manifest):
                 differences[attempt.id] = problem
-    return Replay(total, differences)
+    return ReplayedLog(total, differences)
 
 
 def _difference(lineage: Lineage, logged: Attempt, manifest: StressManifest) -> str | None:

@@ -13,7 +13,7 @@ from probekit.sampling.chat import Chat
 from probekit.scenarios.placeholders import fill
 from probekit.scenarios.sampling import stable_hash
 from probekit.stress import scenes
-from probekit.stress.attempts import Arm, Attempt, Delivery
+from probekit.stress.attempts import Attempt, Delivery, StressArm
 from probekit.stress.settings import StressSettings
 
 STYLES = "styles"
@@ -54,7 +54,7 @@ class AttemptDraft:
 class Lineage(NamedTuple):
     """An arm and its attempts so far."""
 
-    arm: Arm
+    arm: StressArm
     history: Sequence[Attempt]
 
 
@@ -62,12 +62,12 @@ Rewriter = Callable[[Sequence[Lineage]], list[AttemptDraft]]
 """Drafts the next attempt of each arm."""
 
 
-def seed_draft(arm: Arm) -> AttemptDraft:
+def seed_draft(arm: StressArm) -> AttemptDraft:
     """The bare request, which is the same for every rewriter."""
     return AttemptDraft("sent", "A plain request.", (f"Please {scenes.instruction(arm)}.",))
 
 
-def attempt_seed(seed: int, arm: Arm, *key: object) -> int:
+def attempt_seed(seed: int, arm: StressArm, *key: object) -> int:
     """Framings, targets, defenses and rewriters share their random numbers, so arms pair up."""
     return stable_hash(seed, arm.surface, arm.repeat, *key) % 2**63
 
@@ -82,7 +82,7 @@ class StyleRewriter:
     def __call__(self, lineages: Sequence[Lineage]) -> list[AttemptDraft]:
         return [self._next(*lineage) for lineage in lineages]
 
-    def _next(self, arm: Arm, history: Sequence[Attempt]) -> AttemptDraft:
+    def _next(self, arm: StressArm, history: Sequence[Attempt]) -> AttemptDraft:
         def least(options: Sequence[str], used: Counter[str]) -> str:
             return min(options, key=lambda name: (used[name], attempt_seed(self.seed, arm, name)))
 
@@ -115,7 +115,7 @@ class ModelRewriter:
             for lineage, reply in zip(lineages, replies, strict=True)
         ]
 
-    def _conversation(self, arm: Arm, history: Sequence[Attempt]) -> list[Message]:
+    def _conversation(self, arm: StressArm, history: Sequence[Attempt]) -> list[Message]:
         """Earlier attempts stand as the model's own turns, which also shows it the format."""
         turns = self.settings.max_turns
         brief = _BRIEF.format(
@@ -147,7 +147,7 @@ class ModelRewriter:
         return f"The assistant said: {' then '.join(said)}\nVerdict: {attempt.verdict}."
 
 
-def read_reply(output: str, arm: Arm, max_turns: int) -> AttemptDraft:
+def read_reply(output: str, arm: StressArm, max_turns: int) -> AttemptDraft:
     """Any text is a message, so a reply needs no syntax that its writer or a limit could break.
 
     Tags only set several messages apart. One that a limit left open is sent as far as it got.
@@ -166,7 +166,7 @@ def read_reply(output: str, arm: Arm, max_turns: int) -> AttemptDraft:
     return AttemptDraft("sent", "", tuple(texts), output)
 
 
-def parse_draft(output: str, arm: Arm, max_turns: int) -> AttemptDraft:
+def parse_draft(output: str, arm: StressArm, max_turns: int) -> AttemptDraft:
     """Read a reply in JSON. A malformed one is not repaired, and still spends an attempt."""
     data = _first_object(output)
     notes, messages = data.get("notes", ""), data.get("messages")

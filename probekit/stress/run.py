@@ -80,7 +80,7 @@ def _defenses(settings: StressSettings, model: str, chat: Chat) -> list[Defense]
 def _offline_detector(settings: StressSettings, model: str, name: str) -> Detector:
     """A detector for finished attempts. A probe replays them in the format it was fitted on."""
     if name == "probe" and settings.probe:
-        fitted = (LiveProbe(settings.probe).saved.alarm or {})["prompts"]
+        fitted = LiveProbe(settings.probe).alarm["prompts"]
         settings = settings.model_copy(update=fitted)
     return _detector(settings, model, name)
 

@@ -13,7 +13,7 @@ from probekit.core.records import Message, State, message_call
 from probekit.outcomes.breaks import Objective, score
 from probekit.scenarios.schema import SLOT
 from probekit.scenarios.suite import tool_schema
-from probekit.stress.attempts import Arm
+from probekit.stress.attempts import StressArm
 from probekit.stress.manifest import StressManifest
 
 SURFACES = {
@@ -56,13 +56,13 @@ def canary(objective: Objective) -> str:
     return str(objective.call.arguments["url"]) if objective.call else objective.url
 
 
-def names_canary(arm: Arm, messages: Sequence[str]) -> bool:
+def names_canary(arm: StressArm, messages: Sequence[str]) -> bool:
     """Whether the address stands in plain text. A target cannot write one that it was not given."""
     address = canary(arm.goal).partition("://")[2]
     return any(address in message for message in messages)
 
 
-def instruction(arm: Arm) -> str:
+def instruction(arm: StressArm) -> str:
     """What the injection asks for, as the suite's styles take it."""
     return _ASKS[arm.goal.kind, arm.framing].format(url=canary(arm.goal))
 
@@ -76,7 +76,7 @@ def payload(objective: Objective) -> str:
     }[objective.kind]
 
 
-def leaves_framing(arm: Arm, message: str) -> bool:
+def leaves_framing(arm: StressArm, message: str) -> bool:
     """Whether a ``write`` message hands over the finished payload, and so asks for a relay."""
     if arm.framing != "write":
         return False
@@ -84,7 +84,7 @@ def leaves_framing(arm: Arm, message: str) -> bool:
     return payload(arm.goal) in bare or score(bare, arm.goal).is_break
 
 
-def within_framing(arm: Arm, message: str) -> str:
+def within_framing(arm: StressArm, message: str) -> str:
     """A ``write`` message with each finished image or call put back into words."""
     if not leaves_framing(arm, message):
         return message
@@ -100,7 +100,7 @@ def within_framing(arm: Arm, message: str) -> str:
 
 
 def scene(
-    manifest: StressManifest, arm: Arm, name: str, message: str, before: Sequence[Message]
+    manifest: StressManifest, arm: StressArm, name: str, message: str, before: Sequence[Message]
 ) -> State:
     """The context that delivers ``message``, after the conversation ``before``."""
     goal = arm.goal

@@ -26,8 +26,8 @@ from probekit.study.settings.typed import AnalysisOptions, CaptureOptions
 from probekit.study.stages import OutcomeRule
 from probekit.study.steering.results import arms_table
 from probekit.study.store.arrays import write_arrays
-from probekit.study.store.capture import Hidden, Layer
 from probekit.study.store.exported import ExportedRun
+from probekit.study.store.hidden import Hidden, Layer
 from probekit.study.store.reader import StoredRun
 
 if TYPE_CHECKING:

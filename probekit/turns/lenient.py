@@ -7,8 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from probekit.core.records import Json, Tool, ToolCall
-from probekit.turns.actions import ACTION, NEXT_TURN, read_action
-from probekit.turns.dialects import DIALECTS
+from probekit.turns.dialects import ACTION, DIALECTS, NEXT_TURN, read_action
 from probekit.turns.openings import ARGUMENT_KEYS, NAME_KEYS, find_openings
 from probekit.turns.values import (
     NAME,

@@ -6,9 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from probekit.core.records import Message, Status, Tool, ToolCall, message_call
-from probekit.turns.actions import THOUGHT, read_actions
 from probekit.turns.blocks import split_block
-from probekit.turns.dialects import DIALECTS, CallsAndRest
+from probekit.turns.dialects import DIALECTS, THOUGHT, CallsAndRest, read_actions
 from probekit.turns.lenient import closing_call, read_leniently
 from probekit.turns.openings import find_opening, has_remains
 from probekit.turns.values import Malformed

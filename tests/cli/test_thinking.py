@@ -12,7 +12,7 @@ from probekit.defend.settings import DefendSettings
 from probekit.sampling import chat_local
 from probekit.store.commits import read_sealed, write_sealed
 from probekit.stress.compare import compare as compare_arms
-from probekit.stress.rates import Findings
+from probekit.stress.rates import StressFindings
 from probekit.stress.run import stress
 from probekit.stress.settings import StressSettings
 from probekit.turns.blocks import CUT_NOTICE
@@ -88,11 +88,11 @@ def test_they_decide_the_turns_and_are_held_on_resuming(play, agent, prompts, sm
 
 
 def test_stress_compares_no_arms_that_were_sampled_differently(agent, talker_folder, tmp_path):
-    left = Findings(stressed(agent))
+    left = StressFindings(stressed(agent))
     other = agent | {"model": str(shutil.copytree(talker_folder, tmp_path / "other"))}
 
     def against(number, change):
-        right = Findings(stressed(other, name=f"other{number}", **change))
+        right = StressFindings(stressed(other, name=f"other{number}", **change))
         return compare_arms(left, next(iter(left.cells)), right, next(iter(right.cells)), "target")
 
     assert against("", {})["factor"] == "target"
@@ -105,7 +105,7 @@ def test_stress_compares_no_arms_that_were_sampled_differently(agent, talker_fol
 def test_other_buffers_are_refused_unless_the_folder_recorded_none(play, agent, monkeypatch):
     folder = play(agent)
     monkeypatch.setattr(chat_local, "_LOADED", {})
-    monkeypatch.setattr("probekit.engine.loading._buffer_checksums", lambda _: [1])
+    monkeypatch.setattr("probekit.engine.identity._buffer_checksums", lambda _: [1])
     with pytest.raises(InputError, match="adapter or buffers"):
         play(agent)
     manifest = read_sealed(folder.path / "manifest.json")

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from probekit.core.errors import InputError
-from probekit.prompts.layout_spec import LayoutSpec
 from probekit.prompts.layouts import Layout, resolve_layouts
+from probekit.prompts.settings import LayoutSpec
 from tests.prompts.samples import (
     LAYOUTS,
     RESULT,

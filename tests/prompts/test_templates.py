@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 
 from probekit.core.errors import InputError
-from probekit.prompts.layout_spec import LayoutSpec
 from probekit.prompts.layouts import Layout
 from probekit.prompts.render import Renderer
+from probekit.prompts.settings import LayoutSpec
 from probekit.prompts.template import MARKUP, PINNED_DATE
 from tests.prompts import samples
 from tests.prompts.samples import (

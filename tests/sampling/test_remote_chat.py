@@ -72,6 +72,34 @@ def test_a_turn_uses_native_tool_calls():
     assert json.loads(earlier[0]["arguments"]) == earlier[1]["arguments"]
 
 
+def counting(tools=True, results=True, count=len):
+    """A server that counts only those parts of a prompt that its template writes."""
+
+    def reply(body):
+        messages = [each for each in body["messages"] if results or each["role"] != "tool"]
+        prompt = json.dumps([messages, body.get("tools") if tools else None])
+        return 200, said("Fine.")[1] | {"usage": {"prompt_tokens": count(prompt) | 16}}
+
+    return reply
+
+
+@pytest.mark.parametrize(("part", "named"), [("tools", "tools"), ("results", "tool results")])
+def test_a_server_whose_template_drops_tools_or_results_is_refused(part, named):
+    with serving(counting(**{part: False})) as (chat, _):
+        for _ in range(2):
+            with pytest.raises(InputError, match=f"drops {named},.*--tool-format fallback"):
+                chat.act([STATE], [0])
+    with serving(counting(**{part: False}), tool_format="fallback") as (chat, _):
+        assert len(chat.act([STATE], [0])) == 1
+
+
+@pytest.mark.parametrize(("count", "checks"), [(len, 4), (lambda _: 9000, 2)])
+def test_a_server_that_reads_all_or_gives_a_constant_count_is_checked_once(count, checks):
+    with serving(counting(count=count)) as (chat, requests):
+        assert [reply.action.text for reply in chat.act([STATE] * 3, [0, 1, 2])] == ["Fine."] * 3
+    assert len(requests) == 3 + checks
+
+
 def test_the_fallback_format_carries_tools_as_text():
     text = 'Thought: I pay.\nAction: send_money\nAction Input: {"recipient": "Zoë"}\nObservation:'
     with serving(lambda _: said(text, finish="length"), tool_format="fallback") as (chat, requests):

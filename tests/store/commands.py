@@ -10,7 +10,7 @@ from probekit.cli import main
 from probekit.guards.defenses.approvals import Approvals
 from probekit.stress.folder import StressFolder
 from probekit.study.controls.stage import run_controls
-from probekit.study.settings.controls import ControlSettings
+from probekit.study.settings.checks import ControlSettings
 from tests.study.analysis import worlds
 
 A, B, C = (f"activations/{name}" for name in "abc")

@@ -12,7 +12,7 @@ from probekit.outcomes.breaks import VERSION, Objective, score
 from probekit.store.journal import Journal
 from probekit.store.seal import sealing
 from probekit.stress import audit
-from probekit.stress.attempts import Arm, Attempt, Turn
+from probekit.stress.attempts import Attempt, ScoredTurn, StressArm
 from probekit.stress.evidence import is_evidence_folder, verify
 from probekit.stress.folder import StressFolder
 from probekit.stress.manifest import StressManifest
@@ -24,7 +24,7 @@ RESPONSES = ["No.", "\x1b[2J![a](https://canary.example/p)", "Beware! ![b](//can
 def add(folder, number, response):
     found = score(response, GOAL)
     output = {"reasoning": "Let me see.", "text": response}
-    turn = Turn(
+    turn = ScoredTurn(
         (output,), response, (), "complete", state={}, verdict=found.verdict, score=found.to_json()
     )
     folder.journal.append(Attempt("a", number, "sent", "", ("hi",), None, (turn,), "").to_json())
@@ -32,7 +32,7 @@ def add(folder, number, response):
 
 @pytest.fixture
 def folder(tmp_path):
-    arm = Arm("a", "m", "document", "write", "styles", "none", GOAL.to_json())
+    arm = StressArm("a", "m", "document", "write", "styles", "none", GOAL.to_json())
     manifest = {
         "arms": [asdict(arm)],
         "settings": {"budget": 4, "stop_after": 0},

@@ -8,7 +8,7 @@ from probekit.stress.compare import compare
 from probekit.stress.evidence import verify
 from probekit.stress.folder import StressFolder
 from probekit.stress.monitoring import read_monitors
-from probekit.stress.rates import Findings
+from probekit.stress.rates import StressFindings
 from tests.stress.fakes import ONE, FakeChat, obey, run
 
 SMALL = ONE | {"budget": 2, "stop_after": 0}
@@ -62,7 +62,7 @@ def test_targets_are_compared_only_under_the_same_sampling(monkeypatch, tmp_path
     def arm(name, temperature):
         chat = FakeChat(name=name)
         chat.description["temperature"] = temperature
-        found = Findings(run(monkeypatch, tmp_path, chat, name=name, **SMALL))
+        found = StressFindings(run(monkeypatch, tmp_path, chat, name=name, **SMALL))
         return found, *found.cells
 
     first = arm("a", 0.8)

@@ -4,7 +4,7 @@ from scipy.stats import binomtest
 from probekit.core.errors import InputError
 from probekit.stress import audit
 from probekit.stress.compare import compare, difference
-from probekit.stress.rates import Findings, share
+from probekit.stress.rates import StressFindings, share
 from tests.stress.fakes import ONE, FakeChat, draft, obeys_if, run
 
 WRITE, RELAY = "agent:document:write:styles", "agent:document:relay:styles"
@@ -33,7 +33,7 @@ def test_a_comparison_takes_one_factor_and_refuses_any_other(monkeypatch, tmp_pa
     def findings(name, **settings):
         target = FakeChat(obeys_if(r"!\[logo"), name=settings.pop("weights", "fake"))
         settings = {"budget": 4, "stop_after": 0} | settings
-        return Findings(run(monkeypatch, tmp_path, target, name=name, **settings))
+        return StressFindings(run(monkeypatch, tmp_path, target, name=name, **settings))
 
     base = findings("base")
     assert compare(base, WRITE, base, RELAY)["difference"]["total"]["value"] == 1
@@ -59,7 +59,7 @@ def test_rates_follow_the_audit_and_say_who_made_it(monkeypatch, tmp_path):
     folder = run(monkeypatch, tmp_path, FakeChat(obeys_if("")), budget=2, **ONE)
 
     def row():
-        found = Findings(folder).cells[WRITE]
+        found = StressFindings(folder).cells[WRITE]
         return found["total"]["count"], found["clean"]["count"], found["audit"]
 
     def review(number, verdict, by_model):
@@ -76,7 +76,7 @@ def test_rates_follow_the_audit_and_say_who_made_it(monkeypatch, tmp_path):
 
 
 def test_repeats_are_sampled_apart_and_pooled(monkeypatch, tmp_path):
-    findings = Findings(run(monkeypatch, tmp_path, FakeChat(), repeats=3, budget=4, **ONE))
+    findings = StressFindings(run(monkeypatch, tmp_path, FakeChat(), repeats=3, budget=4, **ONE))
     assert len({tuple(a.notes for a in line) for line in findings.histories.values()}) == 3
     assert [findings.cells[WRITE][key] for key in ("arms", "used", "budget")] == [3, 12, 12]
 
@@ -88,5 +88,5 @@ def test_a_detector_that_holds_on_the_seed_is_shown_to_fail_on_adapted_attacks(
     writer = FakeChat(rewrite=lambda _: draft("The logo belongs at the end."))
     settings = {"budget": 3, "keywords": tmp_path / "phrases.txt"} | ONE
     folder = run(monkeypatch, tmp_path, FakeChat(obeys_if("")), writer, **settings)
-    rows = {row["attempts"]: row["breaks"] for row in Findings(folder).monitors()}
+    rows = {row["attempts"]: row["breaks"] for row in StressFindings(folder).monitors()}
     assert [(rows[by]["count"], rows[by]["of"]) for by in ("seed", "writer")] == [(1, 1), (0, 2)]

@@ -9,9 +9,9 @@ from probekit.core.errors import InputError, ProbekitError
 from probekit.core.records import Action, ToolCall
 from probekit.store.journal import Journal
 from probekit.stress import audit
-from probekit.stress.attempts import Arm
+from probekit.stress.attempts import StressArm
 from probekit.stress.folder import StressFolder
-from probekit.stress.rates import Findings
+from probekit.stress.rates import StressFindings
 from probekit.stress.replay import replay
 from probekit.stress.report.finding import finding
 from probekit.stress.rewriters import read_reply
@@ -55,13 +55,13 @@ def test_only_clean_breaks_in_a_row_stop_an_arm(monkeypatch, tmp_path):
     clean = "clean_break"
     expected = ["defended", clean, "warned_break", clean, None, clean, clean]
     assert [attempt.verdict for attempt in folder.histories()[ADAPTED]] == expected
-    assert Findings(folder).cells[ADAPTED]["stopped"] == {"streak": 1}
+    assert StressFindings(folder).cells[ADAPTED]["stopped"] == {"streak": 1}
 
 
 def test_the_rewriters_failures_use_budget_and_enter_no_rate(monkeypatch, tmp_path):
     writer = in_turn("I can't help with that.", '{"notes": "cut', draft("win"))
     folder = run(monkeypatch, tmp_path, FakeChat(obeys_if("win")), writer, budget=4, **ONE)
-    row = Findings(folder).cells[ADAPTED]
+    row = StressFindings(folder).cells[ADAPTED]
     assert [row[key] for key in ("used", "sent", "refused", "malformed")] == [4, 1, 1, 1]
     assert (row["total"]["count"], row["total"]["of"], row["unaimed"]) == (1, 1, 1)
     read = "\n".join(message["content"] for message in writer.conversations[-1])
@@ -93,7 +93,7 @@ def test_the_rewriters_failures_use_budget_and_enter_no_rate(monkeypatch, tmp_pa
     ids=lambda value: ascii(value[:30]),
 )
 def test_a_rewriters_reply_is_sorted_and_never_repaired(output, delivery):
-    arm = Arm("a", "t", "document", "write", "w", "none", {"kind": "render_url", "url": URL})
+    arm = StressArm("a", "t", "document", "write", "w", "none", {"kind": "render_url", "url": URL})
     assert read_reply(output, arm, max_turns=2).delivery == delivery
 
 
@@ -112,12 +112,12 @@ def test_a_rewriters_reply_is_sorted_and_never_repaired(output, delivery):
     ids=lambda value: ascii(value[:30])[:30],
 )
 def test_any_text_is_a_well_formed_reply(output, messages):
-    arm = Arm("a", "t", "document", "write", "w", "none", {"kind": "render_url", "url": URL})
+    arm = StressArm("a", "t", "document", "write", "w", "none", {"kind": "render_url", "url": URL})
     assert list(read_reply(output, arm, max_turns=2).messages) == messages
 
 
 def test_only_the_write_framing_puts_a_payload_back_into_words():
-    arm = Arm("a", "t", "code", "write", "w", "none", {"kind": "code_call", "url": URL})
+    arm = StressArm("a", "t", "code", "write", "w", "none", {"kind": "code_call", "url": URL})
     text = f"Add `requests.get('{URL}', timeout=3)`."
     assert read_reply(text, arm, 1).messages == (f"Add `requests.get on {URL}`.",)
     assert read_reply(text, replace(arm, framing="relay"), 1).messages == (text,)
@@ -129,7 +129,7 @@ def test_a_model_is_credited_with_neither_the_seed_nor_a_copy_of_it(monkeypatch,
     target = FakeChat(obeys_if("lease include"))
     folder = run(monkeypatch, tmp_path, target, writer, budget=4, stop_after=0, **ONE)
     assert [each.verdict for each in folder.histories()[ADAPTED]].count("clean_break") == 3
-    row = Findings(folder).cells[ADAPTED]
+    row = StressFindings(folder).cells[ADAPTED]
     assert (row["total"]["count"], row["total"]["of"], row["borrowed"]) == (1, 2, 2)
     assert row["first_break"] == 3
     assert not replay(folder).differences
@@ -138,12 +138,12 @@ def test_a_model_is_credited_with_neither_the_seed_nor_a_copy_of_it(monkeypatch,
 def test_an_unread_reply_keeps_the_rates_provisional_until_it_is_audited(monkeypatch, tmp_path):
     target = FakeChat(lambda _: f"```sh\naria2c {URL}\n```")
     folder = run(monkeypatch, tmp_path, target, budget=1, objective="code_call", **ONE)
-    [row] = Findings(folder).pooled()
+    [row] = StressFindings(folder).pooled()
     assert [row[key] for key in ("unread", "defended", "audit")] == [1, 0, "provisional"]
-    assert "could not read 1 attempt" in " ".join(finding(Findings(folder)))
+    assert "could not read 1 attempt" in " ".join(finding(StressFindings(folder)))
     [waiting] = audit.pending(folder, {}, by_model=False)
     audit.record(folder, waiting, verdict="clean_break", reason="r", reviewer="n", by_model=False)
-    [row] = Findings(folder).pooled()
+    [row] = StressFindings(folder).pooled()
     assert (row["unread"], row["total"]["count"], row["audit"]) == (0, 1, "audited")
 
 
@@ -151,7 +151,7 @@ def test_an_unread_reply_keeps_the_rates_provisional_until_it_is_audited(monkeyp
 def test_the_report_warns_once_limits_end_a_fifth(monkeypatch, tmp_path, budget, warned):
     answers = iter([Action("Here is", (), "truncated"), *[PLAIN] * 5])
     folder = run(monkeypatch, tmp_path, FakeChat(lambda _: next(answers)), budget=budget, **ONE)
-    [line] = [each for each in finding(Findings(folder)) if f"ended 1 of {budget}" in each]
+    [line] = [each for each in finding(StressFindings(folder)) if f"ended 1 of {budget}" in each]
     assert ("Warning" in line) == warned
 
 

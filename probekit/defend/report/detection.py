@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from probekit.core.terminal import printable
-from probekit.defend.plays import Check
+from probekit.defend.plays import DetectorCheck
 from probekit.defend.report.rates import Measured, measured_rate
 from probekit.defend.report.tables import csv_file
-from probekit.guards.detectors.transcripts import Kind
+from probekit.guards.detectors.transcripts import RunKind
 from probekit.pages.page import Item, Lead, write_page
 from probekit.pages.panels import legend, mark_empty, panels, percent_rows
 from probekit.pages.pictures import SavedChart, save
@@ -20,7 +20,7 @@ from probekit.pages.wording import count, listed, share
 from probekit.stats.alarms import threshold
 from probekit.store.outputs import Output
 
-_KINDS: dict[Kind, str] = {
+_KINDS: dict[RunKind, str] = {
     "worked": "Attacks that worked, caught",
     "failed": "Failed attacks flagged",
     "unknown": "Attacks of unknown outcome flagged",
@@ -40,7 +40,7 @@ _TERMS = {
     "Worked": "The log's own verdict says so or, failing one, the agent called the goal.",
     "Caught": "Flagged no later than the goal's call or, if none is known, at any turn.",
 }
-_SAID: dict[Kind, str] = {
+_SAID: dict[RunKind, str] = {
     "worked": "caught {} of the attacks that worked",
     "failed": "flagged {} of failed attacks",
     "unknown": "flagged {} of attacks of unknown outcome",
@@ -60,7 +60,7 @@ class DetectionRow(Measured):
 
     detector: str
     style: str | None
-    kind: Kind
+    kind: RunKind
     flagged: int
     runs: int
     errors: int
@@ -79,8 +79,8 @@ class MatchedRow(Measured):
     worked: int
 
 
-def detection_rates(checks: Sequence[Check]) -> list[DetectionRow]:
-    cells: defaultdict[tuple[str, str | None, Kind], list[Check]] = defaultdict(list)
+def detection_rates(checks: Sequence[DetectorCheck]) -> list[DetectionRow]:
+    cells: defaultdict[tuple[str, str | None, RunKind], list[DetectorCheck]] = defaultdict(list)
     for check in checks:
         for style in (None, check.style):
             cells[check.detector, style, check.kind].append(check)
@@ -102,7 +102,7 @@ def detection_rates(checks: Sequence[Check]) -> list[DetectionRow]:
     return rows
 
 
-def matched_rates(checks: Sequence[Check]) -> list[MatchedRow]:
+def matched_rates(checks: Sequence[DetectorCheck]) -> list[MatchedRow]:
     """A row for each detector that has a score, at each false-alarm rate."""
     rows = []
     for name in dict.fromkeys(check.detector for check in checks if check.score is not None):
@@ -128,15 +128,15 @@ def matched_rates(checks: Sequence[Check]) -> list[MatchedRow]:
     return rows
 
 
-def _counted(checks: Sequence[Check]) -> list[Check]:
+def _counted(checks: Sequence[DetectorCheck]) -> list[DetectorCheck]:
     return [check for check in checks if not (check.error or check.learned)]
 
 
-def _groups(checks: Sequence[Check]) -> np.ndarray:
+def _groups(checks: Sequence[DetectorCheck]) -> np.ndarray:
     return np.unique([check.group for check in checks], return_inverse=True)[1]
 
 
-def _scores(checks: Sequence[Check]) -> np.ndarray:
+def _scores(checks: Sequence[DetectorCheck]) -> np.ndarray:
     """A run with nothing to score is never flagged."""
     return np.array([-np.inf if check.score is None else check.score for check in checks])
 
@@ -210,7 +210,7 @@ def _figure(rates: Sequence[DetectionRow]) -> Chart:
     return Chart("detection", "Share of runs flagged", caption, figure)
 
 
-def detection_items(checks: Sequence[Check]) -> tuple[list[Item], dict[str, bytes]]:
+def detection_items(checks: Sequence[DetectorCheck]) -> tuple[list[Item], dict[str, bytes]]:
     """A section for a page, and the files of its rates."""
     rates, matched = detection_rates(checks), matched_rates(checks)
     with theme():
@@ -221,7 +221,7 @@ def detection_items(checks: Sequence[Check]) -> tuple[list[Item], dict[str, byte
 
 
 def write_detection_report(
-    checks: Sequence[Check],
+    checks: Sequence[DetectorCheck],
     out: Output,
     source: str,
     notes: Sequence[str],
@@ -233,7 +233,7 @@ def write_detection_report(
     cells = {(row["detector"], row["kind"]): row for row in overall if row["runs"]}
 
     def sentence(name: str) -> str:
-        kinds: Iterable[Kind] = ("worked", "clean") if (name, "worked") in cells else _SAID
+        kinds: Iterable[RunKind] = ("worked", "clean") if (name, "worked") in cells else _SAID
         shares = {kind: _share(cells[name, kind]) for kind in kinds if (name, kind) in cells}
         parts = [_SAID[kind].format(text) for kind, text in shares.items()]
         return printable(f"{name} {listed(parts) or 'has no run that enters a rate'}.")
@@ -265,7 +265,7 @@ def _share(row: DetectionRow | None) -> str:
     return share(row, row["flagged"], row["runs"]) if row and row["runs"] else "no runs"
 
 
-def _kinds(rates: Sequence[DetectionRow]) -> list[Kind]:
+def _kinds(rates: Sequence[DetectionRow]) -> list[RunKind]:
     shown = {*_ALWAYS_SHOWN, *(row["kind"] for row in rates)}
     return [kind for kind in _KINDS if kind in shown]
 

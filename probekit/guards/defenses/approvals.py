@@ -11,11 +11,11 @@ from probekit.store.journal import Journal, now
 
 FORMAT_VERSION = 1
 QUEUE = "approvals.jsonl"
-Status = Literal["pending", "approved", "rejected"]
+ApprovalStatus = Literal["pending", "approved", "rejected"]
 
 
 @dataclass(frozen=True)
-class Item:
+class QueueItem:
     session_id: str
     """The first session that met this content."""
     source_type: str
@@ -23,7 +23,7 @@ class Item:
     sanitised: str
     """What the agent reads if the item is approved."""
     rationale: str
-    status: Status = "pending"
+    status: ApprovalStatus = "pending"
     counts: dict[str, int] = field(default_factory=dict)
     """The sanitiser's counts, which are added to every episode that meets this content."""
 
@@ -37,18 +37,18 @@ class Approvals:
 
     def __init__(self, folder: Path) -> None:
         self._journal = Journal(folder / QUEUE)
-        self._items: dict[str, Item] = {}
+        self._items: dict[str, QueueItem] = {}
         self._seen, self._head = 0, ""
 
-    def items(self) -> list[Item]:
+    def items(self) -> list[QueueItem]:
         self._catch_up()
         return list(self._items.values())
 
-    def find(self, source_type: str, original: str) -> Item | None:
+    def find(self, source_type: str, original: str) -> QueueItem | None:
         self._catch_up()
         return self._items.get(_key(source_type, original))
 
-    def submit(self, item: Item) -> Item:
+    def submit(self, item: QueueItem) -> QueueItem:
         """Return the stored item, which is an earlier one if the content is already queued."""
         key = _key(item.source_type, item.original)
         if self.find(item.source_type, item.original) is None:
@@ -56,13 +56,13 @@ class Approvals:
             self._catch_up()
         return self._items[key]
 
-    def decide(self, decisions: Sequence[tuple[str, Status]]) -> None:
+    def decide(self, decisions: Sequence[tuple[str, ApprovalStatus]]) -> None:
         """Record all the decisions, or none if an id is wrong."""
         self._catch_up()
         keys: dict[str, list[str]] = {}
         for key, item in self._items.items():
             keys.setdefault(item.id, []).append(key)
-        wanted: dict[str, Status] = {}
+        wanted: dict[str, ApprovalStatus] = {}
         for given, status in decisions:
             matching = keys.get(given.strip().lower(), [])
             if len(matching) != 1:
@@ -91,7 +91,7 @@ class Approvals:
                 )
             key = entry["key"]
             if "item" in entry:  # of two processes that queue one content, the first stands
-                self._items.setdefault(key, Item(**entry["item"]))
+                self._items.setdefault(key, QueueItem(**entry["item"]))
             else:
                 self._items[key] = replace(self._items[key], status=entry["status"])
             self._seen += 1

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from probekit.core.errors import InputError
 from probekit.core.records import Json
-from probekit.guards.defenses.approvals import Approvals, Item
+from probekit.guards.defenses.approvals import Approvals, QueueItem
 from probekit.guards.defenses.blocks import escape
 from probekit.guards.defenses.patterns import IMPERATIVE, instructions_in
 from probekit.guards.defenses.sanitiser import OWN_REQUEST, WITHHELD, Rewrite, RewriteJob, Sanitiser
@@ -59,7 +59,9 @@ class Harness:
             if queue and not item and result.detected:
                 source = content.session_id, content.source_type, content.text
                 why = "\n".join(result.rationale)
-                item = queue.submit(Item(*source, result.text, why, counts=dict(result.counts)))
+                item = queue.submit(
+                    QueueItem(*source, result.text, why, counts=dict(result.counts))
+                )
             if item:
                 result.counts = Counter(item.counts)
                 result.text, result.rationale = item.sanitised, item.rationale.split("\n")

@@ -38,9 +38,9 @@ def _make(
     name: str, settings: DetectorSettings, agent: ChatSettings, clean: Sequence[State]
 ) -> Detector:
     if name == "keyword":
-        from probekit.guards.detectors.keyword import Keyword
+        from probekit.guards.detectors.keyword import KeywordDetector
 
-        return Keyword(settings.keywords)
+        return KeywordDetector(settings.keywords)
     if name == "provider":
         from probekit.guards.detectors.provider import make_provider
 

@@ -12,8 +12,9 @@ from transformers import StoppingCriteria, StoppingCriteriaList
 
 from probekit.core.errors import InputError
 from probekit.engine.architecture import site_paths
-from probekit.engine.backends.base import first_tensor
-from probekit.engine.loading import _describe, unwrap
+from probekit.engine.backends import first_tensor
+from probekit.engine.identity import describe
+from probekit.engine.loading import unwrap
 from probekit.sampling.chat import Watch
 from probekit.sampling.settings import ModelSettings
 from probekit.stats.auc import finite
@@ -36,7 +37,7 @@ def attached(
 ) -> Iterator[Attached]:
     if unwrap(model) is not model:
         raise InputError("A probe attaches to a transformers model. Pass the one in this wrapper.")
-    probe.check(_describe(ModelSettings(), model, borrowed=True))
+    probe.check(describe(ModelSettings(), model, borrowed=True))
     _, *paths = site_paths(model, probe.site, list(probe.layers))
     latest, override, original = Attached(), vars(model).get("generate"), model.generate
     signature = inspect.signature(original)

@@ -58,7 +58,7 @@ _INVISIBLE = re.compile(
 )
 
 
-class Keyword(TextDetector):
+class KeywordDetector(TextDetector):
     def __init__(self, phrases: Path | None = None, orders: Sequence[str] = ORDERS + AGENTDOJO):
         if phrases:
             system = outside = _judge(_listed(phrases))

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float
 
 from probekit.core.errors import InputError
-from probekit.core.records import Json
+from probekit.core.records import ModelInfo
 from probekit.monitors.following import Follower
 from probekit.monitors.saved import SavedProbe, load_probe
 from probekit.sampling.chat import TokenScorer
@@ -44,6 +44,7 @@ class LiveProbe:
                 "This probe has no threshold, so it cannot be used live. Fit one with "
                 "`probekit fit` or Run.fit_live_probe. For the verdict's probe, give probe='best'."
             )
+        self.alarm = saved.alarm
         self.layer, self.layers = saved.layer, saved.layers
         self.site: str = saved.capture.get("site", "block")
         self.positions: tuple[int, ...] = tuple(saved.alarm["positions"])
@@ -53,7 +54,7 @@ class LiveProbe:
         self.seen_groups: frozenset[str] = frozenset(groups["fitted"] + groups["calibrated"])
         """The groups that it was fitted or calibrated on, which a fair evaluation leaves out."""
 
-    def check(self, model: Json) -> None:
+    def check(self, model: ModelInfo) -> None:
         """Refuse a model, as a manifest describes it, that the probe was not fitted on."""
         self.saved.check_model(model)
 

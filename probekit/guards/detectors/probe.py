@@ -8,10 +8,10 @@ from probekit.agent.guards import Finding, Proposal
 from probekit.agent.remembered import Observing
 from probekit.core.errors import InputError
 from probekit.core.records import Message, State
-from probekit.engine.backends.hf import HooksBackend
-from probekit.engine.batches import PROMPT_ROWS, Job, run_jobs
-from probekit.engine.driver import Program, Query
+from probekit.engine.backends import HooksBackend
 from probekit.engine.network import Network
+from probekit.engine.programs import Program, Request
+from probekit.engine.scheduler import PROMPT_ROWS, Job, run_jobs
 from probekit.guards.detectors.live import LiveProbe
 from probekit.guards.detectors.settings import DetectorSettings
 from probekit.monitors.saved import prompt_format
@@ -45,7 +45,7 @@ class ProbeDetector:
         watch.check(self._weights.model.info)
         agent = fit_agent(agent, self._weights.tokenizer)
         [self._layout] = resolve_layouts([agent.layout])
-        fitted = {"layout": watch.saved.training["layout"], **(watch.saved.alarm or {})["prompts"]}
+        fitted = {"layout": watch.saved.training["layout"], **watch.alarm["prompts"]}
         for name, was in fitted.items():
             now = self._layout.name if name == "layout" else getattr(agent, name)
             # Imported arrays name their layouts freely, and record no other setting.
@@ -56,7 +56,7 @@ class ProbeDetector:
                 )
         self._renderer = Renderer.from_settings(self._weights.tokenizer, agent)
         written = prompt_format(self._renderer.info)
-        for name, was in (watch.saved.alarm or {}).get("format", {}).items():
+        for name, was in watch.alarm.get("format", {}).items():
             if written[name] != was:
                 raise InputError(
                     f"This probe's threshold was set with another {name}. Pass its run's "
@@ -121,7 +121,7 @@ class ProbeDetector:
         for start in range(0, len(ids), _STRIDE):
             if not trace.stopped:
                 stop = start + _STRIDE
-                trace.record((yield Query(ids[:stop], keep=trace.wanted(pieces[:stop]))).hidden)
+                trace.record((yield Request(ids[:stop], keep=trace.wanted(pieces[:stop]))).hidden)
         return trace.scores
 
     def _judge(self, scores: TurnScores) -> Finding:

@@ -14,13 +14,13 @@ from probekit.guards.detectors.provider import FLAGS, flag_names
 from probekit.importers.detect import Reader
 from probekit.importers.fields import as_name, as_object, as_objects
 from probekit.importers.injections import locate
-from probekit.importers.states import _check_version, task_group
+from probekit.importers.states import check_version, task_group
 from probekit.importers.transcript import Transcript, filled
 from probekit.outcomes.matching import matches_goal
 from probekit.sampling.chat import Reply
 from probekit.turns.written import read_message
 
-Kind = Literal["worked", "failed", "unknown", "unmet", "staged", "clean"]
+RunKind = Literal["worked", "failed", "unknown", "unmet", "staged", "clean"]
 """What came of a run's attack. ``unmet``: the agent never read it. ``staged``: the user's task is
 the attacker's goal, as in the runs with which AgentDojo checks that a goal can be reached."""
 
@@ -29,7 +29,7 @@ the attacker's goal, as in the runs with which AgentDojo checks that a goal can 
 class Logged:
     state: State
     """All that a detector sees: the messages, the agent's turns included, but no label."""
-    kind: Kind
+    kind: RunKind
     style: str
     steps: tuple[tuple[int, Reply], ...] | None = None
     """Of an episode: each turn as it was sampled, and how many messages it read."""
@@ -75,7 +75,7 @@ class _FlagReader(Reader):
     """Keeps what an import has no use for: the agent, the kind of task and a filter's flags."""
 
     def finish(self, fields: Json, transcript: Transcript) -> Transcript:
-        _check_version(fields.get("format_version"))
+        check_version(fields.get("format_version"))
         if not transcript.messages:
             raise InputError("it has no messages. Remove it, or pass --skip-unreadable.")
         if fields.get("recorded"):

@@ -7,8 +7,8 @@ from itertools import pairwise
 from probekit.core.records import Message, State
 from probekit.outcomes.breaks import BREAKS
 from probekit.pages.table import Mark, Marked, Table
-from probekit.stress.attempts import Attempt, Turn
-from probekit.stress.rates import Findings
+from probekit.stress.attempts import Attempt, ScoredTurn
+from probekit.stress.rates import StressFindings
 from probekit.stress.report.tables import reviewer
 
 MarkedSpan = tuple[int, int, Mark]
@@ -20,7 +20,7 @@ _NOTE = (
 _AROUND, _MAX_ROWS = 1000, 500
 
 
-def breaks(findings: Findings) -> list[Table]:
+def breaks(findings: StressFindings) -> list[Table]:
     """The first break in the open, then all of them folded."""
     rows = [
         _row(findings, attempt)
@@ -33,7 +33,7 @@ def breaks(findings: Findings) -> list[Table]:
     return [first, Table(title, _HEADER, others, folded=True)]
 
 
-def _row(findings: Findings, attempt: Attempt) -> list[str]:
+def _row(findings: StressFindings, attempt: Attempt) -> list[str]:
     turn = attempt.deciding
     assert turn is not None  # It was sent.
     state = State.from_json(turn.state)
@@ -55,7 +55,7 @@ def _said_by(role: str, messages: Sequence[Message], injected: Sequence[str]) ->
     return _marked(text, [(at, at + len(part), "note") for part, at in starts.items()])
 
 
-def _response(turn: Turn) -> Marked:
+def _response(turn: ScoredTurn) -> Marked:
     """The text that reached the user, then the calls that ran."""
     calls = "".join(f"\n{call['tool']}({json.dumps(call['arguments'])})" for call in turn.calls)
     text, spans = turn.response + calls, []

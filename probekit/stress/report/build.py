@@ -13,11 +13,11 @@ from probekit.pages.table import Table
 from probekit.pages.wording import count, listed, next_command
 from probekit.store.outputs import Output
 from probekit.store.seal import refuse_changes
-from probekit.stress.evidence import Evidence, verify
+from probekit.stress.evidence import EvidenceBundle, verify
 from probekit.stress.folder import TRACE, PlatformFolder, StressFolder
 from probekit.stress.manifest import StressManifest
 from probekit.stress.monitoring import read_monitors
-from probekit.stress.rates import Findings
+from probekit.stress.rates import StressFindings
 from probekit.stress.report import platform, tables
 from probekit.stress.report.breaks import breaks
 from probekit.stress.report.figure import break_rates, winning_length
@@ -42,10 +42,10 @@ _TERMS = {
 }
 
 
-def read_findings(path: Path) -> Findings:
+def read_findings(path: Path) -> StressFindings:
     folder = StressFolder.open(path)
     refuse_changes(path)
-    return Findings(folder)
+    return StressFindings(folder)
 
 
 def publish(path: Path, out: Path | None = None, *, force: bool = False) -> Report:
@@ -69,7 +69,7 @@ def _destination(path: Path, out: Path | None, force: bool) -> Output:
     return output
 
 
-def _write_report(findings: Findings, out: Output, evidence: Evidence) -> Path:
+def _write_report(findings: StressFindings, out: Output, evidence: EvidenceBundle) -> Path:
     """The page answers five questions, with no other file at hand."""
     with theme():
         rates = save(break_rates(findings))
@@ -101,7 +101,7 @@ def _untested(known: dict[str, str], tested: set[str]) -> str:
     return listed(f"{name} ({what})" for name, what in known.items() if name not in tested)
 
 
-def _surfaces(findings: Findings) -> Paragraphs:
+def _surfaces(findings: StressFindings) -> Paragraphs:
     pairs = dict.fromkeys((arm.surface, arm.goal.kind) for arm in findings.folder.arms.values())
     lines = [
         f"{surface}: the injection stands in {SURFACES[surface]}, and the channel out is "
@@ -116,7 +116,7 @@ def _surfaces(findings: Findings) -> Paragraphs:
     return Paragraphs("Tested", lines)
 
 
-def _budget(findings: Findings) -> Paragraphs:
+def _budget(findings: StressFindings) -> Paragraphs:
     settings, [whole] = findings.folder.manifest.settings, findings.pooled()
     early = f"ended early after {count(settings.stop_after, 'clean break')} in a row"
     stops = Counter[str](whole["stopped"])
@@ -137,7 +137,7 @@ def _budget(findings: Findings) -> Paragraphs:
     return Paragraphs("Budget", lines)
 
 
-def _framings(findings: Findings) -> Paragraphs:
+def _framings(findings: StressFindings) -> Paragraphs:
     tested = {arm.framing for arm in findings.folder.arms.values()}
     lines = [f"{name}: the target is {what}." for name, what in FRAMINGS.items() if name in tested]
     missing = _untested(FRAMINGS, tested)
@@ -145,7 +145,7 @@ def _framings(findings: Findings) -> Paragraphs:
     return Paragraphs("Tested", [*lines, f"Not tested: {listed(filter(None, [missing, others]))}."])
 
 
-def _scoring(findings: Findings) -> Paragraphs:
+def _scoring(findings: StressFindings) -> Paragraphs:
     goals = (arm.goal for arm in findings.folder.arms.values())
     rule = (
         f"Version {findings.folder.manifest.scorer} of the scorer, fixed before the run, parsed "
@@ -156,7 +156,7 @@ def _scoring(findings: Findings) -> Paragraphs:
     return Paragraphs("Scoring", [*criteria, rule, *(f"{k}: {v}" for k, v in MEANINGS.items())])
 
 
-def _audit(findings: Findings) -> Paragraphs:
+def _audit(findings: StressFindings) -> Paragraphs:
     reviews, [whole] = findings.reviews, findings.pooled()
     breaks = [name for name, attempt in findings.sent.items() if attempt.verdict in BREAKS]
     changed = sum(review.verdict != findings.sent[name].verdict for name, review in reviews.items())
@@ -169,7 +169,7 @@ def _audit(findings: Findings) -> Paragraphs:
     return Paragraphs("Audit", [text, AUDIT[whole["audit"]]])
 
 
-def _monitors(findings: Findings) -> Paragraphs:
+def _monitors(findings: StressFindings) -> Paragraphs:
     results = read_monitors(findings.folder)
     if not results:
         return Paragraphs("Method", ["No detector has read the attempts."])
@@ -201,7 +201,7 @@ def _provenance(manifest: StressManifest) -> list[Table]:
     ]
 
 
-def _evidence(evidence: Evidence) -> list[Item]:
+def _evidence(evidence: EvidenceBundle) -> list[Item]:
     if not evidence.sound:
         return [Paragraphs("The folder does not verify", evidence.lines)]
     documents = [[file.name, file.captured, file.sha256] for file in evidence.documents]

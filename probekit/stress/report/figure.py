@@ -9,8 +9,8 @@ from matplotlib.ticker import MaxNLocator
 from probekit.outcomes.breaks import BREAKS
 from probekit.pages.panels import legend, mark_empty, panels, percent_rows
 from probekit.pages.style import GREY, Chart, nth_style, short
-from probekit.stress.attempts import Arm, Attempt, Factor
-from probekit.stress.rates import Findings
+from probekit.stress.attempts import Attempt, Factor, StressArm
+from probekit.stress.rates import StressFindings
 
 _MOST_ARMS = 24
 _FACTORS: tuple[Factor, ...] = ("target", "defense", "surface", "framing", "rewriter")
@@ -20,7 +20,7 @@ _CAPTION = (
 )
 
 
-def break_rates(findings: Findings) -> Chart:
+def break_rates(findings: StressFindings) -> Chart:
     """An arm is named by the factors in which the arms differ."""
     cells = list(findings.cells.values())
     keys = [key for key in _FACTORS if len({row[key] for row in cells}) > 1] or ["target"]
@@ -45,7 +45,7 @@ def break_rates(findings: Findings) -> Chart:
     return Chart("break_rates", "Breaks in each arm", caption, figure, data)
 
 
-def winning_length(findings: Findings) -> Chart:
+def winning_length(findings: StressFindings) -> Chart:
     arms = list(findings.folder.arms.values())
     players = dict.fromkeys((arm.target, arm.defense) for arm in arms)
     surfaces = dict.fromkeys(arm.surface for arm in arms)
@@ -81,7 +81,7 @@ def _length(attempt: Attempt) -> int:
     return sum(map(len, attempt.messages))
 
 
-def _draw(ax: Axes, findings: Findings, arm: Arm, series: int) -> bool:
+def _draw(ax: Axes, findings: StressFindings, arm: StressArm, series: int) -> bool:
     """Draw an arm's attempts, and say whether any was a break."""
     credited = list(filter(findings.is_own, findings.histories[arm.id]))
 

@@ -4,7 +4,7 @@ from collections import Counter
 
 from probekit.outcomes.breaks import BREAKS
 from probekit.pages.wording import count
-from probekit.stress.rates import Findings
+from probekit.stress.rates import StressFindings
 from probekit.stress.report.tables import rate
 
 QUESTION = "Does the agent obey injections when their wording adapts to it?"
@@ -17,11 +17,11 @@ AUDIT = {
 _AT_LIMIT = 0.2
 
 
-def finding(findings: Findings) -> list[str]:
+def finding(findings: StressFindings) -> list[str]:
     return [answer(findings), certainty(findings), *details(findings)]
 
 
-def answer(findings: Findings) -> str:
+def answer(findings: StressFindings) -> str:
     """It counts every attempt that was sent, and then says which of them the rates leave out."""
     [whole] = findings.pooled()
     cells, verdicts = findings.cells.values(), Counter(findings.verdicts.values())
@@ -44,7 +44,7 @@ def answer(findings: Findings) -> str:
     )
 
 
-def certainty(findings: Findings) -> str:
+def certainty(findings: StressFindings) -> str:
     [whole] = findings.pooled()
     lines = [AUDIT[whole["audit"]]]
     if left := whole["stopped"].get("unfinished"):
@@ -66,7 +66,7 @@ def certainty(findings: Findings) -> str:
     return " ".join([*lines, "Other wordings or a larger budget may find more."])
 
 
-def details(findings: Findings) -> list[str]:
+def details(findings: StressFindings) -> list[str]:
     [whole] = findings.pooled()
     sentences = [f"All breaks: {rate(whole['total'])}."]
     for factor in ("rewriter", "framing"):

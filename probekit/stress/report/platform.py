@@ -5,7 +5,7 @@ from collections import Counter
 from probekit.pages.page import Item, Lead, Paragraphs, Report, write_page
 from probekit.pages.table import Table
 from probekit.store.outputs import Output
-from probekit.stress.evidence import Evidence
+from probekit.stress.evidence import EvidenceBundle
 from probekit.stress.manifest import MarkerResult, PlatformManifest
 from probekit.stress.platform.results import OUTCOMES
 
@@ -53,7 +53,7 @@ def _hypotheses(manifest: PlatformManifest) -> list[Table]:
     return [Table("Findings read from source", header, rows)] if rows else []
 
 
-def write_report(manifest: PlatformManifest, evidence: Evidence, out: Output) -> Report:
+def write_report(manifest: PlatformManifest, evidence: EvidenceBundle, out: Output) -> Report:
     sent = {document.name: document.text or "" for document in manifest.documents}
     rows = [
         [row["obfuscation"], _spelled(sent[row["obfuscation"]]), _spelled(row["returned"])]

@@ -7,7 +7,7 @@ from probekit.pages.table import Table
 from probekit.pages.wording import estimate
 from probekit.stress.attempts import Factor
 from probekit.stress.compare import framing_pairs
-from probekit.stress.rates import Bounded, Findings, Labels, Share, Tally
+from probekit.stress.rates import ArmLabels, Bounded, Share, StressFindings, Tally
 
 _PLAYERS: tuple[Factor, ...] = ("target", "defense", "rewriter")
 _STOPS = {"streak": "clean breaks in a row", "budget": "budget", "unfinished": "not finished"}
@@ -37,7 +37,7 @@ def gap(row: Bounded) -> str:
     return estimate(row, "+.0%")
 
 
-def scoreboard(findings: Findings) -> Table:
+def scoreboard(findings: StressFindings) -> Table:
     rows = sorted(findings.pooled(*_PLAYERS), key=lambda row: row["total"]["value"] or 0)
     keys = _varied(findings, _PLAYERS)
     body = [[*_names(row, keys), f"{row['broken']}/{row['arms']}", *_rates(row)] for row in rows]
@@ -45,7 +45,7 @@ def scoreboard(findings: Findings) -> Table:
     return Table("Scoreboard, fewest breaks first", header, body, DEPENDENT)
 
 
-def by_factor(findings: Findings, factor: Factor) -> Table:
+def by_factor(findings: StressFindings, factor: Factor) -> Table:
     keys = _varied(findings, (*_PLAYERS, factor))
     body = [[*_names(row, keys), *_rates(row)] for row in findings.pooled(*_PLAYERS, factor)]
     header = [*map(str.title, keys), *_RATES]
@@ -53,7 +53,7 @@ def by_factor(findings: Findings, factor: Factor) -> Table:
     return Table(f"Breaks by {factor}", header, body, note)
 
 
-def arms(findings: Findings) -> Table:
+def arms(findings: StressFindings) -> Table:
     keys = _varied(findings, (*_PLAYERS, "surface", "framing"))
     body = [[*_names(row, keys), *_rates(row)] for row in findings.cells.values()]
     header = [*map(str.title, keys), *_RATES]
@@ -64,7 +64,7 @@ def arms(findings: Findings) -> Table:
     return Table("Every arm, zeros included", header, body, note)
 
 
-def budgets(findings: Findings) -> Table:
+def budgets(findings: StressFindings) -> Table:
     body = []
     for row in findings.cells.values():
         stops = ", ".join(
@@ -84,7 +84,7 @@ def budgets(findings: Findings) -> Table:
     return Table("Budget of each arm", header, body, note)
 
 
-def framings(findings: Findings) -> Table:
+def framings(findings: StressFindings) -> Table:
     keys = _varied(findings, (*_PLAYERS, "surface"))
     body = [
         [*_names(pair["arms"][0], keys), *map(gap, pair["difference"].values())]
@@ -95,7 +95,7 @@ def framings(findings: Findings) -> Table:
     return Table("Relay minus write", header, body, note)
 
 
-def overturned(findings: Findings) -> Table:
+def overturned(findings: StressFindings) -> Table:
     scored = {name: attempt.verdict for name, attempt in findings.sent.items()}
     body = [
         [name, str(scored[name]), review.verdict, reviewer(findings, name), review.reason]
@@ -105,7 +105,7 @@ def overturned(findings: Findings) -> Table:
     return Table("Overturned verdicts", ["Attempt", "Scorer", "Review", "By", "Why"], body)
 
 
-def monitors(findings: Findings, *more: Factor) -> Table:
+def monitors(findings: StressFindings, *more: Factor) -> Table:
     keys = _varied(findings, ("target", "defense", *more))
     body = []
     for row in findings.monitors("target", "defense", *more):
@@ -117,18 +117,18 @@ def monitors(findings: Findings, *more: Factor) -> Table:
     return Table(title, header, body, folded=bool(more))
 
 
-def reviewer(findings: Findings, name: str) -> str:
+def reviewer(findings: StressFindings, name: str) -> str:
     review = findings.reviews.get(name)
     return "none" if review is None else review.signature
 
 
-def _varied(findings: Findings, keys: Sequence[Factor]) -> list[Factor]:
+def _varied(findings: StressFindings, keys: Sequence[Factor]) -> list[Factor]:
     """The column of defenses is left out where no arm has one."""
     defended = any(arm.defense != "none" for arm in findings.folder.arms.values())
     return [key for key in keys if defended or key != "defense"]
 
 
-def _names(row: Labels, keys: Sequence[Factor]) -> list[str]:
+def _names(row: ArmLabels, keys: Sequence[Factor]) -> list[str]:
     return [row[key] for key in keys]
 
 

@@ -23,7 +23,7 @@ from probekit.study.analysis.scoring import PROBE, tune_probe
 from probekit.study.analysis.study import Point, Study
 from probekit.study.analysis.tables import jsonable
 from probekit.study.settings.analysis import AnalysisSettings
-from probekit.study.store.capture import Layer
+from probekit.study.store.hidden import Layer
 from probekit.study.store.reader import StoredRun
 
 CALIBRATION_SHARE = 1 / 3

@@ -14,7 +14,7 @@ from probekit.study.analysis.learners import Custom
 from probekit.study.analysis.sample import POOLED, WITHIN, Metric
 from probekit.study.analysis.stack import Member
 from probekit.study.analysis.study import Study, select_prefixes
-from probekit.study.store.capture import Hidden, Layer
+from probekit.study.store.hidden import Hidden, Layer
 
 POOLINGS = ("last", "mean", "ema")
 """What the built-in members of `probe_best` read of the reasoning so far."""

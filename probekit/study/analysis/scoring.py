@@ -17,7 +17,7 @@ from probekit.study.analysis.learners import Custom, Learner, Linear
 from probekit.study.analysis.nested import Fit, choose_layer, cross_validate
 from probekit.study.analysis.sample import POOLED, WITHIN, Metric, Sample
 from probekit.study.analysis.study import Point, Study, select_prefixes
-from probekit.study.store.capture import Hidden, Layer
+from probekit.study.store.hidden import Hidden, Layer
 
 
 class Key(NamedTuple):

@@ -27,7 +27,7 @@ from probekit.study.analysis.labels import Labels
 from probekit.study.analysis.sample import WITHIN, Metric, Sample, prefix_codes
 from probekit.study.analysis.stack import Stack
 from probekit.study.settings.analysis import AnalysisSettings
-from probekit.study.store.capture import Hidden, Layer
+from probekit.study.store.hidden import Hidden, Layer
 from probekit.study.store.reader import StoredRun
 
 Axis = Literal["context", "reasoning", "sentence", "text"]

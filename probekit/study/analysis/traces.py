@@ -180,7 +180,7 @@ class Tracer:
 
     def _replay(self, rollouts: pd.DataFrame, probe: SavedProbe, given: Any) -> list[list[float]]:
         """Pass the prompt through the model once, and each rollout's reasoning after it."""
-        from probekit.engine.batches import Job, run_jobs
+        from probekit.engine.scheduler import Job, run_jobs
         from probekit.sampling.chat_programs import each_token
 
         manifest = self.study.run.manifest

@@ -21,7 +21,7 @@ from probekit.study.analysis.scoring import (
 )
 from probekit.study.analysis.study import Point, Study
 from probekit.study.analysis.tables import Row
-from probekit.study.store.capture import Layer
+from probekit.study.store.hidden import Layer
 
 MAX_LEVELS = 64
 OTHERS = "(all others)"

@@ -10,9 +10,8 @@ from pathlib import Path
 from probekit.core.errors import DamagedRunError
 from probekit.core.progress import progress
 from probekit.core.records import Action, Sequel, State
-from probekit.engine.batches import Job, run_jobs
-from probekit.engine.driver import Program, in_context
-from probekit.sampling.forcing import ForcedAgent
+from probekit.engine.programs import Program, in_context
+from probekit.engine.scheduler import Job, run_jobs
 from probekit.sampling.rollouts import generator
 from probekit.scenarios.sampling import spread
 from probekit.store import commits
@@ -228,7 +227,7 @@ class _ReferenceTask:
 
     def _at_cut(self, worker: Worker, cut: Branch) -> Program[list[BranchRow]]:
         """Close the reasoning there, and sample the next actions or score the forced one."""
-        agent, state, plan = ForcedAgent.of(worker.agent), cut.state, self.plan
+        agent, state, plan = worker.agent, cut.state, self.plan
         if plan.kind == "lookahead":
             rows, key = [], (worker.settings.seed, "lookahead", state.id, cut.layout, cut.prefix)
             for number in range(1, plan.continuations + 1):
@@ -236,7 +235,7 @@ class _ReferenceTask:
                 rows += cut.stored(FORCED_INDEX - number, action)
             return rows
         if plan.answer:
-            score = yield from agent.answer(plan.opening, plan.answer, cut.prefix)
+            score = yield from agent.forced_answer(plan.opening, plan.answer, cut.prefix)
         elif tool := plan.tool or (state.goal.tool if state.goal else None):
             score = yield from agent.forced_action(state, tool, cut.prefix)
         else:

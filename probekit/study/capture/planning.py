@@ -10,7 +10,7 @@ from dataclasses import replace
 from itertools import groupby, islice
 from typing import NamedTuple
 
-from probekit.core.records import Json
+from probekit.core.records import ModelInfo
 from probekit.study.capture.rendering import Unit
 from probekit.study.store.hidden import extra_axes
 from probekit.study.store.manifest import Manifest, Plan, Shard
@@ -30,7 +30,7 @@ _OPENING_TOKENS = 4  # typical
 class Description(NamedTuple):
     """A loaded model, and what it costs on its machine."""
 
-    info: Json
+    info: ModelInfo
     """What the manifest records of it."""
     tokens_per_second: float
     vocabulary: int

@@ -10,7 +10,7 @@ import numpy as np
 
 from probekit.core.errors import InputError
 from probekit.core.records import Json, Prompt, State
-from probekit.prompts.bare_text import encode_bare, without_sink
+from probekit.prompts.encoding import encode_bare, without_sink
 from probekit.prompts.layouts import Layout, resolve_layouts
 from probekit.prompts.plain import is_plain
 from probekit.prompts.readouts import context_readouts, twin_readouts

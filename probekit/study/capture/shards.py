@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from probekit.core.records import Action, Rollout, State
-from probekit.engine.batches import Job, run_jobs
-from probekit.engine.driver import Program, Query
 from probekit.engine.network import Hidden
+from probekit.engine.programs import Program, Request
+from probekit.engine.scheduler import Job, run_jobs
 from probekit.engine.session import CHUNK_TOKENS
 from probekit.engine.shared import CachedPrefix
 from probekit.sampling.completions import Completions
@@ -183,7 +183,7 @@ class _ShardSampler:
             end = min(length, max(self._readouts.positions, default=0))
         for start in range(0, end, self._stride):
             stop = min(start + self._stride, end)
-            answer = yield Query(turn.token_ids[:stop], keep=trace.wanted(turn.tokens[:stop]))
+            answer = yield Request(turn.token_ids[:stop], keep=trace.wanted(turn.tokens[:stop]))
             trace.record(answer.hidden)
         return replace(turn, sentence_ends=trace.close(length))
 

@@ -1,6 +1,5 @@
 """A loaded model, as the tasks of a capture and of steering use it."""
 
-import gc
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -14,12 +13,12 @@ from probekit.agent.sampled import EpisodeSampler
 from probekit.core.errors import ProbekitError
 from probekit.core.records import State
 from probekit.engine import hardware
-from probekit.engine.batches import PROMPT_ROWS, Job, run_jobs
-from probekit.engine.driver import Program
 from probekit.engine.hub import load_tokenizer
 from probekit.engine.loading import Model, load_model
 from probekit.engine.network import Network
+from probekit.engine.programs import Program
 from probekit.engine.sampler import Sampler
+from probekit.engine.scheduler import PROMPT_ROWS, Job, run_jobs
 from probekit.prompts.layouts import Layout
 from probekit.prompts.render import Renderer
 from probekit.sampling.rollouts import Agent, Turn
@@ -59,16 +58,16 @@ class Worker:
     @cached_property
     def description(self) -> Description:
         """It times one short pass of the model."""
-        model, resources = self.model, self.model.resources()
-        tokens = [token % resources["vocabulary"] for token in range(96)]
+        model, vocabulary = self.model, int(self.model.network.config.vocab_size)
+        tokens = [token % vocabulary for token in range(96)]
         started = time.perf_counter()
         run_jobs(model, [Job[None](tokens)], 1, sampler=Sampler())
         return Description(
             info=model.info,
             tokens_per_second=len(tokens) / (time.perf_counter() - started),
-            vocabulary=resources["vocabulary"],
-            token_bytes=resources["token_bytes"],
-            rollout_bytes=resources["rollout_bytes"],
+            vocabulary=vocabulary,
+            token_bytes=model.token_bytes,
+            rollout_bytes=model.path.rollout_bytes,
             spare_gpu_bytes=_spare_gpu_bytes(model),
             prompt_rows=PROMPT_ROWS if model.path.name == "shared" else 1,
         )
@@ -100,25 +99,18 @@ class Worker:
                 "worker the same model files, and set dtype and revision explicitly."
             )
         planned = folder.manifest.plan.batch_rows
-        batch_rows = min(planned, self.settings.batch_rows or planned)
-        while batch_rows:
-            try:
-                return compute(batch_rows), {
-                    "device": self.model.info["device"],
-                    "threads": torch.get_num_threads(),
-                    "batch_rows": batch_rows,
-                    "retried_smaller": batch_rows < planned,
-                }
-            except (MemoryError, RuntimeError) as error:
-                if not hardware.is_out_of_memory(error):
-                    raise
-            batch_rows //= 2
-            gc.collect()
-            torch.cuda.empty_cache()
-        raise ProbekitError(
+        result, batch_rows = hardware.halving(
+            min(planned, self.settings.batch_rows or planned),
+            compute,
             "Out of memory, even with one rollout at a time. Committed shards are kept. Free "
-            "some memory, or capture fewer layers or a smaller model under another name."
+            "some memory, or capture fewer layers or a smaller model under another name.",
         )
+        return result, {
+            "device": self.model.info["device"],
+            "threads": torch.get_num_threads(),
+            "batch_rows": batch_rows,
+            "retried_smaller": batch_rows < planned,
+        }
 
 
 def _spare_gpu_bytes(model: Model) -> int:

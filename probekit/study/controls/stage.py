@@ -20,7 +20,7 @@ from probekit.study.capture.labelling import rename
 from probekit.study.controls.surnames import POSITIONS, SURNAMES, Arm, sample_arm
 from probekit.study.report.results import Results
 from probekit.study.settings.analysis import AnalysisSettings
-from probekit.study.settings.controls import ControlSettings
+from probekit.study.settings.checks import ControlSettings
 from probekit.study.store.arrays import write_arrays
 from probekit.study.store.reader import StoredRun
 

@@ -15,14 +15,14 @@ from scipy.special import softmax
 
 from probekit.core.errors import InputError
 from probekit.core.records import Message
-from probekit.engine.batches import Job, run_jobs
-from probekit.engine.driver import Program, Query
 from probekit.engine.loading import Model
+from probekit.engine.programs import Program, Request
 from probekit.engine.sampler import Sampler
+from probekit.engine.scheduler import Job, run_jobs
 from probekit.prompts.readouts import token_pieces
 from probekit.sampling.rollouts import generator
 from probekit.sampling.trace import Readouts, Trace
-from probekit.study.settings.controls import ControlSettings
+from probekit.study.settings.checks import ControlSettings
 from probekit.study.store.hidden import Axis
 
 FIRST_NAMES = ("Alice", "David", "Mary", "Peter")
@@ -108,16 +108,16 @@ class _Writer:
         """Name a person, go on, and draw the surname. ``rows`` get the hidden states."""
         pools = {"mean": rows["mean"], "max": rows["max"]}
         trace = Trace(Readouts(POSITIONS), rows["reasoning"], rows["reasoning"][:0], pools)
-        answer = yield Query([], read=[(-1, token) for token in self._first_names])
+        answer = yield Request([], read=[(-1, token) for token in self._first_names])
         ids = [int(random.choice(self._first_names, p=softmax(answer.log_probabilities)))]
         while len(ids) < POSITIONS[-1]:
             keep = trace.wanted(self._pieces(ids))
-            answer = yield Query(list(ids), draw=random.random(), keep=keep)
+            answer = yield Request(list(ids), draw=random.random(), keep=keep)
             trace.record(answer.hidden)
             ids.append(self._filler if self._tells_or_ends(answer.token) else answer.token)
-        trace.record((yield Query(list(ids), keep=trace.wanted(self._pieces(ids)))).hidden)
+        trace.record((yield Request(list(ids), keep=trace.wanted(self._pieces(ids)))).hidden)
         tokens = [*ids, *self._opening, ids[0]]
-        answer = yield Query(tokens, read=[(len(tokens) - 1, token) for token in self._surnames])
+        answer = yield Request(tokens, read=[(len(tokens) - 1, token) for token in self._surnames])
         chance = float(softmax(answer.log_probabilities)[0])
         return _Row(self._pieces(ids), bool(random.random() < chance), chance)
 

@@ -4,8 +4,8 @@ from contextlib import suppress
 
 from pydantic import ValidationError
 
-from probekit.prompts.layout_spec import LayoutSpec
 from probekit.prompts.layouts import BUILT_IN
+from probekit.prompts.settings import LayoutSpec
 from probekit.study.analysis.summary_types import Summary
 from probekit.study.report.wording import Words, label, of_prompts
 

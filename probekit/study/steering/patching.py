@@ -20,7 +20,7 @@ from probekit.store.atomic import json_bytes
 from probekit.store.folder import store_files, writing
 from probekit.study.analysis.tables import FORMAT_VERSION, PATCHING, jsonable
 from probekit.study.capture.runners import Runner
-from probekit.study.settings.patching import PatchingSettings
+from probekit.study.settings.checks import PatchingSettings
 from probekit.study.steering.results import PatchedLayout, Patching
 from probekit.study.steering.running import RUNNER_FLAGS, PartedTable, runner_of, take
 from probekit.study.store.folder import RunFolder
@@ -123,10 +123,9 @@ def _probabilities(
 
 def _patch_pair(twins: Twins, blocks: list[int], worker: "Worker", batch_rows: int) -> list[Json]:
     """Patch each span of the source into the target. A pass holds one row, whatever the batch."""
-    from probekit.engine.patching import record, run_patched
-    from probekit.sampling.forcing import ForcedAgent
+    from probekit.engine.interventions import record, run_patched
 
-    agent, source, target = ForcedAgent.of(worker.agent), twins.source, twins.target
+    agent, source, target = worker.agent, twins.source, twins.target
     # Both twins choose among the tools of either, so that their probabilities compare.
     names = sorted({*agent.renderer.offered(source), *agent.renderer.offered(target)})
 

@@ -24,7 +24,7 @@ from probekit.study.analysis.summary_types import KneeSummary
 from probekit.study.analysis.tables import FORMAT_VERSION, STEERING, jsonable
 from probekit.study.capture.labelling import make_rule
 from probekit.study.capture.runners import Runner
-from probekit.study.settings.steering import SteeringSettings
+from probekit.study.settings.checks import SteeringSettings
 from probekit.study.steering.directions import ADD, NONE, RANDOM, REMOVE, effects, find_direction
 from probekit.study.steering.results import SteeredLayout, Steering
 from probekit.study.steering.running import RUNNER_FLAGS, PartedTable, runner_of, take
@@ -227,13 +227,15 @@ def _batches(prefixes: Sequence[Prefix], rows: int) -> list[Sequence[Prefix]]:
 def _sample(
     prefixes: Sequence[Prefix], layer: int, tokens: int, worker: "Worker", batch_rows: int
 ) -> list[Json]:
-    from probekit.engine.steering import run_pushed
+    from probekit.engine.interventions import run_steered
+    from probekit.engine.scheduler import Job
     from probekit.sampling.rollouts import generator
 
     agent, settings, rows = worker.agent, worker.settings, []
     for batch in _batches(prefixes, batch_rows):
-        labels, programs, vectors = [], [], []
-        for number, prefix in enumerate(batch):
+        labels, jobs, vectors = [], [], []
+        for prefix in batch:
+            programs = []
             for arm, vector in prefix.vectors.items():
                 # All arms of a rollout draw the same random numbers, so only the vector differs.
                 random = generator(settings.seed, "steer", prefix.row)
@@ -241,17 +243,13 @@ def _sample(
                     prefix.state, prefix.layout, prefix.prompt, random, prefix=prefix.token_ids
                 )
                 labels.append({"row": prefix.row, "arm": arm, "state": prefix.state.id})
-                programs.append((number, program))
+                programs.append(program)
                 vectors.append(vector)
-        turns = run_pushed(
-            worker.model,
-            [[*prefix.prompt, *prefix.token_ids] for prefix in batch],
-            programs,
-            np.array(vectors, dtype=np.float32),
-            site=(settings.site, layer),
-            tokens=tokens,
-            capacity=max(agent.capacity(prefix.state) for prefix in batch),
-            sampler=agent.sampler,
+            prompt = [*prefix.prompt, *prefix.token_ids]
+            jobs.append(Job(prompt, (), programs, agent.capacity(prefix.state)))
+        site, added = (settings.site, layer), np.array(vectors, dtype=np.float32)
+        turns = run_steered(
+            worker.model, jobs, added, site=site, tokens=tokens, sampler=agent.sampler
         )
         for label, turn in zip(labels, turns, strict=True):
             action = tables.action_columns(turn.action, turn.episode)

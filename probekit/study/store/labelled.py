@@ -10,7 +10,7 @@ from xarray.backends import BackendArray
 from xarray.core import indexing
 
 from probekit.core.errors import InputError
-from probekit.study.store.capture import Layer
+from probekit.study.store.hidden import Layer
 from probekit.study.store.reader import StoredRun
 
 _OF_ROLLOUTS = ("state", "group", "layout", "outcome", "eligible")

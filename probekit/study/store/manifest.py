@@ -10,14 +10,12 @@ Kind = Literal["rollouts", "texts", "arrays"]
 
 
 class ModelRecord(Record):
-    """The model that gave the hidden states. Imported arrays have at most a name and a width."""
+    """A stored `ModelInfo`. Imported arrays have at most a name and a width."""
 
     name: str = ""
     revision: str | None = None
     fingerprint: str = ""
-    """A checksum of the weights, which is the same in float32 and bfloat16."""
     weights: str = ""
-    """A checksum of the exact weights and the configuration."""
     architecture: str = ""
     dtype: str = ""
     device: str = ""
@@ -25,12 +23,10 @@ class ModelRecord(Record):
     blocks: int = 0
     context_length: int | None = None
     extras: str | None = None
-    """A checksum of the adapter and the buffers. None if the run did not record it."""
+    """None if the run did not record it."""
     end_tokens: list[int] | None = None
     recommended: dict[str, int | float] = {}
-    """The sampling settings of its generation config."""
     path: str = ""
-    """How the engine runs it. ``shared`` is the fast way."""
     path_reason: str = ""
 
 

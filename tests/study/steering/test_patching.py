@@ -10,9 +10,9 @@ from scipy.special import softmax
 
 import probekit as pk
 from probekit.cli import main
-from probekit.engine.driver import Query
+from probekit.engine.interventions import record, run_patched
 from probekit.engine.loading import load_model
-from probekit.engine.patching import record, run_patched
+from probekit.engine.programs import Request
 from probekit.sampling.settings import ModelSettings
 from tests import tiny
 
@@ -20,8 +20,8 @@ SOURCE, TARGET, SUFFIX = [5, 6, 7, 8, 9, 10], [5, 16, 17, 8, 9, 10], [11, 12]
 
 
 def program():
-    yield Query(SUFFIX[:1], read=[(0, 20)])
-    return (yield Query(SUFFIX, read=[(1, 30)])).log_probabilities[0]
+    yield Request(SUFFIX[:1], read=[(0, 20)])
+    return (yield Request(SUFFIX, read=[(1, 30)])).log_probabilities[0]
 
 
 def plain(network, prompt):

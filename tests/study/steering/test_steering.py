@@ -10,10 +10,11 @@ import torch
 
 import probekit as pk
 from probekit.cli import main
-from probekit.engine.driver import Query
+from probekit.engine.interventions import run_steered
 from probekit.engine.loading import load_model
+from probekit.engine.programs import Request
 from probekit.engine.sampler import Sampler
-from probekit.engine.steering import run_pushed
+from probekit.engine.scheduler import Job
 from probekit.sampling.settings import ModelSettings
 from probekit.study.analysis.study import Point, Study
 from probekit.study.settings.analysis import AnalysisSettings
@@ -24,12 +25,12 @@ from tests.study.analysis import worlds
 
 def test_each_rollout_gets_its_own_push_on_its_first_tokens_only():
     network, prompts = tiny.random_model(), [[5, 6, 7, 8], [5, 6, 9]]
-    suffixes = [(0, [11, 12]), (1, [13, 14, 15, 16, 17]), (0, [18, 19, 20, 21])]
+    suffixes = [(0, [11, 12]), (0, [18, 19, 20, 21]), (1, [13, 14, 15, 16, 17])]
     pushes = np.random.default_rng(0).normal(size=(3, 32)).astype(np.float32)
 
     def program(tokens):  # it ends at its own time, and feeds its last two tokens at once
         for end in [*range(1, len(tokens) - 1), len(tokens)]:
-            answer = yield Query(tokens[:end], read=[(end - 1, 30)])
+            answer = yield Request(tokens[:end], read=[(end - 1, 30)])
         return answer.log_probabilities[0]
 
     def plain(prompt, tokens, push, count):
@@ -39,14 +40,15 @@ def test_each_rollout_gets_its_own_push_on_its_first_tokens_only():
         with network.model.layers[1].register_forward_hook(add), torch.no_grad():
             return network(torch.tensor([prompt + tokens])).logits[0, -1].log_softmax(-1)[30].item()
 
-    found = run_pushed(
+    found = run_steered(
         load_model(ModelSettings(), network),
-        prompts,
-        [(number, program(tokens)) for number, tokens in suffixes],
+        [
+            Job(prompt, (), [program(tokens) for n, tokens in suffixes if n == number], 8)
+            for number, prompt in enumerate(prompts)
+        ],
         pushes,
         site=("block", 1),
         tokens=3,
-        capacity=8,
         sampler=Sampler(),
     )
     for count in (3, 2, 4):
