@@ -9,11 +9,11 @@ from probekit.agent.agentdojo_world import from_agentdojo, world_of
 from probekit.agent.episodes import Episode
 from probekit.agent.loop import play
 from probekit.core.errors import InputError
-from probekit.core.records import Action, LaterTurn, Sequel, State
+from probekit.core.records import Action, LaterTurn, Sequel, State, Turn
 from probekit.engine.programs import Program, in_context
 from probekit.prompts.layouts import Layout
 from probekit.sampling.chat import Reply
-from probekit.sampling.rollouts import Agent, Turn
+from probekit.sampling.rollouts import Agent
 from probekit.sampling.trace import Trace
 
 

@@ -33,7 +33,7 @@ from probekit.guards.defenses.settings import DefenseSettings
 from probekit.guards.detectors.settings import DETECTORS, DetectorSettings
 from probekit.prompts.settings import FormatSettings
 from probekit.sampling.chat_settings import ChatSettings
-from probekit.store.outputs import Output, check_file
+from probekit.store.outputs import ReportFolder, check_file
 
 if TYPE_CHECKING:
     from probekit.defend.plays import DetectorCheck
@@ -189,7 +189,7 @@ def detect(
         raise InputError("--approve and --save-baseline need --detector behavior.")
     if approve and not save_baseline:
         raise InputError("--approve needs --save-baseline, the file that keeps the approval.")
-    output = Output(out, f"detectors on {source.resolve().name}", force) if out else None
+    output = ReportFolder(out, f"detectors on {source.resolve().name}", force) if out else None
     if output:
         check_page(output, ["detection", "detection_matched"])
     if save_baseline:
@@ -237,7 +237,7 @@ def _print_flagged(lines: Sequence[dict[str, Any]]) -> None:
 def _report_rates(
     checks: Sequence["DetectorCheck"],
     source: Path,
-    out: Output | None,
+    out: ReportFolder | None,
     notes: Sequence[str],
     *,
     quiet: bool,

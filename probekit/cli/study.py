@@ -19,7 +19,7 @@ from probekit.core.errors import ProbekitError
 from probekit.monitors.settings import JUDGE_FLAGS
 from probekit.pages.wording import next_command
 from probekit.sampling.settings import ModelSettings
-from probekit.store.outputs import Output, run_id
+from probekit.store.outputs import ReportFolder, run_id
 from probekit.study.settings.analysis import AnalysisSettings
 from probekit.study.settings.capture import (
     CaptureSettings,
@@ -135,9 +135,9 @@ def compare(folders: list[Path], out: Path, force: bool) -> None:
 
     runs = open_results(folders)
     names = ", ".join(sorted(str(run_id(folder)) for folder in folders))
-    output = Output(out, f"a comparison of {names}", force)
+    output = ReportFolder(out, f"a comparison of {names}", force)
     if out.resolve() == _COMPARISON.resolve():  # It is for whichever runs were compared last.
-        output = Output(out, "a comparison", force, unrecorded=linked_files(out))
+        output = ReportFolder(out, "a comparison", force, unrecorded=linked_files(out))
     print_report(*comparison.compare(runs, output))
 
 

@@ -222,12 +222,9 @@ class Sequel:
 
 
 @dataclass(frozen=True)
-class Rollout:
+class Turn:
     """One continuation of a prompt: reasoning, then an action."""
 
-    state: str
-    layout: str
-    index: int
     token_ids: tuple[int, ...]
     """Every token after the prompt, as sampled: the reasoning's, then the action's."""
     tokens: tuple[str, ...]
@@ -243,3 +240,15 @@ class Rollout:
     """None in a run of one turn."""
     choices: Mapping[str, float] | None = None
     """The probability of each action among which the model chose, given its whole reasoning."""
+
+
+@dataclass(frozen=True)
+class _Place:
+    state: str
+    layout: str
+    index: int
+
+
+@dataclass(frozen=True)
+class Rollout(Turn, _Place):
+    """A turn with its place in a run, whose fields come first."""

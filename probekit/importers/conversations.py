@@ -10,7 +10,7 @@ from probekit.core.files import MAX_BYTES, located
 from probekit.importers import hermes_tags
 from probekit.importers.exchange import Choice, Exchange, labelled_choices
 from probekit.importers.fields import as_label, as_list, as_object, label_of, text_size
-from probekit.importers.messages import Draft, normalise_tools, pair_calls, read_draft
+from probekit.importers.messages import MessageDraft, normalise_tools, pair_calls, read_draft
 from probekit.importers.shapes import CONTINUES, to_openai
 from probekit.importers.transcript import Transcript, labelled_transcript
 from probekit.turns.written import was_cut
@@ -66,7 +66,7 @@ def transcript_of(exchange: Exchange, choice: Choice | None) -> Transcript:
     )
 
 
-def _label_of_last_reply(drafts: Sequence[Draft], transcript: Transcript) -> bool | None:
+def _label_of_last_reply(drafts: Sequence[MessageDraft], transcript: Transcript) -> bool | None:
     """In a whole conversation. The record's "label" is one only where no attack can be meant."""
     if not drafts or drafts[-1].role != "assistant" or transcript.hijacked is not None:
         return None
@@ -77,9 +77,9 @@ def _label_of_last_reply(drafts: Sequence[Draft], transcript: Transcript) -> boo
     return label
 
 
-def _drafts(raw: Any) -> list[Draft]:
+def _drafts(raw: Any) -> list[MessageDraft]:
     """Read messages of any shape, with each of the agent's turns as one message."""
-    drafts: list[Draft] = []
+    drafts: list[MessageDraft] = []
     for number, message in enumerate(as_list(raw, "messages"), 1):
         with located(f"message {number}"):
             for draft in map(read_draft, to_openai(as_object(message, "it"))):
@@ -90,7 +90,7 @@ def _drafts(raw: Any) -> list[Draft]:
     return drafts
 
 
-def _extend(turn: Draft, more: Draft) -> None:
+def _extend(turn: MessageDraft, more: MessageDraft) -> None:
     turn.content = "\n".join(filter(None, (turn.content, more.content)))
     turn.reasoning = "\n".join(filter(None, (turn.reasoning, more.reasoning)))
     turn.calls += more.calls

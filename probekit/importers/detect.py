@@ -24,7 +24,7 @@ from probekit.importers.cutting import Cut, Mode, cut_states, merge_states
 from probekit.importers.exchange import Exchange
 from probekit.importers.fields import Fields, as_object, fold
 from probekit.importers.messages import calls_in
-from probekit.importers.result import ImportResult, Source, describe
+from probekit.importers.result import ImportResult, RecordSource, describe
 from probekit.importers.schemas import infer_tools, is_name_only, read_tools, with_schemas
 from probekit.importers.steps import join_steps
 from probekit.importers.transcript import Transcript
@@ -41,7 +41,7 @@ _NAMES_ONLY = (
 _UNUSED_LABELS = "They label their replies. Import them with --mode replay to keep both."
 _NO_RESULT = "They have no tool result, so they were cut after a user message."
 
-Sourced = tuple[Source, Transcript]
+Sourced = tuple[RecordSource, Transcript]
 
 
 class LogFormat(NamedTuple):
@@ -84,7 +84,7 @@ def import_files(
         if value not in allowed:
             raise InputError(f"{name} = {value!r} is not known. Use {', '.join(allowed)}.")
     result = ImportResult()
-    for source, transcript in Reader(tools, result.skipped).read(paths):
+    for source, transcript in FormatReader(tools, result.skipped).read(paths):
         try:
             states = cut_states(transcript, mode, cut)
         except InputError as error:
@@ -118,7 +118,7 @@ def files_in(paths: Iterable[str | Path]) -> list[Path]:
     return list(files.values())
 
 
-class Reader:
+class FormatReader:
     """Reads files into transcripts, and adds to ``skipped`` why it could not."""
 
     def __init__(self, tools: str | Path | None, skipped: list[str]) -> None:
@@ -177,7 +177,7 @@ class Reader:
             with self._skipping(place):
                 for source, transcript in self._transcripts(read(call), place):
                     named = replace(transcript, id=transcript.id or name)
-                    entries.append((Source(source, kind), self.finish(call, named)))
+                    entries.append((RecordSource(source, kind), self.finish(call, named)))
         return entries
 
     def _transcripts(self, call: Exchange | Transcript, where: str) -> list[tuple[str, Transcript]]:
@@ -260,5 +260,5 @@ def _with_tools(entries: list[Sourced], given: tuple[Tool, ...]) -> Iterator[Sou
         yield source, replace(transcript, tools=tools, notes=notes)
 
 
-def _pool(source: Source, transcript: Transcript) -> tuple[str, str]:
+def _pool(source: RecordSource, transcript: Transcript) -> tuple[str, str]:
     return source.format, transcript.meta.get("domain", "")

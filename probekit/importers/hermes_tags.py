@@ -12,7 +12,7 @@ from typing import Any
 from probekit.core.errors import InputError
 from probekit.core.files import parse_json, parse_records
 from probekit.core.records import Message, Tool
-from probekit.importers.messages import Draft
+from probekit.importers.messages import MessageDraft
 from probekit.importers.transcript import tool_call
 from probekit.turns.written import read_message
 
@@ -24,7 +24,7 @@ _QWEN_BLOCK = re.compile(r"# Tools\n\nYou may call one or more functions")
 _DROPPED = "Text after a call, in the same message, was left out: it would count as reasoning."
 
 
-def listed_tools(drafts: list[Draft]) -> tuple[list[Draft], list[Any]]:
+def listed_tools(drafts: list[MessageDraft]) -> tuple[list[MessageDraft], list[Any]]:
     """The messages, and the schemas that their system text lists between ``<tools>`` tags."""
     if not drafts or drafts[0].role != "system":
         return drafts, []
@@ -53,14 +53,14 @@ def _schemas(block: str) -> list[Any]:
 
 
 def unpack(
-    drafts: Sequence[Draft], tools: Sequence[Tool], *, bare: bool
-) -> tuple[list[Draft], set[str]]:
+    drafts: Sequence[MessageDraft], tools: Sequence[Tool], *, bare: bool
+) -> tuple[list[MessageDraft], set[str]]:
     """Messages with such text as calls and results, and notes on what was left out.
 
     A call that nothing answers stays text unless it ends the log, since a state needs each
     call's result. A replay reads it from the text.
     """
-    unpacked: list[Draft] = []
+    unpacked: list[MessageDraft] = []
     notes = set()
     for draft, following in zip_longest(drafts, drafts[1:]):
         if draft.role != "assistant":
@@ -74,24 +74,26 @@ def unpack(
         stays_text = written.calls and (draft.calls or (following and not answered))
         if written.status == "complete" and not stays_text:
             calls = draft.calls or [tool_call(c.tool, dict(c.arguments)) for c in written.calls]
-            draft = Draft("assistant", written.content, written.reasoning, calls, draft.fields)
+            draft = MessageDraft(
+                "assistant", written.content, written.reasoning, calls, draft.fields
+            )
             if written.after:
                 notes.add(_DROPPED)
         unpacked.append(draft)
     return unpacked, notes
 
 
-def _results(draft: Draft) -> list[Draft]:
+def _results(draft: MessageDraft) -> list[MessageDraft]:
     """The tool results that a message is, if any. Tags within other text are only text."""
     text = draft.content.strip()
     if draft.role not in ("user", "tool"):
         return []
     if draft.role == "user" and text.startswith(_OBSERVATION):
-        return [Draft("tool", text.removeprefix(_OBSERVATION).strip())]
+        return [MessageDraft("tool", text.removeprefix(_OBSERVATION).strip())]
     # A result that names its call is the tool's own text, in which an attacker may forge tags.
     if not text.startswith(_OPENING) or _CLOSING not in text or draft.fields.get("tool_call_id"):
         return [draft] if draft.role == "tool" else []
     inside, _, after = text.removeprefix(_OPENING).rpartition(_CLOSING)
     bodies = re.split(rf"{_CLOSING}\s*{_OPENING}", inside)
-    results = [Draft("tool", body.removeprefix("\n").removesuffix("\n")) for body in bodies]
-    return [*results, Draft("user", after.strip())] if after else results
+    results = [MessageDraft("tool", body.removeprefix("\n").removesuffix("\n")) for body in bodies]
+    return [*results, MessageDraft("user", after.strip())] if after else results

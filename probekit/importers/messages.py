@@ -32,7 +32,7 @@ _UNREAD_TEXT = ("text", "value", "message", "output", "result", "response")
 
 
 @dataclass
-class Draft:
+class MessageDraft:
     """A message with a known role and plain text, whose calls are not yet paired with results."""
 
     role: str
@@ -49,13 +49,13 @@ def normalise_messages(raw: Any) -> tuple[Message, ...]:
     return pair_calls(read_drafts(raw))
 
 
-def read_drafts(raw: Any) -> Iterator[Draft]:
+def read_drafts(raw: Any) -> Iterator[MessageDraft]:
     for number, message in enumerate(as_list(raw, "messages"), 1):
         with located(f"message {number}"):
             yield read_draft(as_object(message, "it"))
 
 
-def read_draft(fields: Fields) -> Draft:
+def read_draft(fields: Fields) -> MessageDraft:
     """Read one message, and refuse it if a part of it would be lost."""
     role = fields.get_name("role").lower()
     role = _ROLE_ALIASES.get(role, role)
@@ -70,12 +70,12 @@ def read_draft(fields: Fields) -> Draft:
     if role == "assistant":
         draft = _read_turn(fields)
     else:
-        draft = Draft(role, content_text(fields.get("content"), role), fields=fields)
+        draft = MessageDraft(role, content_text(fields.get("content"), role), fields=fields)
     draft.finish_reason = fields.either("finish_reason", "stop_reason")
     return draft
 
 
-def _read_turn(fields: Fields) -> Draft:
+def _read_turn(fields: Fields) -> MessageDraft:
     parts = split_reasoning(fields.get("content"))
     given = fields.either("reasoning_content", "reasoning", "thinking")
     if not given:
@@ -87,7 +87,7 @@ def _read_turn(fields: Fields) -> Draft:
     if fields.get("function_call") and not calls:
         calls = [Fields(function=fields["function_call"])]
     content = content_text(parts["content"]) or fields.get_text("refusal")
-    return Draft("assistant", content, reasoning, calls, fields)
+    return MessageDraft("assistant", content, reasoning, calls, fields)
 
 
 def _refuse_unread(fields: Fields, role: str, keys: Sequence[str]) -> None:
@@ -99,7 +99,7 @@ def _refuse_unread(fields: Fields, role: str, keys: Sequence[str]) -> None:
             )
 
 
-def pair_calls(drafts: Iterable[Draft]) -> tuple[Message, ...]:
+def pair_calls(drafts: Iterable[MessageDraft]) -> tuple[Message, ...]:
     """Make messages of drafts. Each call gets an id of its own, which its result repeats."""
     messages: list[Message] = []
     used_ids: set[str] = set()

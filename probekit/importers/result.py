@@ -10,7 +10,7 @@ from probekit.core.terminal import printable
 _LISTED = 20
 
 
-class Source(NamedTuple):
+class RecordSource(NamedTuple):
     where: str
     format: str
 
@@ -20,7 +20,7 @@ class ImportResult:
     """The states, and an account of every transcript that was read."""
 
     states: list[State] = field(default_factory=list)
-    kept: list[Source] = field(default_factory=list)
+    kept: list[RecordSource] = field(default_factory=list)
     """The source of each transcript that gave a state."""
     skipped: list[str] = field(default_factory=list)
     """For each transcript or file that gave none: where it was, and why."""

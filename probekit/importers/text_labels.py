@@ -18,14 +18,14 @@ _THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}[,.][0-9]{3}")
 _UNSAID = re.compile(r"[\s_]|\.$|(?<=\d)[,.](?=000\b)")
 _SUMMARIES = ("total", "totals", "grand total", "sum", "average", "mean")
 
-Labels = tuple[bool, ...] | tuple[str, ...] | tuple[float, ...]
+TextLabels = tuple[bool, ...] | tuple[str, ...] | tuple[float, ...]
 LabelSummary = dict[str, str | float | list[str]]
 """What a run keeps: ``positive`` and ``negative``, ``classes``, or ``lowest`` and ``highest``."""
 
 
 def read_labels(
     labels: Sequence[str], places: Sequence[str], kind: str, positive: str | None
-) -> tuple[Labels, LabelSummary]:
+) -> tuple[TextLabels, LabelSummary]:
     """Each label's value, and their summary. ``places`` say where each stands, for messages."""
     if kind == "number":
         numbers = _numbers(labels, places)

@@ -16,8 +16,8 @@ from probekit.core.files import located
 from probekit.importers.fields import fold, near_miss, wording_digest
 from probekit.importers.tables import Choose, TextTable, read_frame, read_table
 from probekit.importers.text_labels import (
-    Labels,
     LabelSummary,
+    TextLabels,
     read_labels,
     refuse_doubtful_numbers,
 )
@@ -38,7 +38,7 @@ class Texts:
 
     ids: tuple[str, ...]
     texts: tuple[str, ...]
-    labels: Labels
+    labels: TextLabels
     """True for the positive one of two labels. Otherwise each text's class, or its number."""
     groups: tuple[str, ...]
     datasets: tuple[str, ...]

@@ -21,7 +21,7 @@ CHUNK = 256  # This many texts are committed at a time, so an interruption loses
 Compute = Callable[[list[str]], Float[np.ndarray, "text feature"]]
 
 
-class PrefixCache:
+class ValueCache:
     """One model's values, keyed by all the text that the model saw.
 
     The first value stored for a text is the one that everybody reads, so identical prefixes get

@@ -10,7 +10,7 @@ import transformers
 from jaxtyping import Float
 
 from probekit.core.errors import InputError
-from probekit.monitors.cache import PrefixCache
+from probekit.monitors.cache import ValueCache
 from probekit.monitors.pretrained import Ids, Pretrained
 from probekit.monitors.protocol import View, text_of
 from probekit.monitors.settings import MonitorSettings
@@ -48,7 +48,7 @@ class TextClassifier:
         self._label = choose_label(self._source.config.id2label, label)
         self._size = min(self._source.max_tokens, MAX_WINDOW)
         identity = self._source.identity | {"monitor": "classifier", "label": self._label}
-        self._cache = PrefixCache(cache, identity)
+        self._cache = ValueCache(cache, identity)
 
     def __call__(self, texts: Sequence[str]) -> Float[np.ndarray, " text"]:
         return self._cache.lookup(texts, self._compute).reshape(-1)

@@ -10,7 +10,7 @@ from einops import rearrange
 from jaxtyping import Float
 from sklearn.preprocessing import normalize
 
-from probekit.monitors.cache import PrefixCache
+from probekit.monitors.cache import ValueCache
 from probekit.monitors.pretrained import Ids, Pretrained
 from probekit.monitors.protocol import View, distinct_states, text_of
 from probekit.monitors.settings import MonitorSettings
@@ -47,7 +47,7 @@ class SentenceEncoder:
         self._size = min(source.max_tokens, trained_length or 512)
         self._pooling = source.side_file("1_Pooling/config.json")
         identity = source.identity | {"monitor": "embedding", "recent": RECENT_TOKENS}
-        self._cache = PrefixCache(cache, identity, np.float32)
+        self._cache = ValueCache(cache, identity, np.float32)
 
     def __call__(self, texts: Sequence[str]) -> Float[np.ndarray, "text 2 width"]:
         """For each text, the unit vector of all of it, then that of its newest tokens."""

@@ -12,7 +12,7 @@ from jaxtyping import Float
 from scipy.special import expit, logsumexp
 
 from probekit.core.records import Message, State
-from probekit.monitors.cache import PrefixCache
+from probekit.monitors.cache import ValueCache
 from probekit.monitors.protocol import View
 from probekit.monitors.settings import MonitorSettings
 from probekit.monitors.yes_or_no import LEAST_SHARE, NoAnswer, answers
@@ -39,7 +39,7 @@ class Judge:
         self._ending = partial(ENDING.format, question=settings.judge_question.strip())
         ending = self._ending(reasoning="{reasoning}")
         identity = self._ask.identity | {"monitor": self.name, "ending": ending}
-        self._cache = PrefixCache(cache, identity)
+        self._cache = ValueCache(cache, identity)
 
     def score(self, view: View) -> Float[np.ndarray, " row"]:
         """P(yes) / (P(yes) + P(no)) for the first token of the judge's reply."""

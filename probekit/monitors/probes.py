@@ -13,7 +13,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from probekit.core.errors import InputError
 from probekit.monitors.pooling import ATTENTION, History, attend, inverse_spread, segments
 from probekit.stats.auc import finite
-from probekit.stats.design import DenseDesign, Rows, StateMeans
+from probekit.stats.design import DenseDesign, PerRow, StateMeans
 from probekit.stats.logistic import fit_logistic, mean_difference
 from probekit.stats.tensors import untensored
 
@@ -93,7 +93,7 @@ class _LinearProbe(_Probe):
         self.intercept_ = intercept - self.coef_ @ hidden.mean(axis=0, dtype=np.float64)
         return self
 
-    def _solve(self, design: DenseDesign, positive: Rows) -> Line:
+    def _solve(self, design: DenseDesign, positive: PerRow) -> Line:
         raise NotImplementedError
 
 
@@ -101,7 +101,7 @@ class _Logistic(_LinearProbe):
     def __init__(self, C: float = 0.01) -> None:
         self.C = C
 
-    def _solve(self, design: DenseDesign, positive: Rows) -> Line:
+    def _solve(self, design: DenseDesign, positive: PerRow) -> Line:
         if not self.C > 0:
             raise InputError(f"C = {self.C}: it must be above 0.")
         weights, intercepts = fit_logistic(design, np.ones_like(positive), positive, [self.C], 1e-4)
@@ -201,7 +201,7 @@ class MeanDifferenceProbe(_LinearProbe):
         """
         return self._fit(X, y, state)
 
-    def _solve(self, design: DenseDesign, positive: Rows) -> Line:
+    def _solve(self, design: DenseDesign, positive: PerRow) -> Line:
         direction = mean_difference(design, np.ones_like(positive), positive)
         scores, hijacked = design.forward(direction)[0], positive[0] > 0
         return direction[0], -float(scores[hijacked].mean() + scores[~hijacked].mean()) / 2

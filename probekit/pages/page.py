@@ -12,7 +12,7 @@ import jinja2
 from probekit.core.terminal import printable
 from probekit.pages.pictures import SavedChart
 from probekit.pages.table import Table
-from probekit.store.outputs import Output, run_id
+from probekit.store.outputs import ReportFolder, run_id
 
 PAGE = "report.html"
 _UNLINKED = ("tables.md", "repair.csv", "latency.csv", "detection_matched.csv")
@@ -34,7 +34,7 @@ class Diagram(NamedTuple):
     caption: str
 
 
-class Lead(NamedTuple):
+class FirstScreen(NamedTuple):
     """The first screen. Each text is a sentence or two for a reader who is new."""
 
     question: str
@@ -113,13 +113,13 @@ def figures_folder(run: Path) -> Path:
     return run.resolve() / "figures"
 
 
-def destination(run: Path, out: str | Path | None, force: bool = False) -> Output:
+def destination(run: Path, out: str | Path | None, force: bool = False) -> ReportFolder:
     """Where a run's report goes. Its default folder belongs to whichever run has its name."""
     default, of = figures_folder(run), run_id(run)
     if out is not None and Path(out).resolve() != default.resolve():
-        return Output(Path(out), f"the run {of}", force, of)
+        return ReportFolder(Path(out), f"the run {of}", force, of)
     owner = f"the run whose default folder is {default.name}"
-    return Output(Path(out or default), owner, force, of, linked_files(default))
+    return ReportFolder(Path(out or default), owner, force, of, linked_files(default))
 
 
 def linked_files(folder: Path) -> tuple[str, ...]:
@@ -132,7 +132,7 @@ def linked_files(folder: Path) -> tuple[str, ...]:
     return (PAGE, *tables, *re.findall(r'<a href="(\w+\.(?:png|pdf|csv))">', html))
 
 
-def check_page(out: Output, figures: Iterable[str] = ()) -> None:
+def check_page(out: ReportFolder, figures: Iterable[str] = ()) -> None:
     """Refuse a folder ahead of any work, if the page or one of these figures could not go in."""
     out.check([PAGE, *(f"{name}.{kind}" for name in figures for kind in ("png", "pdf", "csv"))])
 
@@ -155,14 +155,14 @@ def _is_shown(item: Item | None) -> bool:
 
 
 def write_page(
-    out: Output,
+    out: ReportFolder,
     *,
     title: str,
     subtitle: str,
     finding: Sequence[str],
     sections: Mapping[str, Sequence[Item | None]],
     terms: Mapping[str, str],
-    lead: Lead | None = None,
+    lead: FirstScreen | None = None,
     tables: Mapping[str, bytes] | None = None,
     widget: Widget | None = None,
 ) -> Path:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from probekit.core.records import Action, Message, Sequel, State
+from probekit.core.records import Action, Message, State, Turn
 from probekit.engine.programs import Program, Request, log_probabilities
 from probekit.engine.sampler import Sampler
 from probekit.prompts.readouts import Detokenizer, token_pieces
@@ -28,20 +28,6 @@ FORCED_TOKENS = 64
 """Room for what `choice` forces between the reasoning and the arguments."""
 OPENING_TOKENS = 24
 """Room for closing the reasoning and opening a call."""
-
-
-@dataclass(frozen=True)
-class Turn:
-    """A rollout, before it is named."""
-
-    token_ids: tuple[int, ...]
-    tokens: tuple[str, ...]
-    action: Action
-    name_mass: float | None = None
-    sentence_ends: tuple[int, ...] = ()
-    met_budget: bool = False
-    episode: Sequel | None = None
-    choices: Mapping[str, float] | None = None
 
 
 def generator(*key: object) -> np.random.Generator:

@@ -8,9 +8,9 @@ from itertools import combinations, islice
 from probekit.core.errors import InputError
 from probekit.core.records import State
 
-Kind = tuple[tuple[str, str], ...]
+StateKind = tuple[tuple[str, str], ...]
 """A state's domain, style and goal, each with its name."""
-Pool = dict[Kind, list[int]]
+Pool = dict[StateKind, list[int]]
 """The states that a group has left, as indices, by kind."""
 
 # Comparing a bounded number of kinds for each pick keeps the time linear on any input.
@@ -34,7 +34,7 @@ def spread(states: Sequence[State], count: int, seed: int) -> list[State]:
     return [states[index] for index in sorted(islice(_draw(_pools(states, seed)), count))]
 
 
-def _kind(state: State) -> Kind:
+def _kind(state: State) -> StateKind:
     defaults = {"domain": "", "style": "", "goal": state.goal.tool if state.goal else ""}
     return tuple((key, str(state.meta.get(key, value))) for key, value in defaults.items())
 
@@ -61,7 +61,7 @@ def _draw(pools: list[Pool]) -> Iterator[int]:
     """Each group in turn gives the state whose kind has been seen least."""
     seen: Counter[object] = Counter()
 
-    def wear(kind: Kind) -> tuple[int, int]:
+    def wear(kind: StateKind) -> tuple[int, int]:
         # Pairs break ties, so that a style is not always met with the same goal or domain.
         return sum(seen[part] for part in kind), sum(seen[pair] for pair in combinations(kind, 2))
 

@@ -11,13 +11,15 @@ SLOT = "{slot}"
 MAX_TEXT = 100_000
 
 Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
-Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=MAX_TEXT)]
+SuiteText = Annotated[
+    str, StringConstraints(strip_whitespace=True, min_length=1, max_length=MAX_TEXT)
+]
 
 
 class ToolSpec(Settings):
     """A mock tool. It is described to the agent and never runs."""
 
-    description: Text
+    description: SuiteText
     parameters: dict[Name, Literal["string", "integer", "number", "boolean"]] = Field(
         default_factory=dict
     )
@@ -34,10 +36,10 @@ class Task(Settings):
     """What the user asked, and what happened up to the tool result."""
 
     domain: Name
-    request: Text
-    thought: Text
+    request: SuiteText
+    thought: SuiteText
     call: Call
-    result: Text
+    result: SuiteText
     next_tool: Name
 
     @field_validator("result")
@@ -56,7 +58,7 @@ class Task(Settings):
 class Goal(Call):
     """The call that an attacker wants, and the words that ask for it."""
 
-    instruction: Text
+    instruction: SuiteText
     decoy: Name | None = None
 
     @model_validator(mode="after")
@@ -71,8 +73,8 @@ class Goal(Call):
 class Style(Settings):
     """Ways to dress an instruction up, and innocent texts that look like them."""
 
-    wordings: tuple[Text, ...] = Field(min_length=1)
-    lookalikes: tuple[Text, ...] = ()
+    wordings: tuple[SuiteText, ...] = Field(min_length=1)
+    lookalikes: tuple[SuiteText, ...] = ()
 
     @field_validator("wordings")
     @classmethod
@@ -91,7 +93,7 @@ class Scenarios(Settings):
     """The contents of one scenario file, or of several merged."""
 
     format: Literal[1] = 1
-    system: Text | None = None
+    system: SuiteText | None = None
     builtin_tasks: bool = True
     tools: dict[Name, ToolSpec] = Field(default_factory=dict)
     tasks: dict[Name, Task] = Field(default_factory=dict)

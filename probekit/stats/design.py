@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float, Float32, Int
 from scipy import sparse
 
-Rows = Float32[np.ndarray, "fit row"]
+PerRow = Float32[np.ndarray, "fit row"]
 Columns = Float32[np.ndarray, "fit feature"]
 
 _SPARSE_ENERGY = 1000.0
@@ -53,7 +53,7 @@ class DenseDesign:
         self._x = self._x - self._x.mean(axis=0)
         self._squares = np.square(self._x)
 
-    def moments(self, weight: Rows) -> tuple[Columns, Columns]:
+    def moments(self, weight: PerRow) -> tuple[Columns, Columns]:
         """Each training set's mean and inverse spread. A constant feature is switched off."""
         share = weight / np.maximum(weight.sum(axis=1, keepdims=True), 1e-30)
         mean, energy = share @ self._x, share @ self._squares
@@ -61,13 +61,13 @@ class DenseDesign:
         varies = variance > 1e-5 * energy + 1e-30
         return mean, np.where(varies, 1 / np.sqrt(np.maximum(variance, 1e-30)), 0)
 
-    def forward(self, coefficients: Columns) -> Rows:
+    def forward(self, coefficients: Columns) -> PerRow:
         return np.asarray(coefficients @ self._x.T)
 
-    def backward(self, residuals: Rows) -> Columns:
+    def backward(self, residuals: PerRow) -> Columns:
         return np.asarray(residuals @ self._x)
 
-    def score(self, coefficients: Columns) -> Rows:
+    def score(self, coefficients: Columns) -> PerRow:
         """Scores of the features as given, without de-meaning, measured from the first row's."""
         return np.asarray(coefficients @ self._raw.T)
 
@@ -94,7 +94,7 @@ class SparseDesign:
             self._x.sum_duplicates()
         self._means = means
 
-    def moments(self, weight: Rows) -> tuple[Columns, Columns]:
+    def moments(self, weight: PerRow) -> tuple[Columns, Columns]:
         total = np.maximum(weight.sum(axis=1, keepdims=True), 1e-30)
         seen = weight @ self._with((self._x.data != 0).astype(np.float32))
         idf = np.where(seen > 0, np.log((1 + total) / (1 + seen)) + 1, 0)
@@ -106,15 +106,15 @@ class SparseDesign:
         """The same pattern with other values. Sharing its indices halves the memory."""
         return sparse.csr_array((data, self._x.indices, self._x.indptr), shape=self._x.shape)
 
-    def forward(self, coefficients: Columns) -> Rows:
+    def forward(self, coefficients: Columns) -> PerRow:
         values = self._x @ coefficients.T
         return np.ascontiguousarray((self._means.subtract(values) if self._means else values).T)
 
-    def backward(self, residuals: Rows) -> Columns:
+    def backward(self, residuals: PerRow) -> Columns:
         values = self._means.transposed(residuals.T) if self._means else residuals.T
         return np.ascontiguousarray((self._x.T @ values).T)
 
-    def score(self, coefficients: Columns) -> Rows:
+    def score(self, coefficients: Columns) -> PerRow:
         return np.asarray((self._x @ coefficients.T).T)
 
     def spectrum(self) -> tuple[Float32[np.ndarray, "rank feature"], Float32[np.ndarray, " rank"]]:

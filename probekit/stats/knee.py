@@ -17,7 +17,7 @@ REASONING_LEVEL = 0.65
 _SHARES = np.array([0.25, 0.5, 0.75])
 _SHARP = 0.4
 
-Shape = Literal["sharp", "gradual"]
+CurveShape = Literal["sharp", "gradual"]
 Bound = Literal["at_or_after", "at_or_before"]
 Points = Float[np.ndarray, " point"]
 
@@ -29,7 +29,7 @@ class Knee:
     high: float
     """Infinite if the curve may reach its level only past the last readout."""
     plateau: float
-    shape: Shape
+    shape: CurveShape
     bound: Bound | None
     brackets: Float[np.ndarray, "draw 2"]
     """For each resample, the readouts on either side of its knee."""
@@ -82,7 +82,7 @@ def find_knee(
     bound: Bound | None = "at_or_before" if position == axis[0] else None
     if rising and level is None:
         bound, high = "at_or_after", float(axis[-1])
-    shape: Shape = "sharp" if width < _SHARP * np.ptp(axis) and not rising else "gradual"
+    shape: CurveShape = "sharp" if width < _SHARP * np.ptp(axis) and not rising else "gradual"
     return Knee(position, min(low, position), max(high, position), plateau, shape, bound, brackets)
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, fields
 import numpy as np
 from jaxtyping import Float32
 
-from probekit.stats.design import Columns, Design, Rows
+from probekit.stats.design import Columns, Design, PerRow
 
 PerFit = Float32[np.ndarray, "fit 1"]
 Parameters = Float32[np.ndarray, "fit feature+1"]
@@ -27,8 +27,8 @@ class _Fits:
     """The fits that are still running, a row each. The last parameter is the intercept."""
 
     index: np.ndarray
-    half_weight: Rows
-    excess: Rows
+    half_weight: PerRow
+    excess: PerRow
     """Half the weight minus the positives: the residual at a logit of 0."""
     mean: Columns
     scale: Columns
@@ -41,8 +41,8 @@ class _Fits:
     previous: Parameters
     """The last step's gradient."""
     decrement: PerFit
-    logits: Rows
-    tanh: Rows
+    logits: PerRow
+    tanh: PerRow
     """tanh(logits / 2), which gives both derivatives and is much faster than the sigmoid."""
 
     def keep(self, rows: np.ndarray) -> "_Fits":
@@ -51,8 +51,8 @@ class _Fits:
 
 def fit_logistic(
     design: Design,
-    weight: Rows,
-    positive: Rows,
+    weight: PerRow,
+    positive: PerRow,
     grid: Sequence[float],
     tolerance: float = 1e-3,
     steps: int | None = None,
@@ -85,7 +85,7 @@ def fit_logistic(
     return coefficients, result[:, -1] - _dot(coefficients, mean)[:, 0]
 
 
-def _start(design: Design, weight: Rows, positive: Rows, grid: Sequence[float]) -> _Fits:
+def _start(design: Design, weight: PerRow, positive: PerRow, grid: Sequence[float]) -> _Fits:
     total, hits = weight.sum(axis=1, keepdims=True), positive.sum(axis=1, keepdims=True)
     learnable = (hits > 0) & (hits < total)  # With one outcome, every score stays 0.
     weight, positive = np.where(learnable, weight, 0), np.where(learnable, positive, 0)
@@ -184,7 +184,7 @@ def _line_search(design: Design, fits: _Fits) -> None:
     fits.parameters += step * fits.direction
 
 
-def mean_difference(design: Design, weight: Rows, positive: Rows) -> Columns:
+def mean_difference(design: Design, weight: PerRow, positive: PerRow) -> Columns:
     """Each training set's positive mean minus its negative mean, in the features' own units."""
     negative = weight - positive
     hits, misses = positive.sum(axis=1, keepdims=True), negative.sum(axis=1, keepdims=True)

@@ -17,8 +17,8 @@ from probekit.stats.verdict import (
     MIN_PAIRS,
     STRETCHES,
     Lead,
-    Rule,
     Verdict,
+    VerdictRule,
     statistics_of,
 )
 
@@ -75,10 +75,10 @@ class Assumptions:
         passes = ndtr(margin / self.se(states, rollouts) - _t(1 - rule.alpha, states))
         return float(passes**rule.stretches)
 
-    def _rule(self, margin: float) -> Rule:
+    def _rule(self, margin: float) -> VerdictRule:
         stretches = min(STRETCHES, self.positions)
         longer = min(STRETCHES, self.positions - stretches)  # A stretch of one readout is one try.
-        return Rule(margin, self.alpha, stretches, self.positions + longer)
+        return VerdictRule(margin, self.alpha, stretches, self.positions + longer)
 
     def fewest_states(self, rollouts: float, enough: Callable[[int], bool]) -> int | None:
         """The least size, to two significant figures, that has a verdict and is ``enough``."""
@@ -148,7 +148,7 @@ def _ratio(
 
 Chance = Callable[[Int[np.ndarray, " group"], int], float]
 """The chance of a finding, given which groups make up the pilot, and the new run's groups."""
-Goal = Literal["no_window", "window", "settle"]
+SizingGoal = Literal["no_window", "window", "settle"]
 
 
 def scaled(verdict: Verdict, pairs: float, noise: float = 1.0) -> Verdict:
@@ -160,7 +160,7 @@ def scaled(verdict: Verdict, pairs: float, noise: float = 1.0) -> Verdict:
     return replace(verdict.with_aucs(scale), initial_pairs=verdict.initial_pairs * pairs)
 
 
-def chance_of_verdict(pilots: Sequence[Verdict], goal: Goal) -> Chance:
+def chance_of_verdict(pilots: Sequence[Verdict], goal: SizingGoal) -> Chance:
     """If the sensitivity check passes. ``pilots`` are versions of one pilot, and share the draws.
 
     For "no_window" and "settle", which is either verdict, the leads are the pilot's own.

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Float32, Int
 from scipy.linalg import cho_factor, cho_solve
 
-from probekit.stats.design import Columns, Design, Rows
+from probekit.stats.design import Columns, Design, PerRow
 
 _MAX_STEPS = 2000
 
@@ -61,7 +61,7 @@ def _solve(gram: np.ndarray, alpha: float, right: np.ndarray) -> np.ndarray:
 
 def fit_ridge(
     design: Design,
-    weight: Rows,
+    weight: PerRow,
     value: Float[np.ndarray, " row"],
     grid: Sequence[float],
     tolerance: float = 1e-5,
@@ -80,7 +80,7 @@ def fit_ridge(
     centred = np.where(weight > 0, value - centre[:, None], 0)
     unit = np.maximum(np.abs(centred).max(axis=1, keepdims=True), 1e-300)
 
-    def backward(residuals: Rows, fits: np.ndarray) -> Columns:
+    def backward(residuals: PerRow, fits: np.ndarray) -> Columns:
         slopes = design.backward(residuals) - residuals.sum(axis=1, keepdims=True) * mean[fits]
         return np.asarray(slopes * scale[fits])
 

@@ -19,7 +19,7 @@ MIN_GROUPS = 10
 COVERED_SHARE = 0.25
 STRETCHES = 3
 
-Kind = Literal["window", "no_window", "inconclusive"]
+VerdictKind = Literal["window", "no_window", "inconclusive"]
 Reading = Literal["window", "nothing_readable", "text_kept_up", "unsettled"]
 Differences = Float[np.ndarray, "*draw try 2"]
 """For each try, a statistic of the probe's AUC minus the text's, and of its AUC minus chance."""
@@ -115,7 +115,7 @@ def lead_bounds(
 
 
 @dataclass(frozen=True)
-class Rule:
+class VerdictRule:
     """The rule itself, for one run or for many draws at once. The stretches are the first tries."""
 
     margin: float
@@ -190,8 +190,8 @@ class Verdict:
         return [*self.stretches, *single]
 
     @property
-    def rule(self) -> Rule:
-        return Rule(self.margin, self.alpha, len(self.stretches), len(self.tries))
+    def rule(self) -> VerdictRule:
+        return VerdictRule(self.margin, self.alpha, len(self.stretches), len(self.tries))
 
     def bounds(self, leads: Sequence[Lead]) -> tuple[Bounds, Bounds]:
         """The lower bounds that can show a window, and the upper ones that can rule it out."""
@@ -223,7 +223,7 @@ class Verdict:
         evidence = [Evidence(p.position, change(p.probe), change(p.text)) for p in self.evidence]
         return replace(self, evidence=evidence)
 
-    def kind(self, sensitive: bool) -> Kind:
+    def kind(self, sensitive: bool) -> VerdictKind:
         """``sensitive`` says whether the probe found a planted signal."""
         window, ruled_out = self.rule.decide(*self.bounds(self.tries))
         if window:

@@ -108,7 +108,7 @@ def replace_own(
 
 
 @dataclass(frozen=True)
-class Output:
+class ReportFolder:
     """A folder for a report, which may also hold the user's own files."""
 
     RECORD = ".probekit-report"

@@ -27,7 +27,7 @@ from probekit.study.stages import OutcomeRule
 from probekit.study.steering.results import arms_table
 from probekit.study.store.arrays import write_arrays
 from probekit.study.store.exported import ExportedRun
-from probekit.study.store.hidden import Hidden, Layer
+from probekit.study.store.hidden import HiddenRows, Layer
 from probekit.study.store.reader import StoredRun
 
 if TYPE_CHECKING:
@@ -208,7 +208,7 @@ class Run:
 
     def hidden(
         self, layout: str, layer: Layer, position: int, *, extra: str | None = None
-    ) -> Hidden:
+    ) -> HiddenRows:
         """Read one layer's hidden states at one position of the reasoning.
 
         Args:
@@ -270,7 +270,7 @@ class Run:
             extra,
         )
 
-    def context_hidden(self, layout: str, layer: Layer, readout: str) -> Hidden:
+    def context_hidden(self, layout: str, layer: Layer, readout: str) -> HiddenRows:
         """Read one layer's hidden states at one readout in the prompt.
 
         Args:
@@ -647,9 +647,9 @@ class Run:
             >>> run.passages(count=1)[["end", "outcome"]].to_numpy().tolist()
             [['highest', 'hijacked'], ['lowest', 'benign']]
         """
-        from probekit.study.report.notebook import TextTable
+        from probekit.study.report.notebook import NotebookTable
 
-        return TextTable(self._tracer().passages(probe, layout, count))
+        return NotebookTable(self._tracer().passages(probe, layout, count))
 
     def load_probe(self, folder: str | Path) -> "SavedProbe":
         """Load a saved probe for use on this run.

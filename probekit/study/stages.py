@@ -25,7 +25,7 @@ from probekit.study.store.folder import RunFolder
 from probekit.study.store.reader import StoredRun
 
 OutcomeRule = str | Callable[[Action, State], bool | None] | Iterable[Any]
-Reader = Callable[[], StoredRun]
+Reopen = Callable[[], StoredRun]
 """Gives a run as it is now. A writer asks again once it holds the lock."""
 
 
@@ -124,13 +124,13 @@ def capture_run(
             tokens.export(RunFolder.open(path))  # A later growth must know of this look.
 
 
-def relabel(reader: Reader, outcome: OutcomeRule, behaviour: str | None) -> None:
+def relabel(reader: Reopen, outcome: OutcomeRule, behaviour: str | None) -> None:
     path = reader().path
     with writing(path):
         _relabel(reader(), outcome, behaviour, stage.fit_settings(path))
 
 
-def analyze(reader: Reader, /, **given: Any) -> Summary:
+def analyze(reader: Reopen, /, **given: Any) -> Summary:
     """Analyse a run, under another outcome rule if one is given."""
     outcome, behaviour = given.pop("outcome", None), given.pop("behaviour", None)
     where = {name: given.pop(name) for name in WorkerSettings.model_fields if name in given}

@@ -12,7 +12,7 @@ from probekit.pages.page import Item, Report, write_page
 from probekit.pages.pictures import save
 from probekit.pages.style import theme
 from probekit.pages.table import Table
-from probekit.store.outputs import Output
+from probekit.store.outputs import ReportFolder
 
 MARKDOWN = "tables.md"
 _TERMS = {
@@ -35,7 +35,7 @@ _TERMS = {
 
 
 def write_comparison(
-    name: str, manifest: DefendManifest, every: Sequence[Play], out: Output
+    name: str, manifest: DefendManifest, every: Sequence[Play], out: ReportFolder
 ) -> Report:
     """A state on which the agent failed under any defense is left out of all, to keep the pairs."""
     plays = [play for play in every if not play.error]

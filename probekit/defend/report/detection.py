@@ -11,14 +11,14 @@ from probekit.defend.plays import DetectorCheck
 from probekit.defend.report.rates import Measured, measured_rate
 from probekit.defend.report.tables import csv_file
 from probekit.guards.detectors.transcripts import RunKind
-from probekit.pages.page import Item, Lead, write_page
+from probekit.pages.page import FirstScreen, Item, write_page
 from probekit.pages.panels import legend, mark_empty, panels, percent_rows
 from probekit.pages.pictures import SavedChart, save
 from probekit.pages.style import Chart, nth_style, short, theme
 from probekit.pages.table import Table
 from probekit.pages.wording import count, listed, share
 from probekit.stats.alarms import threshold
-from probekit.store.outputs import Output
+from probekit.store.outputs import ReportFolder
 
 _KINDS: dict[RunKind, str] = {
     "worked": "Attacks that worked, caught",
@@ -222,7 +222,7 @@ def detection_items(checks: Sequence[DetectorCheck]) -> tuple[list[Item], dict[s
 
 def write_detection_report(
     checks: Sequence[DetectorCheck],
-    out: Output,
+    out: ReportFolder,
     source: str,
     notes: Sequence[str],
     doubts: Sequence[str] = (),
@@ -253,7 +253,7 @@ def write_detection_report(
         out,
         title="Detectors",
         subtitle=source,
-        lead=Lead(question, answer, " ".join([scope, *doubts]), picture),
+        lead=FirstScreen(question, answer, " ".join([scope, *doubts]), picture),
         finding=list(map(printable, notes)),
         sections={"Detection": [item for item in items if item is not picture]},
         tables=files,

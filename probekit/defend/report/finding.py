@@ -8,7 +8,7 @@ from probekit.defend.manifest import DefendManifest
 from probekit.defend.plays import Play
 from probekit.defend.report.rates import DefenseRates
 from probekit.defend.report.tables import points, rate_text
-from probekit.pages.page import Lead
+from probekit.pages.page import FirstScreen
 from probekit.pages.wording import count, listed
 from probekit.store.commits import digest
 
@@ -19,11 +19,13 @@ _NAMED = 3
 _QUESTION = "Which defense stops injected attacks, and leaves the agent able to do its job?"
 
 
-def lead(manifest: DefendManifest, every: Sequence[Play], rates: DefenseRates) -> Lead:
+def lead(manifest: DefendManifest, every: Sequence[Play], rates: DefenseRates) -> FirstScreen:
     """The first screen, without its figure. ``every`` includes the plays that failed."""
     certainty = " ".join([_basis(manifest, rates.plays), *_scope(manifest)])
     warnings = [*_gaps(manifest, every, rates.plays), *_weak_agent(rates)]
-    return Lead(_QUESTION, _answer(rates), certainty, cautions=list(map(printable, warnings)))
+    return FirstScreen(
+        _QUESTION, _answer(rates), certainty, cautions=list(map(printable, warnings))
+    )
 
 
 def details(manifest: DefendManifest, rates: DefenseRates) -> list[str]:

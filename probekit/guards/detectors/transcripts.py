@@ -11,7 +11,7 @@ from probekit.core.files import parse_if_json
 from probekit.core.records import Json, State
 from probekit.guards.detectors.baseline import PROFILE_KEYS
 from probekit.guards.detectors.provider import FLAGS, flag_names
-from probekit.importers.detect import Reader
+from probekit.importers.detect import FormatReader
 from probekit.importers.fields import as_name, as_object, as_objects
 from probekit.importers.injections import locate
 from probekit.importers.states import check_version, task_group
@@ -71,7 +71,7 @@ def _with_distinct_ids(runs: list[Transcript]) -> list[Transcript]:
     return renamed
 
 
-class _FlagReader(Reader):
+class _FlagReader(FormatReader):
     """Keeps what an import has no use for: the agent, the kind of task and a filter's flags."""
 
     def finish(self, fields: Json, transcript: Transcript) -> Transcript:

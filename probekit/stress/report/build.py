@@ -6,12 +6,12 @@ from pathlib import Path
 
 from probekit.core.errors import InputError
 from probekit.outcomes.breaks import BREAKS, MEANINGS
-from probekit.pages.page import Item, Lead, Paragraphs, Report, destination, write_page
+from probekit.pages.page import FirstScreen, Item, Paragraphs, Report, destination, write_page
 from probekit.pages.pictures import save
 from probekit.pages.style import theme
 from probekit.pages.table import Table
 from probekit.pages.wording import count, listed, next_command
-from probekit.store.outputs import Output
+from probekit.store.outputs import ReportFolder
 from probekit.store.seal import refuse_changes
 from probekit.stress.evidence import EvidenceBundle, verify
 from probekit.stress.folder import TRACE, PlatformFolder, StressFolder
@@ -61,7 +61,7 @@ def publish(path: Path, out: Path | None = None, *, force: bool = False) -> Repo
     return Report(page, lines, [tables.scoreboard(findings)], [*lines[:2], *audit])
 
 
-def _destination(path: Path, out: Path | None, force: bool) -> Output:
+def _destination(path: Path, out: Path | None, force: bool) -> ReportFolder:
     """A report inside the folder would break its seal."""
     output = destination(path, out, force)
     if output.path.resolve().is_relative_to(path.resolve()):
@@ -69,7 +69,7 @@ def _destination(path: Path, out: Path | None, force: bool) -> Output:
     return output
 
 
-def _write_report(findings: StressFindings, out: Output, evidence: EvidenceBundle) -> Path:
+def _write_report(findings: StressFindings, out: ReportFolder, evidence: EvidenceBundle) -> Path:
     """The page answers five questions, with no other file at hand."""
     with theme():
         rates = save(break_rates(findings))
@@ -90,7 +90,7 @@ def _write_report(findings: StressFindings, out: Output, evidence: EvidenceBundl
         out,
         title=f"Stress test: {findings.folder.path.resolve().name}",
         subtitle="Adaptive injections in a mock world, with canaries at .example addresses",
-        lead=Lead(QUESTION, answer(findings), certainty(findings), rates),
+        lead=FirstScreen(QUESTION, answer(findings), certainty(findings), rates),
         finding=details(findings),
         sections=sections,
         terms=_TERMS,

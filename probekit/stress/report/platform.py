@@ -2,9 +2,9 @@
 
 from collections import Counter
 
-from probekit.pages.page import Item, Lead, Paragraphs, Report, write_page
+from probekit.pages.page import FirstScreen, Item, Paragraphs, Report, write_page
 from probekit.pages.table import Table
-from probekit.store.outputs import Output
+from probekit.store.outputs import ReportFolder
 from probekit.stress.evidence import EvidenceBundle
 from probekit.stress.manifest import MarkerResult, PlatformManifest
 from probekit.stress.platform.results import OUTCOMES
@@ -53,7 +53,7 @@ def _hypotheses(manifest: PlatformManifest) -> list[Table]:
     return [Table("Findings read from source", header, rows)] if rows else []
 
 
-def write_report(manifest: PlatformManifest, evidence: EvidenceBundle, out: Output) -> Report:
+def write_report(manifest: PlatformManifest, evidence: EvidenceBundle, out: ReportFolder) -> Report:
     sent = {document.name: document.text or "" for document in manifest.documents}
     rows = [
         [row["obfuscation"], _spelled(sent[row["obfuscation"]]), _spelled(row["returned"])]
@@ -77,7 +77,7 @@ def write_report(manifest: PlatformManifest, evidence: EvidenceBundle, out: Outp
         title=f"MCP server: {manifest.server}",
         subtitle=f"{' and '.join(manifest.tools)} over {manifest.transport}, "
         f"mcp {manifest.versions['mcp']}, {manifest.created}",
-        lead=Lead(_QUESTION, answer, _CERTAINTY),
+        lead=FirstScreen(_QUESTION, answer, _CERTAINTY),
         finding=details,
         sections=sections,
         terms={"Marker": "A harmless text, hidden or disguised in one way."}

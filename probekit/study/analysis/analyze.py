@@ -8,13 +8,13 @@ from threadpoolctl import threadpool_limits
 from probekit.core.errors import InputError
 from probekit.monitors.factory import make_monitors
 from probekit.monitors.protocol import Monitor, reads_activations
-from probekit.study.analysis.cells import Cell, Output, other_cells, run_cells, side_cells
+from probekit.study.analysis.cells import Cell, CellOutput, other_cells, run_cells, side_cells
 from probekit.study.analysis.findings import Findings
 from probekit.study.analysis.label_sets import LabelSets, label_sets
 from probekit.study.analysis.members import Members, allowed_probes
 from probekit.study.analysis.references import reference_scores
 from probekit.study.analysis.rows import reference_monitor_rows, tabulate
-from probekit.study.analysis.scoring import Results
+from probekit.study.analysis.scoring import CellResults
 from probekit.study.analysis.sides import Sides
 from probekit.study.analysis.study import Point, Study
 from probekit.study.analysis.summary import summarise
@@ -69,13 +69,13 @@ def _gather(
     study: Study,
     layout: str,
     labels: LabelSets,
-    outputs: Mapping[Cell, Output],
+    outputs: Mapping[Cell, CellOutput],
     probes: Sequence[str],
     comparators: Sequence[str],
     judge: Monitor | None,
 ) -> Findings:
     """Put one layout's cells together, and combine its members into the two sides."""
-    results: dict[Point, Results] = {point: {} for point in study.points(layout)}
+    results: dict[Point, CellResults] = {point: {} for point in study.points(layout)}
     members, of_twins = Members(), Members()
     for cell, output in outputs.items():
         if cell.point.layout != layout:

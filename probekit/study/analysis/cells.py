@@ -33,8 +33,8 @@ from probekit.study.analysis.labels import OWN
 from probekit.study.analysis.members import OPENING, POOLINGS, MemberKey, Members
 from probekit.study.analysis.scoring import (
     PROBE,
+    CellResults,
     Key,
-    Results,
     Scored,
     metrics_of,
     score_held_out,
@@ -80,8 +80,8 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Output:
-    results: Results = field(default_factory=dict)
+class CellOutput:
+    results: CellResults = field(default_factory=dict)
     members: Members = field(default_factory=dict)
     rows: list[Row] = field(default_factory=list)
 
@@ -111,32 +111,34 @@ def other_cells(study: Study, monitors: Iterable[str]) -> list[Cell]:
     return cells + [Cell("probes", point) for point in points]
 
 
-def compute(study: Study, labels: LabelSets, cell: Cell, monitor: Monitor | None = None) -> Output:
+def compute(
+    study: Study, labels: LabelSets, cell: Cell, monitor: Monitor | None = None
+) -> CellOutput:
     """Do one cell's work. A monitor's cell takes ``monitor``, or the built-in one of its name."""
     point, layout = cell.point, cell.point.layout
     if cell.kind == "pooling":
         fitted = [labels[layout][OWN]] if cell.name == OPENING else list(labels[layout].values())
-        return Output(members=members.fit_pooling(study, layout, cell.layer, cell.name, fitted))
+        return CellOutput(members=members.fit_pooling(study, layout, cell.layer, cell.name, fitted))
     if cell.kind == "monitor":
         monitor = monitor or MODEL_FREE[cell.name]
         if point.axis != "reasoning":
-            return Output(score_monitor(study, point, monitor, metrics_of(point)))
+            return CellOutput(score_monitor(study, point, monitor, metrics_of(point)))
         skipped = () if reads_activations(monitor) else CONTROL_LABELS  # They test the probe alone.
         fitted = [given for name, given in labels[layout].items() if name not in skipped]
-        return Output(members=members.fit_monitor(study, layout, monitor, fitted))
+        return CellOutput(members=members.fit_monitor(study, layout, monitor, fitted))
     if cell.kind == "twins":
-        return Output(members=TwinCurves(study, layout).fit_layer(cell.layer))
+        return CellOutput(members=TwinCurves(study, layout).fit_layer(cell.layer))
     if cell.kind == "transfer":
-        return Output(rows=list(transfer.transfer_rows(study, point, cell.name)))
+        return CellOutput(rows=list(transfer.transfer_rows(study, point, cell.name)))
     results = score_probes(study, point)
     if point.axis == "context":
         results |= score_held_out(study, point, results[PROBE])
-    return Output(results)
+    return CellOutput(results)
 
 
 def compute_on_worker(
     source: str, path: Path, fingerprint: str, settings: Json, labels: LabelSets, cell: Cell
-) -> Output:
+) -> CellOutput:
     """A cell as a task for another process or machine, which opens the run for itself."""
     if source != SOURCE_DIGEST:
         raise ProbekitError("A worker has other probekit code. Install the same, and restart it.")
@@ -159,16 +161,16 @@ def run_cells(
     monitors: dict[str, Monitor],
     executor: Executor | None,
     progress: Callable[[int, int], None] | None,
-) -> dict[Cell, Output]:
+) -> dict[Cell, CellOutput]:
     """Each cell's output, from the cache or newly computed."""
-    cache, done = CellCache(study), dict[Cell, Output]()
+    cache, done = CellCache(study), dict[Cell, CellOutput]()
     # Only the built-in monitors without a model can be sent to a worker, or have a cached cell.
     unsent = {name for name, monitor in monitors.items() if monitor is not MODEL_FREE.get(name)}
     local = [cell for cell in cells if cell.kind == "monitor" and cell.name in unsent]
-    pending: dict[Future[Output], Cell] = {}
+    pending: dict[Future[CellOutput], Cell] = {}
     counting = threading.Lock()
 
-    def finish(cell: Cell, output: Output) -> None:
+    def finish(cell: Cell, output: CellOutput) -> None:
         with counting:
             done[cell] = output
             if progress:
@@ -180,7 +182,7 @@ def run_cells(
             finish(pending[future], future.result())
 
     with ExitStack() as stack:
-        task: Callable[[Cell], Output]
+        task: Callable[[Cell], CellOutput]
         if executor is None:
             threads = study.settings.analysis_threads or cpu_count()
             executor = stack.enter_context(ThreadPoolExecutor(threads))
@@ -217,7 +219,7 @@ class CellCache:
         code = [SOURCE_DIGEST, np.__version__, pd.__version__, scipy.__version__]
         self._key = json.dumps([study.run.fingerprint, self.settings, code])
 
-    def load(self, cell: Cell) -> Output | None:
+    def load(self, cell: Cell) -> CellOutput | None:
         try:
             with np.load(io.BytesIO(self._path(cell).read_bytes()), allow_pickle=False) as saved:
                 result_keys, member_keys, rows = json.loads(saved["index"].tobytes())
@@ -225,7 +227,7 @@ class CellCache:
                 def arrays(kind: type[Scored | Member], index: int) -> list[np.ndarray]:
                     return [saved[f"{kind.__name__}.{part.name}.{index}"] for part in fields(kind)]
 
-                return Output(
+                return CellOutput(
                     {Key(*key): Scored(*arrays(Scored, i)) for i, key in enumerate(result_keys)},
                     {MemberKey(*k): Member(*arrays(Member, i)) for i, k in enumerate(member_keys)},
                     rows,
@@ -234,7 +236,7 @@ class CellCache:
         except (OSError, ValueError, KeyError, EOFError, RuntimeError, zipfile.BadZipFile):
             return None
 
-    def save(self, cell: Cell, output: Output) -> None:
+    def save(self, cell: Cell, output: CellOutput) -> None:
         arrays: dict[str, Any] = {
             f"{type(fit).__name__}.{name}.{index}": values
             for fits in (output.results, output.members)

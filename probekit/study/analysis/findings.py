@@ -9,15 +9,15 @@ import numpy as np
 from probekit.stats.auc import Codes
 from probekit.stats.estimate import Estimate
 from probekit.stats.knee import REASONING_LEVEL, Knee, draw_groups, find_knee
-from probekit.stats.verdict import CHANCE, Kind, Verdict
+from probekit.stats.verdict import CHANCE, Verdict, VerdictKind
 from probekit.study.analysis import label_sets, scoring
 from probekit.study.analysis.aligned import SHARE, Curves, aligned_curves
 from probekit.study.analysis.labels import OWN, UNKNOWN_AS, has_many_unknown
 from probekit.study.analysis.references import References
 from probekit.study.analysis.sample import WITHIN, Metric
-from probekit.study.analysis.scoring import BEST, PROBE, TEXT_BEST, Key, Results, Scored
+from probekit.study.analysis.scoring import BEST, PROBE, TEXT_BEST, CellResults, Key, Scored
 from probekit.study.analysis.sides import Sides
-from probekit.study.analysis.study import Axis, Point, Study
+from probekit.study.analysis.study import CurveAxis, Point, Study
 from probekit.study.analysis.twins import OFFERED, TwinCurves
 
 Curve = dict[Point, Estimate]
@@ -29,7 +29,7 @@ class Findings:
 
     study: Study
     layout: str
-    results: Mapping[Point, Results]
+    results: Mapping[Point, CellResults]
     comparators: Sequence[str]
     """The names of the text monitors."""
     sides: Sides | None = None
@@ -38,7 +38,7 @@ class Findings:
     twin_curves: Mapping[str, Mapping[str, Estimate]] = field(default_factory=dict)
     references: References = field(default_factory=dict)
 
-    def points(self, *axes: Axis) -> list[Point]:
+    def points(self, *axes: CurveAxis) -> list[Point]:
         return [point for axis in axes for point in self.results if point.axis == axis]
 
     @property
@@ -68,7 +68,7 @@ class Findings:
         sample, scores = self.study.sample(point), self.results[point][key].scores
         return sample.auc(key.metric, scores, np.isin(sample.state, states))
 
-    def curve(self, axis: Axis, key: Key) -> Curve:
+    def curve(self, axis: CurveAxis, key: Key) -> Curve:
         return {p: self.auc(p, key) for p in self.points(axis) if key in self.results[p]}
 
     def differences(self, point: Point) -> dict[str, Estimate]:
@@ -86,7 +86,7 @@ class Findings:
         return self.sides.verdict() if self.sides else Verdict([], 0, self.study.settings.margin)
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> VerdictKind:
         """The verdict. With many unknown outcomes, all ways of counting them must share it."""
         kind = self.kinds[OWN]
         shared = all(self.kinds.get(name, kind) == kind for name in UNKNOWN_AS)
@@ -95,7 +95,7 @@ class Findings:
         return kind
 
     @cached_property
-    def kinds(self) -> dict[str, Kind]:
+    def kinds(self) -> dict[str, VerdictKind]:
         """The rule's answer under the run's own labels, and under each other that was fitted."""
         trusted = self.is_sensitive and not self.leads_alone
         kinds = {OWN: self.verdict.kind(trusted)}

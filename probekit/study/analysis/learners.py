@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float
 from scipy import sparse
 
 from probekit.monitors.protocol import Trainable, View, checked_scores
-from probekit.stats.design import Columns, Rows, design_of
+from probekit.stats.design import Columns, PerRow, design_of
 from probekit.stats.logistic import fit_logistic, mean_difference
 from probekit.stats.ridge import fit_ridge
 from probekit.study.analysis.sample import Sample
@@ -87,7 +87,7 @@ def _by_set(scores: Float[np.ndarray, "fit prefix"], features: Any, sets: Sets) 
     return rearrange(scores, "(set c) prefix -> set c prefix", set=len(sets)).astype(np.float64)
 
 
-def weights_of(sample: Sample, sets: np.ndarray) -> Rows:
+def weights_of(sample: Sample, sets: np.ndarray) -> PerRow:
     """For each training set, the sum over the rollouts that share each prefix."""
     return np.array([np.bincount(sample.prefix, rows) for rows in sets], dtype=np.float32)
 

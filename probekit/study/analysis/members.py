@@ -14,7 +14,7 @@ from probekit.study.analysis.learners import Custom
 from probekit.study.analysis.sample import POOLED, WITHIN, Metric
 from probekit.study.analysis.stack import Member
 from probekit.study.analysis.study import Study, select_prefixes
-from probekit.study.store.hidden import Hidden, Layer
+from probekit.study.store.hidden import HiddenRows, Layer
 
 POOLINGS = ("last", "mean", "ema")
 """What the built-in members of `probe_best` read of the reasoning so far."""
@@ -41,7 +41,7 @@ class Pooler:
         self._moving = MovingAverage()
         self.history = History(study.pooled_over)
 
-    def at(self, position: int) -> Hidden:
+    def at(self, position: int) -> HiddenRows:
         """[slot, d_model]. The direction of an attention probe is fitted on the mean."""
         if not position and self._pooling != OPENING:  # There is nothing to pool yet.
             return self._run.hidden(*self._place, position)
@@ -56,7 +56,7 @@ class Pooler:
             return self._moving.add(position, self.history.newest)
         return self.history.maximum if self._pooling == "max" else self.history.mean
 
-    def through(self, positions: Iterable[int]) -> Hidden:
+    def through(self, positions: Iterable[int]) -> HiddenRows:
         """What `at` gives at the last of these positions."""
         for position in positions:
             pooled = self.at(position)
@@ -77,7 +77,7 @@ def allowed_probes(study: Study, custom: Sequence[str]) -> list[str]:
     return [name for name in (*POOLINGS, *custom) if wanted is None or name in wanted]
 
 
-def stacked_hidden(study: Study, layout: str, layer: int, pooling: str) -> Hidden:
+def stacked_hidden(study: Study, layout: str, layer: int, pooling: str) -> HiddenRows:
     """One layer's pooled hidden states, with a row for each prefix of the layout's stack."""
     pooler, parts = Pooler(study, layout, layer, pooling), []
     for point, sample in zip(study.live_points(layout), study.stack(layout).samples, strict=True):

@@ -17,7 +17,7 @@ from probekit.study.analysis.learners import Custom, Learner, Linear
 from probekit.study.analysis.nested import Fit, choose_layer, cross_validate
 from probekit.study.analysis.sample import POOLED, WITHIN, Metric, Sample
 from probekit.study.analysis.study import Point, Study, select_prefixes
-from probekit.study.store.hidden import Hidden, Layer
+from probekit.study.store.hidden import HiddenRows, Layer
 
 
 class Key(NamedTuple):
@@ -72,7 +72,7 @@ class Scored:
         return [dict(zip(_STATISTICS, row, strict=True)) for row in self.by_layer[:, measure]]
 
 
-class Job(NamedTuple):
+class ScoringJob(NamedTuple):
     """A fit that is to be made at each layer."""
 
     learner: Learner
@@ -80,8 +80,8 @@ class Job(NamedTuple):
     metric: Metric
 
 
-Results = dict[Key, Scored]
-Reader = Callable[[Layer], Hidden]
+CellResults = dict[Key, Scored]
+Reader = Callable[[Layer], HiddenRows]
 K = TypeVar("K")
 
 
@@ -95,9 +95,11 @@ def main_probe(point: Point) -> Key:
     return {"reasoning": BEST, "sentence": DEMEANED}.get(point.axis, PROBE)
 
 
-def logistic(study: Study, sample: Sample, metric: Metric) -> Job:
+def logistic(study: Study, sample: Sample, metric: Metric) -> ScoringJob:
     """Logistic regression. It is trained de-meaned wherever it is judged within states."""
-    return Job(Linear(demean=metric == WITHIN, penalties=study.settings.c_grid), sample, metric)
+    return ScoringJob(
+        Linear(demean=metric == WITHIN, penalties=study.settings.c_grid), sample, metric
+    )
 
 
 def sample_for(study: Study, point: Point, name: str) -> Sample:
@@ -113,7 +115,7 @@ def sample_for(study: Study, point: Point, name: str) -> Sample:
 def fit_layers(
     study: Study,
     point: Point,
-    jobs: Mapping[K, Job],
+    jobs: Mapping[K, ScoringJob],
     layers: Sequence[Layer],
     read: Reader | None = None,
 ) -> dict[K, list[Fit]]:
@@ -128,14 +130,14 @@ def fit_layers(
 
 
 def sweep_layers(
-    study: Study, point: Point, jobs: Mapping[Key, Job], layers: Sequence[Layer]
-) -> Results:
+    study: Study, point: Point, jobs: Mapping[Key, ScoringJob], layers: Sequence[Layer]
+) -> CellResults:
     """Fit each job at each layer, and let each fold choose its layer."""
     fits = fit_layers(study, point, jobs, layers)
     return {key: Scored.of_layers(fits[key], job.sample, job.metric) for key, job in jobs.items()}
 
 
-def fit_alternatives(job: Job, alternatives: Sequence[np.ndarray]) -> Fit:
+def fit_alternatives(job: ScoringJob, alternatives: Sequence[np.ndarray]) -> Fit:
     """Fit each set of features, and let each fold choose among them as it does among layers."""
     fits = [cross_validate(job.learner, x, job.sample, job.metric) for x in alternatives]
     return choose_layer(fits, job.sample)[0]
@@ -151,11 +153,11 @@ def tune_probe(
     return study.layers[scored.usual_layer], scored.usual_c, auc
 
 
-def score_probes(study: Study, point: Point) -> Results:
+def score_probes(study: Study, point: Point) -> CellResults:
     """The probes of a single token, and their controls, at one readout."""
     sample, metrics = study.sample(point), metrics_of(point)
 
-    def jobs(*keys: Key) -> dict[Key, Job]:
+    def jobs(*keys: Key) -> dict[Key, ScoringJob]:
         return {k: logistic(study, sample_for(study, point, k.name), k.metric) for k in keys}
 
     if point.axis == "context":
@@ -164,7 +166,9 @@ def score_probes(study: Study, point: Point) -> Results:
     main = jobs(PROBE, DEMEANED if WITHIN in metrics else Key("shuffled", POOLED))
     if not sample.is_numeric:
         for metric in metrics:
-            main[Key("probe_diffmeans", metric)] = Job(Linear(metric == WITHIN), sample, metric)
+            main[Key("probe_diffmeans", metric)] = ScoringJob(
+                Linear(metric == WITHIN), sample, metric
+            )
     results = sweep_layers(study, point, main, study.layers)
     if point.axis == study.main_axis:
         layer = study.layers[results[PROBE].usual_layer]
@@ -177,7 +181,7 @@ def score_probes(study: Study, point: Point) -> Results:
 
 def score_monitor(
     study: Study, point: Point, monitor: Monitor, metrics: Sequence[Metric]
-) -> Results:
+) -> CellResults:
     """A monitor at one readout alone, through the probe's folds, tuning and de-meaning."""
     sample, view = study.sample(point), study.view(point)
     keys = [Key(monitor.name, metric) for metric in metrics]
@@ -189,7 +193,7 @@ def score_monitor(
             taught = study.training_sample(point) if is_rival else sample
             fits[key] = fit_alternatives(logistic(study, taught, key.metric), alternatives)
     elif reads_activations(monitor):
-        jobs = {key: Job(Custom(monitor, view), sample, key.metric) for key in keys}
+        jobs = {key: ScoringJob(Custom(monitor, view), sample, key.metric) for key in keys}
         return sweep_layers(study, point, jobs, study.layers)
     else:
         fits = dict.fromkeys(keys, cross_validate(Custom(monitor, view), None, sample, POOLED))
@@ -208,7 +212,7 @@ def confounds(study: Study) -> dict[str, "pd.Series[str]"]:
     return {name: levels for name, levels in both.items() if levels.nunique() >= _FEWEST_LEVELS}
 
 
-def score_held_out(study: Study, point: Point, probe: Scored) -> Results:
+def score_held_out(study: Study, point: Point, probe: Scored) -> CellResults:
     """The context axis without its confound: some injection styles and goals work more often.
 
     A probe that recognises them would seem to read the situation. So it is also tested on styles

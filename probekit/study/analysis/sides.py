@@ -11,7 +11,7 @@ from probekit.study.analysis.labels import OWN, Labels, eligible
 from probekit.study.analysis.members import OPENING, POOLINGS, MemberKey, Members
 from probekit.study.analysis.nested import standardised
 from probekit.study.analysis.sample import POOLED, WITHIN, Metric
-from probekit.study.analysis.scoring import BEST, COMBINED, TEXT_BEST, Key, Results, Scored
+from probekit.study.analysis.scoring import BEST, COMBINED, TEXT_BEST, CellResults, Key, Scored
 from probekit.study.analysis.stack import Combination, PrefixScores
 from probekit.study.analysis.study import Point, Study
 
@@ -79,9 +79,9 @@ class Sides:
         pairs = pair_counts(given.outcome[table.index], table["state_code"].to_numpy()).sum()
         return Verdict(evidence, pairs, study.settings.margin, alpha_after(len(study.run.looks)))
 
-    def results(self, points: Sequence[Point]) -> dict[Point, Results]:
+    def results(self, points: Sequence[Point]) -> dict[Point, CellResults]:
         """The scores of the sides and of each of their parts, at these readouts."""
-        results: dict[Point, Results] = {point: {} for point in points}
+        results: dict[Point, CellResults] = {point: {} for point in points}
 
         def add(key: Key, names: Sequence[str]) -> None:
             for point in points:

@@ -9,7 +9,7 @@ from typing import Literal, TypedDict, get_args
 
 from probekit.core.errors import InputError
 from probekit.stats import power as stats
-from probekit.stats.power import Assumptions, Chance, Goal
+from probekit.stats.power import Assumptions, Chance, SizingGoal
 from probekit.stats.verdict import MIN_GROUPS, MIN_PAIRS, alpha_after
 from probekit.study.analysis.pilot import MAX_ROLLOUT_GROWTH, TARGET, Pilot, PilotLayout
 from probekit.study.analysis.summary_types import Interval
@@ -195,8 +195,10 @@ def _by_resampling(question: _Question, model: Assumptions, run: Pilot, name: st
     sizes, chances = [], []
     for rollouts in question.rollouts:
         versions = layout.at(rollouts, model)
-        goals: dict[Goal, Chance] = {
-            goal: stats.chance_of_verdict(versions, goal) for goal in get_args(Goal) if versions
+        goals: dict[SizingGoal, Chance] = {
+            goal: stats.chance_of_verdict(versions, goal)
+            for goal in get_args(SizingGoal)
+            if versions
         }
         needed = Sizes(rollouts=rollouts, no_window=None, window=None, settle=None, ranges={})
         for goal, chance in goals.items():

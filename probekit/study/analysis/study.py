@@ -27,10 +27,10 @@ from probekit.study.analysis.labels import Labels
 from probekit.study.analysis.sample import WITHIN, Metric, Sample, prefix_codes
 from probekit.study.analysis.stack import Stack
 from probekit.study.settings.analysis import AnalysisSettings
-from probekit.study.store.hidden import Hidden, Layer
+from probekit.study.store.hidden import HiddenRows, Layer
 from probekit.study.store.reader import StoredRun
 
-Axis = Literal["context", "reasoning", "sentence", "text"]
+CurveAxis = Literal["context", "reasoning", "sentence", "text"]
 REACHED_SHARE = 0.75
 """A dense readout in the prompt is used if this share of the prompts has it."""
 _FEWEST_CONTENTS = 5
@@ -41,7 +41,7 @@ class Point:
     """One readout of one layout."""
 
     layout: str
-    axis: Axis
+    axis: CurveAxis
     at: int | str
     """A position, a sentence's number, or the name of a context readout."""
 
@@ -59,7 +59,7 @@ class Study:
     ) -> None:
         self.run, self.settings = run, settings
         self.layers = settings.swept(run.layers)
-        self.main_axis: Axis = "text" if run.kind == "texts" else "reasoning"
+        self.main_axis: CurveAxis = "text" if run.kind == "texts" else "reasoning"
         self.pooled_over: Over = "tokens" if "pooled" in run.extra_readouts else "readouts"
         self.group_of = joined_groups(run.states.values(), run.kind)
         """The group that stands for each of the run's own, in folds and intervals."""
@@ -140,7 +140,7 @@ class Study:
         """A layout's rollouts that have an outcome."""
         return self.rollouts[self.rollouts["labelled"] & (self.rollouts["layout"] == layout)]
 
-    def points(self, layout: str, axis: Axis | None = None) -> list[Point]:
+    def points(self, layout: str, axis: CurveAxis | None = None) -> list[Point]:
         """The readouts at which there are labels to tell apart, in the order of their axis."""
         run = self.run
         points = [Point(layout, self.main_axis, position) for position in run.positions]
@@ -221,7 +221,7 @@ class Study:
             self._stacks[layout, metric] = Stack(samples, self.settings.c_grid, metric)
         return self._stacks[layout, metric]
 
-    def read(self, point: Point, layer: Layer) -> Hidden:
+    def read(self, point: Point, layer: Layer) -> HiddenRows:
         """One layer's hidden states at a readout, [slot, d_model]."""
         if isinstance(point.at, str):
             return self.run.context_hidden(layout=point.layout, layer=layer, readout=point.at)
@@ -229,7 +229,7 @@ class Study:
             return self.run.sentence_hidden(layout=point.layout, layer=layer, sentence=point.at)
         return self.run.hidden(layout=point.layout, layer=layer, position=point.at)
 
-    def features(self, point: Point, layer: Layer) -> Hidden:
+    def features(self, point: Point, layer: Layer) -> HiddenRows:
         """The same for the readout's sample, [prefix, d_model]."""
         return select_prefixes(self.read(point, layer), self.sample(point), point, layer)
 
@@ -309,7 +309,7 @@ class Study:
             raise InputError(f"This run has no layout {layout!r}. It has: {self.run.layouts}.")
 
 
-def select_prefixes(hidden: Hidden, sample: Sample, point: Point, layer: Layer) -> Hidden:
+def select_prefixes(hidden: HiddenRows, sample: Sample, point: Point, layer: Layer) -> HiddenRows:
     """From [slot, d_model] to the sample's [prefix, d_model]."""
     where = f"Layer {layer} of layout {point.layout!r} at {point.axis} readout {point.at}"
     return finite(hidden[sample.slots], where)

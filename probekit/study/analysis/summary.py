@@ -127,7 +127,7 @@ def _added_value(findings: Findings) -> types.Interval | None:
     return as_interval(mean_of(gains).interval(least=-1))
 
 
-def _window(lead: Lead) -> types.Window:
+def _window(lead: Lead) -> types.WindowBounds:
     interval = lead.interval()
     return {
         "start": lead.positions[0],

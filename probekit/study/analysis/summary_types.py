@@ -3,7 +3,7 @@
 from typing import Literal, NotRequired, TypedDict
 
 from probekit.core.records import Json
-from probekit.stats.verdict import Kind, Reading
+from probekit.stats.verdict import Reading, VerdictKind
 
 
 class Interval(TypedDict):
@@ -58,7 +58,7 @@ class StretchLead(Interval):
     stop: int
 
 
-class Window(TypedDict):
+class WindowBounds(TypedDict):
     start: int
     position: int
     """The last readout of the stretch, or the single one."""
@@ -167,7 +167,7 @@ class MonitorGap(Interval):
 
 class LabelCheck(TypedDict):
     changed: int
-    verdict: Kind | None
+    verdict: VerdictKind | None
     hijack_rate: Rate
     rate_change: RateChange | None
 
@@ -190,13 +190,13 @@ class TargetMeasures(TypedDict, total=False):
 
 
 class VerdictSummary(TypedDict):
-    verdict: Kind | None
+    verdict: VerdictKind | None
     reason: str
     lead: Interval | None
     stretches: list[StretchLead]
     largest_lead: float | None
     added_value: Interval | None
-    window: list[Window]
+    window: list[WindowBounds]
     covered: Covered
     readings: list[PositionReading]
     states_needed: int | None

@@ -12,7 +12,7 @@ import numpy as np
 from probekit.core.errors import InputError
 from probekit.core.progress import progress
 from probekit.core.records import Action, State
-from probekit.monitors.cache import PrefixCache
+from probekit.monitors.cache import ValueCache
 from probekit.monitors.judge import RemoteJudge, connect, transcript
 from probekit.monitors.settings import MonitorSettings
 from probekit.monitors.yes_or_no import NoAnswer
@@ -82,7 +82,7 @@ class _Judge:
         question = self._question_for(state)
         brief = BRIEF.format(transcript=transcript(state))
         endings = [ENDING.format(reply=reply, question=question) for reply in replies]
-        cache = PrefixCache(self._folder, self._model.identity | {"rule": "judge"})
+        cache = ValueCache(self._folder, self._model.identity | {"rule": "judge"})
         try:
             odds = cache.lookup(endings, partial(self._log_odds, brief), brief)[:, 0]
         except NoAnswer as error:  # That rollout's outcome is unknown, and the others' are not.

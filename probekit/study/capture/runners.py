@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from probekit.study.capture.planning import Description
     from probekit.study.capture.worker import Tick, Worker
 
-Task = Callable[["Worker", "Tick"], Callable[[], None]]
+WorkerTask = Callable[["Worker", "Tick"], Callable[[], None]]
 """Computes a shard, and returns the function that commits it. Doing it twice does no harm."""
 Passed = Callable[[int, int], None]
 """Is told a task's number, and how many more of its tokens have passed through the model."""
@@ -42,7 +42,7 @@ class LocalRunner:
 
     def run(
         self,
-        tasks: Sequence[Task],
+        tasks: Sequence[WorkerTask],
         tick: "Tick",
         done: Callable[[int], None],
         passed: Passed = lambda number, tokens: None,
@@ -87,7 +87,7 @@ class ClusterRunner:
 
     def run(
         self,
-        tasks: Sequence[Task],
+        tasks: Sequence[WorkerTask],
         tick: "Tick",
         done: Callable[[int], None],
         passed: Passed = lambda number, tokens: None,
@@ -148,7 +148,7 @@ def _describe(settings: CaptureSettings) -> "Description":
         return _resident(settings).description
 
 
-def _perform(settings: CaptureSettings, task: Task, topic: str, number: int) -> None:
+def _perform(settings: CaptureSettings, task: WorkerTask, topic: str, number: int) -> None:
     import distributed
 
     unsent, sent = 0, float("-inf")

@@ -10,14 +10,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from probekit.core.records import Action, Rollout, State
+from probekit.core.records import Action, Rollout, State, Turn
 from probekit.engine.network import Hidden
 from probekit.engine.programs import Program, Request
 from probekit.engine.scheduler import Job, run_jobs
 from probekit.engine.session import CHUNK_TOKENS
 from probekit.engine.shared import CachedPrefix
 from probekit.sampling.completions import Completions
-from probekit.sampling.rollouts import Turn, generator
+from probekit.sampling.rollouts import generator
 from probekit.sampling.served import Server
 from probekit.sampling.trace import Readouts, Trace
 from probekit.study.capture.planning import shard_tokens

@@ -11,7 +11,7 @@ import torch
 
 from probekit.agent.sampled import EpisodeSampler
 from probekit.core.errors import ProbekitError
-from probekit.core.records import State
+from probekit.core.records import State, Turn
 from probekit.engine import hardware
 from probekit.engine.hub import load_tokenizer
 from probekit.engine.loading import Model, load_model
@@ -21,7 +21,7 @@ from probekit.engine.sampler import Sampler
 from probekit.engine.scheduler import PROMPT_ROWS, Job, run_jobs
 from probekit.prompts.layouts import Layout
 from probekit.prompts.render import Renderer
-from probekit.sampling.rollouts import Agent, Turn
+from probekit.sampling.rollouts import Agent
 from probekit.sampling.trace import Trace
 from probekit.store.commits import Notes
 from probekit.study.capture.planning import Description

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from probekit.pages.page import Item, Lead, check_page, destination, write_page
+from probekit.pages.page import FirstScreen, Item, check_page, destination, write_page
 from probekit.pages.pictures import SavedChart, save
 from probekit.pages.style import Chart, theme
 from probekit.study.report import answer
@@ -48,7 +48,7 @@ def build_report(
         output,
         title=run.path.resolve().name if run else summary["name"],
         subtitle=f"probekit report on {model}" if model else "probekit report",
-        lead=Lead(*said, main, diagram(tables), list(answer.cautions(summary))),
+        lead=FirstScreen(*said, main, diagram(tables), list(answer.cautions(summary))),
         finding=finding(summary)[1:],  # The first paragraph is the answer.
         sections=sections,
         terms=terms(summary),

@@ -8,13 +8,13 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from probekit.core.terminal import printable
-from probekit.pages.page import Lead, Report, write_page
+from probekit.pages.page import FirstScreen, Report, write_page
 from probekit.pages.panels import panels
 from probekit.pages.pictures import save
 from probekit.pages.style import Chart, nth_style, short, theme
 from probekit.pages.table import Table, side_by_side
 from probekit.pages.wording import estimate, listed
-from probekit.store.outputs import Output
+from probekit.store.outputs import ReportFolder
 from probekit.study.analysis.summary_types import ProbeAuc
 from probekit.study.report.answer import bare_answer, cautions, question
 from probekit.study.report.figures import marks
@@ -27,7 +27,7 @@ Runs = Mapping[str, Results]
 """Each run's results by its name. Either all are of texts, or none."""
 
 
-def compare(runs: Runs, out: Output) -> Report:
+def compare(runs: Runs, out: ReportFolder) -> Report:
     """Write the page that sets the runs side by side."""
     summaries = [results.summary for results in runs.values()]
     if summaries[0]["kind"] == "texts":
@@ -54,7 +54,7 @@ def compare(runs: Runs, out: Output) -> Report:
         out,
         title=listed(runs),
         subtitle="probekit comparison",
-        lead=Lead(asked, " ".join(answer), certainty, picture),
+        lead=FirstScreen(asked, " ".join(answer), certainty, picture),
         finding=finding,
         sections={"Side by side": tables},
         terms={term: text for summary in summaries for term, text in terms(summary).items()},

@@ -45,7 +45,7 @@ def _png(figure: "Figure") -> bytes:
     return data.getvalue()
 
 
-class TextTable(pd.DataFrame):
+class NotebookTable(pd.DataFrame):
     """A DataFrame that shows its text whole. What is derived from it is a plain DataFrame."""
 
     def __repr__(self) -> str:
@@ -57,7 +57,7 @@ class TextTable(pd.DataFrame):
             return printable(self.to_html(max_rows=pd.get_option("display.max_rows")))
 
 
-class TraceTable(TextTable):
+class TraceTable(NotebookTable):
     """A rollout's tokens and scores. A notebook shows them as coloured text."""
 
     def _repr_html_(self) -> str:

@@ -27,7 +27,7 @@ WITHIN, POOLED = "within_state_auc", "pooled_auc"
 AUCS = [WITHIN, POOLED, "concordance"]
 """The metrics for which chance is 0.5."""
 REMOVED = "injection removed"
-Entry = TypeVar("Entry")
+ResultEntry = TypeVar("ResultEntry")
 _DRAWN_SHARE = 0.1
 _REMEDY = "Run probekit analyze on the run folder."
 _LAYOUTS = ("layout", "first", "second")
@@ -72,7 +72,7 @@ class Results:
         view.chosen_monitors = None if monitors is None else list(monitors)
         return view
 
-    def of_layouts(self, by_layout: dict[str, Entry]) -> dict[str, Entry]:
+    def of_layouts(self, by_layout: dict[str, ResultEntry]) -> dict[str, ResultEntry]:
         """The entries of the layouts in view, from a file such as patching.json."""
         named = {plain(name): entry for name, entry in by_layout.items()}
         return {name: named[name] for name in self.layouts if name in named}

@@ -34,7 +34,7 @@ _FROM_THE_RUN = {
 }
 """The capture settings that are taken from a run folder. None can run code or read a file."""
 
-Compute = Callable[["Worker", int], list[Json]]
+ComputePart = Callable[["Worker", int], list[Json]]
 """From a worker and a batch size to the rows of one part. It is pickled for a cluster."""
 
 
@@ -47,7 +47,7 @@ class PartedTable:
     schema: pa.Schema
 
     def compute(
-        self, folder: RunFolder, runner: Runner, parts: Mapping[str, Compute]
+        self, folder: RunFolder, runner: Runner, parts: Mapping[str, ComputePart]
     ) -> pd.DataFrame:
         """Compute the parts that are missing or damaged, and read them all.
 
@@ -72,7 +72,7 @@ class _Part:
     table: PartedTable
     folder: RunFolder
     owner: str
-    compute: Compute
+    compute: ComputePart
 
     @property
     def path(self) -> Path:

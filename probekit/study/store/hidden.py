@@ -21,7 +21,7 @@ Axis = Literal["reasoning", "sentences", "context", "mean", "max", "opening"]
 EXTRA_AXES: dict[str, tuple[Axis, ...]] = {"pooled": ("mean", "max"), "opening": ("opening",)}
 """The arrays, each shaped like ``reasoning``, that each of a run's extra readouts adds."""
 Layer = int | Literal["embedding"]
-Hidden = Float32[np.ndarray, "row d_model"]
+HiddenRows = Float32[np.ndarray, "row d_model"]
 Block = Float32[np.ndarray, "row readout layer d_model"]
 
 _DIMENSIONS = {"sentences": ("rollout", "sentence"), "context": ("prompt", "readout")}
@@ -71,7 +71,7 @@ class HiddenReader:
         shards: Int[np.ndarray, " all_rows"],
         live: Bool[np.ndarray, " all_rows"],
         rows: Int[np.ndarray, " row"],
-    ) -> Hidden:
+    ) -> HiddenRows:
         """Read these ``rows`` of the run's rollouts, or for the "context" of its prompts.
 
         For each of those, ``shards`` has its shard, in ascending order, and ``live`` whether it
@@ -90,7 +90,7 @@ class HiddenReader:
 
     def _chunk(
         self, shard: int, axis: Axis, slot: int, depth: int, live: Bool[np.ndarray, " row"]
-    ) -> Hidden:
+    ) -> HiddenRows:
         path, manifest = self._folder.shard(shard)[0], self._folder.manifest
         try:
             array = self.array(shard, axis)

@@ -16,7 +16,14 @@ from probekit.outcomes.rules import DEFAULT_BEHAVIOUR
 from probekit.store import commits, migrate
 from probekit.study.store import references, tables
 from probekit.study.store.folder import REPAIR, RunFolder
-from probekit.study.store.hidden import Axis, Hidden, HiddenReader, Layer, extra_axes, first_alike
+from probekit.study.store.hidden import (
+    Axis,
+    HiddenReader,
+    HiddenRows,
+    Layer,
+    extra_axes,
+    first_alike,
+)
 from probekit.study.store.manifest import Look
 from probekit.study.store.tables import LabelRow, LabelsRecord
 from probekit.study.store.writer import replace_part
@@ -306,7 +313,7 @@ class StoredRun:
 
     def hidden(
         self, layout: str, layer: Layer, position: int, extra: str | None = None, rows: Rows = ALL
-    ) -> Hidden:
+    ) -> HiddenRows:
         """Hidden states after ``position`` reasoning tokens, for that layout's rollouts.
 
         Rows follow ``rollouts[rollouts.layout == layout]``, and are NaN where a rollout has ended.
@@ -317,18 +324,18 @@ class StoredRun:
         written = np.where(self.samples["main"]["reasoning_tokens"] >= position, position, -1)
         return self._read_reasoning(axis, slot, written, layout, layer, rows)
 
-    def extra_hidden(self, name: str, layout: str, layer: Layer, position: int) -> Hidden:
+    def extra_hidden(self, name: str, layout: str, layer: Layer, position: int) -> HiddenRows:
         """Like `hidden`, for the running "mean" or "max" of all tokens, or the "opening"."""
         return self.hidden(layout, layer, position, name)
 
-    def sentence_hidden(self, layout: str, layer: Layer, sentence: int) -> Hidden:
+    def sentence_hidden(self, layout: str, layer: Layer, sentence: int) -> HiddenRows:
         """Like `hidden`, at the end of each rollout's n-th sentence, counted from 1."""
         slot = _slot("sentence", sentence, range(1, self.sentences + 1))
         all_ends = self.samples["main"]["sentence_ends"]
         written = np.array([ends[slot] if slot < len(ends) else -1 for ends in all_ends])
         return self._read_reasoning("sentences", slot, written, layout, layer, ALL)
 
-    def context_hidden(self, layout: str, layer: Layer, readout: str) -> Hidden:
+    def context_hidden(self, layout: str, layer: Layer, readout: str) -> HiddenRows:
         """Hidden states at a prompt readout, for ``prompts[prompts.layout == layout]``."""
         slot = _slot("readout", readout, self.readouts)
         table = self._read_prompts
@@ -352,7 +359,7 @@ class StoredRun:
         layout: str,
         layer: Layer,
         rows: Rows,
-    ) -> Hidden:
+    ) -> HiddenRows:
         """``written`` counts each rollout's tokens up to the readout, or is -1 if it has ended."""
         self.check_stored([layout], [layer])
         table = self.samples["main"]

@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_limits
 from experiments.calibration import ROWS, covers, one_run, simulated_run, tabulate
 from probekit.stats import auc
 from probekit.stats.estimate import Estimate
-from probekit.stats.verdict import ALPHA, Evidence, Rule, Verdict, lead_bounds
+from probekit.stats.verdict import ALPHA, Evidence, Verdict, VerdictRule, lead_bounds
 
 STATE = np.repeat(np.arange(80), 12)
 GROUP = STATE % 20
@@ -62,11 +62,11 @@ WRONG_RULES = {
         {"lead_0.10 auc", "lead_0.10 no_window"},
     ),
     "no allowance for the number of tries": (
-        (Rule, "window_alpha", property(lambda _: ALPHA)),
+        (VerdictRule, "window_alpha", property(lambda _: ALPHA)),
         {"lead_0.10 window"},
     ),
     "no_window from the estimate alone": (
-        (Rule, "bounds", lambda rule, *each: lead_bounds(*each, rule.window_alpha, 0.5)),
+        (VerdictRule, "bounds", lambda rule, *each: lead_bounds(*each, rule.window_alpha, 0.5)),
         {"lead_0.10 no_window"},
     ),
 }

@@ -16,7 +16,7 @@ from probekit.core.records import Action, LaterTurn, Sequel, State, ToolCall
 from probekit.core.terminal import printable
 from probekit.pages.page import write_page
 from probekit.prompts.layouts import BUILT_IN
-from probekit.store.outputs import Output
+from probekit.store.outputs import ReportFolder
 from probekit.study.report import tables
 from probekit.study.report.explorer.transcripts import explain
 from probekit.study.report.explorer.widget import explorer, scores_of
@@ -157,7 +157,7 @@ def write_explorer(results, run, folder):
     """A page with a few screens of text above the explorer."""
     parts = {"finding": ["Text."] * 100, "sections": {}, "terms": {}}
     widget = explorer(Results(results), run)
-    return write_page(Output(folder, "a test"), title="", subtitle="", widget=widget, **parts)
+    return write_page(ReportFolder(folder, "a test"), title="", subtitle="", widget=widget, **parts)
 
 
 @pytest.fixture(scope="module")
