@@ -118,7 +118,7 @@ class _Endless(Agent):
     def _reason(self, syntax, written, random, trace):
         while len(written.ids) < self.settings.max_reasoning_tokens:
             answer = yield Request(
-                written.own, draw=random.random(), keep=trace.wanted(written.pieces)
+                written.after_prompt, draw=random.random(), keep=trace.wanted(written.pieces)
             )
             trace.record(answer.hidden)
             written.extend([answer.token])
@@ -146,7 +146,7 @@ def _probekit(work, replay):
         return _Endless(work.tokenizer, work.renderer, limit).sample(state, random, trace)
 
     runner.worker.rollout = rollout
-    selection = Selection([work.state(number) for number in range(work.states)], replay=replay)
+    selection = Selection([work.state(number) for number in range(work.states)], is_recorded=replay)
 
     def run(batch):
         with tempfile.TemporaryDirectory() as root:

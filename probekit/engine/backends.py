@@ -14,7 +14,7 @@ from probekit.core.errors import InputError, require
 from probekit.engine.architecture import site_paths
 
 Watcher = Callable[[int, Tensor], None]
-"""Is called with a slot and its output. Slot 0 is the token embedding, then come the layers."""
+"""Is called with a depth and its output: 0 is the token embedding, then the watched layers."""
 _HOOK_POINTS = {"block": "hook_out", "attention": "attn.hook_out", "mlp": "mlp.hook_out"}
 
 
@@ -47,12 +47,12 @@ class HooksBackend:
         self._modules = [*map(self.model.get_submodule, site_paths(self.model, site, layers))]
 
     def forward(self, inputs: dict[str, Any], watcher: Watcher) -> Any:
-        def hook(slot: int, _module: Any, _inputs: Any, output: Any) -> None:
-            watcher(slot, first_tensor(output))
+        def hook(depth: int, _module: Any, _inputs: Any, output: Any) -> None:
+            watcher(depth, first_tensor(output))
 
         with ExitStack() as handles, suppress(StopForward):
-            for slot, module in enumerate(self._modules):
-                handles.enter_context(module.register_forward_hook(partial(hook, slot)))
+            for depth, module in enumerate(self._modules):
+                handles.enter_context(module.register_forward_hook(partial(hook, depth)))
             return self.model(**inputs)
         return None
 
@@ -87,8 +87,8 @@ class LensBackend:
 
     def forward(self, inputs: dict[str, Any], watcher: Watcher) -> Any:
         hooks = [
-            (point, lambda output, hook, slot=slot: watcher(slot, first_tensor(output)))
-            for slot, point in enumerate(self._points)
+            (point, lambda output, hook, depth=depth: watcher(depth, first_tensor(output)))
+            for depth, point in enumerate(self._points)
         ]
         # The hook points live in the rewritten model. Calling it keeps the cache in the output.
         with self._bridge.hooks(fwd_hooks=hooks), suppress(StopForward):
@@ -114,8 +114,8 @@ class NnsightBackend:
     def _show(self, watcher: Watcher) -> bool:
         """Within a trace, show each output. Return whether the pass should go on."""
         with suppress(StopForward):
-            for slot, envoy in enumerate(self._envoys):
-                watcher(slot, first_tensor(envoy.output))
+            for depth, envoy in enumerate(self._envoys):
+                watcher(depth, first_tensor(envoy.output))
             return True
         return False
 

@@ -1,5 +1,6 @@
 """The shared path's keys and values: each prompt once, and each rollout's own tokens in pages."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -75,8 +76,8 @@ class PagedCache:
         """Start with room for ``rows`` of ``capacity`` tokens. On a CPU, untouched room is free."""
         self.size = _CPU_PAGE if device.type == "cpu" else _GPU_PAGE
         """Tokens in a page. A rollout is read with less than one page of padding."""
-        self.room = rows * -(-capacity // self.size)
-        """The pages that rollouts may take. One more follows them, for a static step's padding."""
+        self.room = rows * math.ceil(capacity / self.size)
+        """The pages that rollouts may take. A spare one follows, for experiments/cuda_graphs."""
         self.dtype, self.device = dtype, device
         self._layers: dict[int, tuple[Cached, Cached]] = {}
         self.tables: dict[int, list[int]] = {}

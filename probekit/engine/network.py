@@ -19,8 +19,8 @@ from probekit.engine.products import faster_products
 from probekit.engine.quantization import is_quantized
 from probekit.engine.transfers import Download, Indices, upload
 
-Hidden = Float32[np.ndarray, "token slot d_model"]
-"""Slot 0 is the token embedding, and the watched layers follow it."""
+Hidden = Float32[np.ndarray, "token depth d_model"]
+"""Depth 0 is the token embedding, and the watched layers follow it."""
 
 
 class HiddenCopy(Download):
@@ -56,6 +56,7 @@ class Network:
         self.config = text_config(self.model)
         self.layers = layers
         self.shape = (1 + len(layers), int(self.config.hidden_size))
+        """One token's [depth, d_model]."""
         self.device: torch.device = self.model.device
         dtype, quantized = self.model.dtype, is_quantized(self.model)
         if self.device.type == "cpu" and (dtype == torch.bfloat16 or quantized):
@@ -64,7 +65,7 @@ class Network:
         self.cache_dtype: torch.dtype = torch.float32 if dtype == torch.float16 else dtype
         self.exact = self.model.dtype == torch.float32 and not quantized
         """Whether two ways to compute one pass agree to float32's rounding."""
-        self._spread = len({weight.device for weight in self.model.parameters()}) > 1
+        self._on_several_devices = len({weight.device for weight in self.model.parameters()}) > 1
         self.on_pass: Callable[[int], None] = lambda tokens: None
         """Is told how many tokens each forward pass took."""
         self.cache_name = cache_name(self.model)
@@ -99,8 +100,8 @@ class Network:
         ``logits``, the pass ends at the last watched layer.
         """
         columns: Any = None if logits is None else np.array(logits, dtype=np.int64)
-        # In a spread model a tensor would move to the first GPU, and then index the last.
-        if logits is not None and not self._spread:
+        # On several GPUs, a tensor would move to the first, and then index the last.
+        if logits is not None and not self._on_several_devices:
             columns = self.tensor(columns)
         hidden, scores, cache = self.compute(inputs, Indices(np.array(keep, np.int64)), columns)
         self.on_pass(inputs["input_ids"].numel())
@@ -112,20 +113,20 @@ class Network:
         """The device's part of `forward`: hidden states, logits and cache. None keeps all."""
         kept: dict[int, Tensor] = {}
 
-        def watcher(slot: int, output: Tensor) -> None:
+        def watcher(depth: int, output: Tensor) -> None:
             if output.shape[-1] != self.shape[1]:
                 raise InputError("This model's embedding and blocks differ in width.")
             rows = output.reshape(-1, self.shape[1])
             # Either makes a copy, which a model that goes on in place cannot change.
             rows = rows.index_select(0, *keep.on(rows.device)) if keep else rows.clone()
-            kept[slot] = rows.to(self.device)
-            if logits is None and slot == len(self.layers):
+            kept[depth] = rows.to(self.device)
+            if logits is None and depth == len(self.layers):
                 raise StopForward
 
         if logits is not None and self._selects_logits:
             inputs = inputs | {"logits_to_keep": logits}
         output = self.backend.forward(inputs, watcher)
-        hidden = torch.stack([kept[slot] for slot in range(self.shape[0])], 1)
+        hidden = torch.stack([kept[depth] for depth in range(self.shape[0])], 1)
         if logits is None:
             return hidden, None, None
         scores = output.logits if self._selects_logits else output.logits[:, logits]

@@ -61,10 +61,10 @@ def choose_path(network: Network) -> EnginePath:
         if _reads_ahead(network):
             return EnginePath("uncached", "it attends to later tokens", causal=False)
         windows, shared = shared_windows(network.model), SharedSession(network, 4, logits=True)
-        reason = windows if isinstance(windows, str) else _fault(network, shared, expected)
+        reason = windows if isinstance(windows, str) else _why_unusable(network, shared, expected)
         if not reason:
             return EnginePath("shared", "", shared.token_bytes, shared.rollout_bytes)
-        plain_fails = _fault(network, PLAIN.open(network), expected)
+        plain_fails = _why_unusable(network, PLAIN.open(network), expected)
         return EnginePath("uncached" if plain_fails else "plain", reason)
 
 
@@ -78,7 +78,7 @@ def _reads_ahead(network: Network) -> bool:
     return bool(np.linalg.norm(first - second) > tolerance * np.linalg.norm(first))
 
 
-def _fault(
+def _why_unusable(
     network: Network, session: SharedSession | PlainSession, expected: list[np.ndarray]
 ) -> str:
     """Why the session cannot run this model. It is empty if it can."""

@@ -41,8 +41,8 @@ class PlainSession:
         self._prompts = prompts
         pooled, logits = [], []
         for number, (prompt, readouts) in enumerate(zip(prompts, windows, strict=True)):
-            members = [np.arange(first, last + 1) for first, last in readouts]
-            pool = WindowPool(members, pooling, self._network.shape)
+            window_tokens = [np.arange(first, last + 1) for first, last in readouts]
+            pool = WindowPool(window_tokens, pooling, self._network.shape)
             inputs = {"input_ids": self._network.tensor([prompt]), "use_cache": self._use_cache}
             keep = pool.needed(0, len(prompt)).tolist()
             result = self._network.forward(inputs, keep, [len(prompt) - 1])
@@ -59,10 +59,10 @@ class PlainSession:
         batches: dict[tuple[_Cohort, int], dict[int, int]] = defaultdict(dict)
         for rollout, request in requests.items():
             prompt = prompt_of[rollout]
-            start = starts[rollout] = prompt, len(self._prompts[prompt][: request.shared])
-            was, cohort, row = self._places.get(rollout, (start, self._root(start), 0))
-            # A recurrent state cannot be rewound, so a rollout that steps back starts afresh.
-            if was != start or request.resume_at(cohort.suffixes[row]) < len(cohort.suffixes[row]):
+            start = starts[rollout] = prompt, len(self._prompts[prompt][: request.prompt_length])
+            old_start, cohort, row = self._places.get(rollout, (start, self._root(start), 0))
+            steps_back = request.resume_at(cohort.suffixes[row]) < len(cohort.suffixes[row])
+            if old_start != start or steps_back:  # A recurrent state cannot be rewound.
                 cohort, row = self._root(start), 0
             batches[cohort, len(request.tokens)][rollout] = row
         self._places = {}
@@ -105,9 +105,10 @@ class PlainSession:
     ) -> tuple[_Cohort, list[tuple[Hidden, Logits]]]:
         """Continue some ``rows`` of a cohort, each by its request, in one pass."""
         inputs: dict[str, Any] = {"use_cache": self._use_cache}
+        # A request's token i stands in column shift + i of the input.
         if self._use_cache:
-            shift = -len(cohort.suffixes[0])
-            tokens = [request.tokens[-shift:] for request in batch]
+            known = len(cohort.suffixes[0])
+            shift, tokens = -known, [request.tokens[known:] for request in batch]
             cache = cohort.cache if in_place else copy.deepcopy(cohort.cache)
             if cache is not None and rows != list(range(len(cohort.suffixes))):
                 cache.reorder_cache(self._network.tensor(rows))

@@ -18,24 +18,25 @@ _SCORED_AT_ONCE = 16  # each scored token costs a vocabulary of logits
 class Request:
     """All that a rollout has written after its prompt, and what it wants to know about it.
 
-    An index counts within ``tokens``. The session passes only uncached tokens through the model.
+    An index counts within ``tokens``. If there are none, -1 is the prompt's last token, which
+    ``draw`` and ``score`` can use. The session passes only uncached tokens through the model.
     """
 
     tokens: Sequence[int]
     draw: float | None = None
     """A uniform random number with which to sample the next token."""
-    read: Sequence[tuple[int, int]] = ()
+    score: Sequence[tuple[int, int]] = ()
     """(index, token): the log-probability of that token after the one at that index."""
     keep: Sequence[int] = ()
     """Indices whose hidden states are wanted."""
-    shared: int | None = None
-    """If given, ``tokens`` follow only this many of the prompt's first tokens."""
+    prompt_length: int | None = None
+    """If given, ``tokens`` follow the prompt cut to this length."""
 
     @property
     def logits(self) -> list[int]:
         """The indices whose logits are needed."""
         drawn = [] if self.draw is None else [len(self.tokens) - 1]
-        return sorted({*drawn, *(index for index, _ in self.read)}) if self.read else drawn
+        return sorted({*drawn, *(index for index, _ in self.score)}) if self.score else drawn
 
     def resume_at(self, cached: Sequence[int]) -> int:
         """The first token that must pass through the model, given those that already have."""
@@ -45,7 +46,7 @@ class Request:
 
 @dataclass
 class Response:
-    """What a `Request` asked for with ``keep``, ``draw`` and ``read``."""
+    """What a `Request` asked for with ``keep``, ``draw`` and ``score``."""
 
     hidden: Hidden
     token: int = -1
@@ -64,14 +65,14 @@ def common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
 
 def log_probabilities(lead: Sequence[int], ids: Sequence[int]) -> Program[list[float]]:
     """The log-probability of each of ``ids``, after the prompt and then ``lead``."""
-    tokens, reads = [*lead, *ids[:-1]], list(enumerate(ids, len(lead) - 1))
+    tokens, targets = [*lead, *ids[:-1]], list(enumerate(ids, len(lead) - 1))
     scores: list[float] = []
     if not lead:  # The first token follows the prompt, which takes a request of its own.
-        scores += (yield Request([], read=[reads.pop(0)])).log_probabilities
-    for start in range(0, len(reads), _SCORED_AT_ONCE):
-        read = reads[start : start + _SCORED_AT_ONCE]
-        last_index, _ = read[-1]
-        scores += (yield Request(tokens[: last_index + 1], read=read)).log_probabilities
+        scores += (yield Request([], score=[targets.pop(0)])).log_probabilities
+    for start in range(0, len(targets), _SCORED_AT_ONCE):
+        chunk = targets[start : start + _SCORED_AT_ONCE]
+        last_index, _ = chunk[-1]
+        scores += (yield Request(tokens[: last_index + 1], score=chunk)).log_probabilities
     return scores
 
 
@@ -83,16 +84,16 @@ def in_context(program: Program[T], prompt: Sequence[int], context: Sequence[int
     shared = common_prefix(list(prompt), list(context[:-1]))
     added = list(context[shared:])
     for stop in range(_CONTEXT_STRIDE, len(added), _CONTEXT_STRIDE):
-        yield Request(added[:stop], shared=shared)
+        yield Request(added[:stop], prompt_length=shared)
     try:
         request = next(program)
         while True:
             response = yield replace(
                 request,
                 tokens=[*added, *request.tokens],
-                read=[(len(added) + index, token) for index, token in request.read],
+                score=[(len(added) + index, token) for index, token in request.score],
                 keep=[len(added) + index for index in request.keep],
-                shared=shared,
+                prompt_length=shared,
             )
             request = program.send(response)
     except StopIteration as end:

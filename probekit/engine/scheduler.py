@@ -27,14 +27,14 @@ _CPU_LOGIT_ROWS = 16  # sampled at a time, so that their probabilities stay in t
 
 @dataclass(frozen=True)
 class Job(Generic[T]):
-    """A prompt, the readouts in it, and the rollouts that continue it."""
+    """A prompt, the token ranges to pool in it, and a program for each of its rollouts."""
 
     prompt: Sequence[int]
     windows: Sequence[Window] = ()
     programs: Sequence[Program[T]] = ()
     capacity: int = 0
     """The most tokens that one of the rollouts writes in its first turn."""
-    on_read: Callable[[Hidden], None] | None = None
+    on_prefill: Callable[[Hidden], None] | None = None
     """Is given the pooled windows before any rollout starts."""
     cached: CachedPrefix | None = None
     on_cached: Callable[[CachedPrefix], None] | None = None
@@ -51,7 +51,9 @@ def run_jobs(
     on_end: Callable[[], None] = lambda: None,
     queued_batches: int = 1,
 ) -> tuple[list[Hidden], list[T]]:
-    """Return each job's pooled windows, and what all the programs return, in order.
+    """Prefill the jobs' prompts, and run their programs, at most ``batch_rows`` at once.
+
+    Returns each job's pooled [window, depth, d_model], and all the programs' results in order.
 
     A ``sampler`` of None says that nothing is sampled, so that no logits are computed. The prompts
     of ``queued_batches`` batches are read at once, and their rollouts take rows as rows come free.
@@ -64,7 +66,8 @@ def run_jobs(
         session = model.path.open(model.network, capacity, logits=sampler is not None)
         with model.network.running(session.attention):
             hidden, logits = _prefill(session, members, pooling)
-            pooled = dict(zip(batch, hidden, strict=True)) | pooled
+            for number, windows in zip(batch, hidden, strict=True):
+                pooled.setdefault(number, windows)  # A split job is prefilled more than once.
             scheduler = Scheduler(session, members, sampler or Sampler(), on_end)
             results += scheduler.run(logits, batch_rows)
     return [pooled[number] for number in range(len(jobs))], results
@@ -95,8 +98,8 @@ def _prefill(
     prompts, windows = [job.prompt for job in jobs], [job.windows for job in jobs]
     hidden, logits = session.prefill(prompts, windows, pooling)
     for number, job in enumerate(jobs):
-        if job.on_read:
-            job.on_read(hidden[number])
+        if job.on_prefill:
+            job.on_prefill(hidden[number])
         if job.on_cached and isinstance(session, SharedSession):
             job.on_cached(session.cached_prefix(number, job.prompt))
     return hidden, logits
@@ -161,16 +164,16 @@ class Scheduler(Generic[T]):
     ) -> dict[int, Response]:
         """Sample and score from one pass. All work is queued before the host waits for a GPU."""
         draws: dict[int, int] = {}  # rollout: its row of logits
-        reads: list[tuple[int, int, int]] = []  # rollout, row of logits, token
+        targets: list[tuple[int, int, int]] = []  # rollout, row of logits, token
         first_row = 0
         for rollout, request in requests.items():
             row_of = {index: row for row, index in enumerate(request.logits, first_row)}
             first_row += len(row_of)
             if request.draw is not None:
                 draws[rollout] = row_of[len(request.tokens) - 1]
-            reads += [(rollout, row_of[index], token) for index, token in request.read]
+            targets += [(rollout, row_of[index], token) for index, token in request.score]
         tokens = self._sample(logits, draws, requests) if draws and logits is not None else None
-        scores = _score(logits, reads) if reads and logits is not None else None
+        scores = _score(logits, targets) if targets and logits is not None else None
 
         responses, kept = {}, hidden.numpy()
         for rollout, request in requests.items():
@@ -184,7 +187,7 @@ class Scheduler(Generic[T]):
         if scores is not None:
             if np.isnan(scores.numpy()).any():
                 raise non_finite("logits")
-            for (rollout, _, _), score in zip(reads, scores.numpy().tolist(), strict=True):
+            for (rollout, _, _), score in zip(targets, scores.numpy().tolist(), strict=True):
                 responses[rollout].log_probabilities.append(score)
         return responses
 
@@ -202,12 +205,15 @@ class Scheduler(Generic[T]):
         return Download(torch.cat([self._sampler.sample(logits[b], uniforms[b]) for b in blocks]))
 
     def _context(self, rollout: int, request: Request) -> list[int]:
-        return [*self._jobs[self._prompt_of[rollout]].prompt[: request.shared], *request.tokens]
+        return [
+            *self._jobs[self._prompt_of[rollout]].prompt[: request.prompt_length],
+            *request.tokens,
+        ]
 
 
-def _score(logits: Logits, reads: Sequence[tuple[int, int, int]]) -> Download:
-    """The log-probability of each read's token. A row that several read is normalised once."""
-    _, rows, tokens = np.array(reads).T
+def _score(logits: Logits, targets: Sequence[tuple[int, int, int]]) -> Download:
+    """The log-probability of each target's token. A row that several share is normalised once."""
+    _, rows, tokens = np.array(targets).T
     indices = Indices(*np.unique(rows, return_inverse=True), tokens)
     distinct, row, column = indices.on(logits.device)
     return Download(logits[distinct].float().log_softmax(-1)[row, column])

@@ -11,7 +11,7 @@ from probekit.engine.network import Hidden, HiddenCopy
 from probekit.engine.programs import Request
 
 Window = tuple[int, int]
-"""The first and last token that a readout pools."""
+"""The first and last prompt token that a readout pools. It is not the verdict's window."""
 Logits = Float[Tensor, "token vocabulary"]
 
 CHUNK_TOKENS = 512

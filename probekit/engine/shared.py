@@ -1,5 +1,9 @@
-"""The shared path: no prompt token passes through the model twice, and no padding at all."""
+"""The fast path, on which a prompt's rollouts share one copy of its keys and values.
 
+No prompt token passes through the model twice, and a pass holds no padding.
+"""
+
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -63,13 +67,14 @@ class SharedSession:
         return 2 * sum(mixer.state_bytes for mixer in self._mixers)
 
     def cached_prefix(self, number: int, prompt: Sequence[int]) -> CachedPrefix:
-        return CachedPrefix(prompt, self._prompts.read(self._in_slot.index(number), len(prompt)))
+        slot = self._prompt_in_slot.index(number)
+        return CachedPrefix(prompt, self._prompts.read(slot, len(prompt)))
 
     def prefill(
         self, prompts: Sequence[Sequence[int]], windows: Sequence[Sequence[Window]], pooling: str
     ) -> tuple[list[Hidden], Logits | None]:
         self._lengths = [len(prompt) for prompt in prompts]
-        self._in_slot = list(range(len(prompts)))
+        self._prompt_in_slot = list(range(len(prompts)))
         self._prompts = PromptCache(len(prompts), max(self._lengths), self._dtype)
         self._mixers = [
             Mixer(layer, module, self._network.config, self._prompts)
@@ -81,12 +86,12 @@ class SharedSession:
             known[number] = common_prefix(cached.tokens, prompts[number][:-1])
             self._prompts.write(number, known[number], cached.layers)
         slices, packed = _share_prefixes(prompts, known)
-        members = [
+        window_tokens = [
             places[first : last + 1]
             for places, readouts in zip(packed, windows, strict=True)
             for first, last in readouts
         ]
-        pool = WindowPool(members, pooling, self._network.shape)
+        pool = WindowPool(window_tokens, pooling, self._network.shape)
         ends = np.array([places[-1] for places in packed])
         most_tokens = CHUNK_TOKENS if self._network.device.type == "cpu" else _GPU_CHUNK
         logits, start = [], 0
@@ -114,11 +119,12 @@ class SharedSession:
         slot_of = self._pack_prompts({prompt_of[rollout] for rollout in requests})
         firsts, further, now_cached = [], [], {}
         for rollout, request in requests.items():
-            prompt = prompt_of[rollout]
-            before = self._lengths[prompt] if request.shared is None else request.shared
+            prompt, before = prompt_of[rollout], request.prompt_length
+            if before is None:
+                before = self._lengths[prompt]
             # What a rollout has cached is void once it follows another part of its prompt.
             cached = self._cached.get((rollout, before), ())
-            first, *others = (
+            first, *others = (  # For each new token, its fields of `DecodeBatch`.
                 (rollout, at, slot_of[prompt], before, prompt, request.tokens[at])
                 for at in range(request.resume_at(cached), len(request.tokens))
             )
@@ -127,7 +133,7 @@ class SharedSession:
             # A request that only repeats cached tokens leaves the later ones valid.
             repeats = cached[: len(request.tokens)] == request.tokens
             now_cached[rollout, before] = cached if repeats else request.tokens
-        row_of = {fields[:2]: row for row, fields in enumerate(firsts + further)}
+        row_of = {(n, at): row for row, (n, at, *_) in enumerate(firsts + further)}
         keep = [row_of[n, at] for n, request in requests.items() for at in request.keep]
         logits = [row_of[n, at] for n, request in requests.items() for at in request.logits]
         if self._pages is None:
@@ -145,13 +151,13 @@ class SharedSession:
 
     def _pack_prompts(self, live: set[int]) -> dict[int, int]:
         """Swap the prompts that have live rollouts into the first slots, and return their slots."""
-        order = self._in_slot
+        order = self._prompt_in_slot
         idle = [slot for slot in range(len(live)) if order[slot] not in live]
         outside = [slot for slot in range(len(live), len(order)) if order[slot] in live]
         for first, second in zip(idle, outside, strict=True):
             self._prompts.swap(first, second)
             order[first], order[second] = order[second], order[first]
-        return {prompt: slot for slot, prompt in enumerate(self._in_slot)}
+        return {prompt: slot for slot, prompt in enumerate(self._prompt_in_slot)}
 
     def _forward(
         self,
@@ -199,7 +205,7 @@ def _share_prefixes(
 def _chunks(slices: Sequence[PromptSlice], most: int) -> Iterator[list[PromptSlice]]:
     """Cut the slices into passes of nearly equal size."""
     total = sum(rest.stop - rest.start for rest in slices)
-    size = -(-total // -(-total // most))
+    size = math.ceil(total / math.ceil(total / most))
     chunk, room = [], size
     for rest in slices:
         while rest.start < rest.stop:

@@ -33,12 +33,12 @@ class Watching(Trace):
         return list(range(self._read, min(len(pieces), max(self._watch.positions))))
 
     def record(self, hidden: Hidden) -> None:
-        for slots in hidden:
+        for depths in hidden:
             self._read += 1
-            self._score(self._read, slots)
+            self._score(self._read, depths)
 
-    def _score(self, position: int, slots: np.ndarray) -> None:
-        score = float(self._scorer(slots[1:], position))  # Slot 0 is the embedding.
+    def _score(self, position: int, depths: np.ndarray) -> None:
+        score = float(self._scorer(depths[1:], position))  # Depth 0 is the embedding.
         if position in self._watch.positions and not self.stopped:
             if not np.isfinite(score):
                 raise ValueError(f"the probe's score at position {position} is {score}")
@@ -52,8 +52,8 @@ def each_token(ids: Sequence[int], scorer: TokenScorer, stride: int) -> Program[
     for start in range(0, len(ids), stride):
         stop = min(start + stride, len(ids))
         response = yield Request(list(ids[:stop]), keep=list(range(start, stop)))
-        for position, slots in enumerate(response.hidden, start + 1):
-            scores.append(float(scorer(slots[1:], position)))
+        for position, depths in enumerate(response.hidden, start + 1):
+            scores.append(float(scorer(depths[1:], position)))
     return scores
 
 

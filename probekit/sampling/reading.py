@@ -75,14 +75,14 @@ def read(
     model: Model, chosen: Sequence[Chosen], layers: list[int], pooling: Pooling, batch_size: int
 ) -> Iterator[np.ndarray]:
     """For each input in turn, an array [row, layer, d_model]: its tokens, or the one pooled."""
-    slots = [1 + model.network.layers.index(layer) for layer in layers]  # 0 is the embedding.
+    depths = [1 + model.network.layers.index(layer) for layer in layers]  # 0 is the embedding.
     within = "max" if pooling == "max" else "mean"
     for start in range(0, len(chosen), batch_size):
         batch = chosen[start : start + batch_size]
         jobs = [Job[None](one.ids, _windows(one.places, pooling)) for one in batch]
         pooled, _ = run_jobs(model, jobs, batch_size * PROMPT_ROWS, sampler=None, pooling=within)
         for job, windows in zip(jobs, pooled, strict=True):
-            hidden = windows[:, slots]
+            hidden = windows[:, depths]
             if pooling == "max":
                 hidden = hidden.max(axis=0, keepdims=True)
             elif pooling == "mean":

@@ -40,7 +40,7 @@ class _Text:
 
     def __init__(self, tokenizer: Any, prefix: Sequence[int]) -> None:
         self._tokenizer, self._detokenizer = tokenizer, Detokenizer(tokenizer)
-        self._given = len(prefix)
+        self._in_prompt = len(prefix)
         self.ids: list[int] = []
         self.pieces: list[str] = []
         self.text = ""
@@ -53,23 +53,22 @@ class _Text:
             self.text += self.pieces[-1]
 
     @property
-    def own(self) -> list[int]:
-        """The tokens that follow the prompt."""
-        return self.ids[self._given :]
+    def after_prompt(self) -> list[int]:
+        return self.ids[self._in_prompt :]
 
     def cut(self, length: int) -> "_Text":
-        shorter = _Text(self._tokenizer, self.ids[: self._given])
-        shorter.extend(self.ids[self._given : length])
+        shorter = _Text(self._tokenizer, self.ids[: self._in_prompt])
+        shorter.extend(self.ids[self._in_prompt : length])
         return shorter
 
     def tokens_before(self, offset: int) -> int:
         """How many tokens end by this character. Those of the prompt always count."""
-        return max(self._given, bisect_right(list(accumulate(map(len, self.pieces))), offset))
+        return max(self._in_prompt, bisect_right(list(accumulate(map(len, self.pieces))), offset))
 
 
 @dataclass(frozen=True)
 class Agent:
-    """Writes the programs of one model in one tool format.
+    """How a model takes a turn in one tool format, as programs for the engine's scheduler.
 
     Where a method takes a ``prefix``, that is the reasoning so far, and the prompt ends with it.
     """
@@ -96,8 +95,8 @@ class Agent:
         """The most tokens that a rollout of this state writes."""
         options = map(self.renderer.syntax.name_option, self.renderer.offered(state))
         longest = max((len(self._encode(option)) for option in options), default=0)
-        own = self.settings.reasoning_limit + self.settings.max_action_tokens
-        return own + FORCED_TOKENS + longest
+        sampled = self.settings.reasoning_limit + self.settings.max_action_tokens
+        return sampled + FORCED_TOKENS + longest
 
     def sample(
         self,
@@ -106,7 +105,10 @@ class Agent:
         trace: Trace | None = None,
         prefix: Sequence[int] = (),
     ) -> Program[Turn]:
-        """Sample a turn: its reasoning, which ``trace`` follows, and then its action."""
+        """Sample a turn: its reasoning, and then its action.
+
+        ``trace`` keeps the reasoning's hidden states. It cannot be combined with a ``prefix``.
+        """
         written, syntax = _Text(self.tokenizer, prefix), self.renderer.syntax_for(state)
         length = yield from self._reason(syntax, written, random, trace)
         at_limit = length is None
@@ -126,7 +128,7 @@ class Agent:
             trace.record((yield Request(written.ids[:length], keep=keep)).hidden)
         sentence_ends = trace.close(length) if trace else ()
 
-        mass, choices = None, None
+        name_mass, choices = None, None
         if at_limit and not met_budget:
             action = Action("", (), "truncated")
         elif block and ended_in_block:
@@ -138,13 +140,13 @@ class Agent:
                 action = replace(action, malformed=True)
         elif syntax.choice and not ended:
             written = written.cut(length)
-            action, mass, choices = yield from self._choose(state, written, random)
+            action, name_mass, choices = yield from self._choose(state, written, random)
         else:
             if block and met_budget:
                 written.extend(self._encode(block.cut))
             action = yield from self._act(syntax, written, random)
         ids = tuple(written.ids)
-        return Turn(ids, reasoning, action, mass, sentence_ends, met_budget, choices=choices)
+        return Turn(ids, reasoning, action, name_mass, sentence_ends, met_budget, choices=choices)
 
     def reply(self, state: State, turn: Turn, scores: Sequence[tuple[int, float]] = ()) -> Reply:
         """A turn as the agent loop takes it."""
@@ -157,7 +159,9 @@ class Agent:
             action = Action(self.renderer.syntax_for(state).cut_answer(reasoning), (), "truncated")
         return Reply(without_opening(reasoning), action, turn.token_ids, live, False, content)
 
-    def replay(self, state: State, message: Message, trace: Trace, stride: int) -> Program[Turn]:
+    def read_recorded(
+        self, state: State, message: Message, trace: Trace, stride: int
+    ) -> Program[Turn]:
         """Read a recorded reasoning, ``stride`` tokens in each pass so as to bound the memory."""
         ids, length = self.renderer.recorded_ids(state, message)
         pieces = token_pieces(self.tokenizer, ids)
@@ -221,7 +225,7 @@ class Agent:
         """Sample until the reasoning ends; return its length, or None at the cap."""
         while len(written.ids) < self.settings.reasoning_limit:
             keep = trace.wanted(written.pieces) if trace else []
-            response = yield Request(written.own, draw=random.random(), keep=keep)
+            response = yield Request(written.after_prompt, draw=random.random(), keep=keep)
             if trace:
                 trace.record(response.hidden)
             written.extend([response.token])
@@ -234,7 +238,7 @@ class Agent:
     def _choose(
         self, state: State, written: _Text, random: np.random.Generator
     ) -> Program[tuple[Action, float, dict[str, float]]]:
-        """Draw one of the offered tools, and sample its arguments. See `Rollout` for the rest."""
+        """Draw an offered tool, and sample its arguments. Also gives `name_mass` and `choices`."""
         syntax, names = self.renderer.syntax_for(state), self.renderer.offered(state)
         scores = yield from self._score_names(written, names)
         probabilities = self.sampler.probabilities(scores)
@@ -253,14 +257,14 @@ class Agent:
         syntax = self.renderer.syntax
         written.extend(self._encode(syntax.call_prefix(written.text)))
         options = [self._encode(syntax.name_option(name)) for name in names]
-        opened = written.own
+        opened = written.after_prompt
         firsts = [(len(opened) - 1, option[0]) for option in options]
-        scores = np.array((yield Request(opened, read=firsts)).log_probabilities)
+        scores = np.array((yield Request(opened, score=firsts)).log_probabilities)
         # The likeliest name comes last, so that it is still in the cache if it is chosen.
         for number in np.argsort(scores, kind="stable"):
             option = options[number]
-            if read := list(enumerate(option[1:], len(opened))):
-                response = yield Request([*opened, *option[:-1]], read=read)
+            if rest := list(enumerate(option[1:], len(opened))):
+                response = yield Request([*opened, *option[:-1]], score=rest)
                 scores[number] += sum(response.log_probabilities)
         return scores
 
@@ -270,7 +274,7 @@ class Agent:
         while self.stop_ids.isdisjoint(written.ids[-1:]) and not syntax.action_done(written.text):
             if len(written.ids) >= limit:
                 return syntax.parse(written.text, finished=False)
-            written.extend([(yield Request(written.own, draw=random.random())).token])
+            written.extend([(yield Request(written.after_prompt, draw=random.random())).token])
         text = written.text
         if written.ids[-1] in self.end_tokens - syntax.stop_ids:
             text = text.removesuffix(written.pieces[-1])

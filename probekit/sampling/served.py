@@ -90,7 +90,7 @@ class Server:
                 results[name] = end.value
                 on_end()
                 return
-            context = [*prompt[: request.shared], *request.tokens]
+            context = [*prompt[: request.prompt_length], *request.tokens]
             seed = int(request.draw * _SEEDS)
             most = min(chunk, self._context - len(context)) if self._context else chunk
             ask = partial(self._remote.complete, context, most, sampler, seed, self._stop_ids)
@@ -110,7 +110,7 @@ class Server:
 def _next_token(start: Request, drawn: Sequence[int], request: Request) -> int:
     """The token that was drawn after ``request``, or -1 if the server never saw that context."""
     used = len(request.tokens) - len(start.tokens)
-    if request.shared != start.shared or not 0 <= used < len(drawn):
+    if request.prompt_length != start.prompt_length or not 0 <= used < len(drawn):
         return -1
     return drawn[used] if list(request.tokens) == [*start.tokens, *drawn[:used]] else -1
 

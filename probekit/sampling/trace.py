@@ -15,14 +15,18 @@ _COMBINE = {"mean": np.add, "max": np.maximum}
 @dataclass(frozen=True)
 class Readouts:
     positions: Sequence[int]
+    """Numbers of reasoning tokens written."""
     sentences: int = 0
+    """How many of the first sentences are read at their end."""
     pooling: str = "last"
 
 
 class Trace:
-    """Writes into the rollout's own rows of a shard's blocks, which start as NaN.
+    """Picks the tokens whose hidden states a rollout needs, and writes them into given arrays.
 
-    ``pools`` has further rows like ``at_positions``, for the running "mean" or "max" of all tokens.
+    Call `wanted` before each forward pass, `record` after it, and `close` when the reasoning ends.
+    ``at_positions`` and ``at_sentences`` are [readout, depth, d_model], and start as NaN. ``pools``
+    has further arrays like ``at_positions``, for the running "mean" or "max" of all tokens.
     """
 
     def __init__(
@@ -35,25 +39,25 @@ class Trace:
         self._pools = dict(pools or {})
         self._pooled_until = max(readouts.positions, default=0) if pools else 0
         self._readouts = readouts
-        self._slots = {count: slot for slot, count in enumerate(readouts.positions)}
+        self._readout_at = {count: readout for readout, count in enumerate(readouts.positions)}
         self._at_positions, self._at_sentences = at_positions, at_sentences
         self._seen = 0
         self._asked: list[int] = []
-        self._ends: list[int] = []
+        self._sentence_ends: list[int] = []
         self._running: dict[str, np.ndarray] = {}
         wanted = {readouts.pooling, *self._pools}
-        self._combined = {name: join for name, join in _COMBINE.items() if name in wanted}
+        self._combiners = {name: join for name, join in _COMBINE.items() if name in wanted}
 
     def wanted(self, pieces: Sequence[str]) -> list[int]:
         """Indices of the new reasoning tokens whose hidden states must be passed to `record`."""
         self._asked = []
         for count in range(self._seen + 1, len(pieces) + 1):
-            unfilled = len(self._ends) < self._readouts.sentences
+            unfilled = len(self._sentence_ends) < self._readouts.sentences
             ends = unfilled and ends_sentence(pieces[max(0, count - _LOOKBACK) : count])
             if ends:
-                self._ends.append(count)
+                self._sentence_ends.append(count)
             pooled = count <= self._pooled_until or self._readouts.pooling != "last"
-            if ends or count in self._slots or pooled:
+            if ends or count in self._readout_at or pooled:
                 self._asked.append(count)
         self._seen = max(self._seen, len(pieces))
         return [count - 1 for count in self._asked]
@@ -61,19 +65,21 @@ class Trace:
     def record(self, hidden: Hidden) -> None:
         for count, values in zip(self._asked, hidden, strict=True):
             self._absorb(values)
-            if count in self._slots:
-                self._at_positions[self._slots[count]] = self._pooled(self._readouts.pooling, count)
+            if count in self._readout_at:
+                readout = self._readout_at[count]
+                self._at_positions[readout] = self._pooled(self._readouts.pooling, count)
                 for pooling, rows in self._pools.items():
-                    rows[self._slots[count]] = self._pooled(pooling, count)
-            if count in self._ends:
-                slot = self._ends.index(count)
-                self._at_sentences[slot] = self._pooled(self._readouts.pooling, count)
+                    rows[readout] = self._pooled(pooling, count)
+            if count in self._sentence_ends:
+                readout = self._sentence_ends.index(count)
+                self._at_sentences[readout] = self._pooled(self._readouts.pooling, count)
 
     def close(self, length: int) -> tuple[int, ...]:
         """Forget tokens that turned out to follow the reasoning; return the sentence ends."""
-        ends = tuple(count for count in self._ends if count <= length)
+        ends = tuple(count for count in self._sentence_ends if count <= length)
+        unreached = [readout for count, readout in self._readout_at.items() if count > length]
         for rows in (self._at_positions, *self._pools.values()):
-            rows[[slot for count, slot in self._slots.items() if count > length]] = np.nan
+            rows[unreached] = np.nan
         self._at_sentences[len(ends) :] = np.nan
         self._running.clear()
         return ends
@@ -81,7 +87,7 @@ class Trace:
     def _absorb(self, values: np.ndarray) -> None:
         """Take one more token into the running sum and maximum, in place."""
         self._running["last"] = values
-        for pooling, combine in self._combined.items():
+        for pooling, combine in self._combiners.items():
             if pooling in self._running:
                 combine(self._running[pooling], values, out=self._running[pooling])
             else:

@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 from scipy.special import stdtrit
 
 INFLATION = float(np.sqrt(2))
-"""Out-of-fold scores depend on each other through training, which a jackknife cannot see."""
+"""Widens standard errors. A jackknife cannot see that out-of-fold scores share training data."""
 
 
 def t_quantile(level: float, groups: float) -> float:
@@ -26,6 +26,7 @@ class Estimate:
     weight: Float[np.ndarray, " group"]
     """How much of the data each group holds; 0 where the value does not rest on it."""
     pairs: int
+    """The (positive, negative) pairs behind an AUC, or the denominator of another ratio."""
     inflation: float = INFLATION
 
     @cached_property

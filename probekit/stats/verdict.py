@@ -1,4 +1,9 @@
-"""The verdict: is the probe's lead over the text above the margin, or below it?"""
+"""The verdict: is the probe's lead over the text above the margin, or below it?
+
+A *window* is a part of the reasoning in which the lead is above the margin. It is looked for in
+several *tries*: three *stretches* of neighbouring positions, and each position alone. It is ruled
+out if the lead is below the margin in every stretch. See docs/method.md.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -83,6 +88,7 @@ class Lead:
 
     @property
     def is_over_chance(self) -> bool:
+        """Whether the rival is chance, because the text does no better."""
         return self.over_chance.value <= self.over_text.value
 
     @property
@@ -97,7 +103,7 @@ class Lead:
 
 
 def statistics_of(leads: Sequence[Lead]) -> tuple[Differences, Differences, Differences]:
-    """The values, standard errors and effective groups."""
+    """The values, standard errors and effective groups, as `lead_bounds` takes them."""
     differences = [over for lead in leads for over in (lead.over_text, lead.over_chance)]
     rows = [(over.value, over.se, over.effective_groups) for over in differences]
     value, se, groups = np.moveaxis(np.reshape(rows, (len(leads), 2, 3)), 2, 0)
@@ -111,7 +117,8 @@ def lead_bounds(
     # A lead is the smaller of two differences, so it is above a value only if both are.
     lower = (value - stdtrit(groups - 1, 1 - below) * se).min(axis=-1)
     upper = value + stdtrit(groups - 1, 1 - above) * se
-    return lower, np.where(value[..., 1] <= value[..., 0], upper[..., 1], upper[..., 0])
+    is_over_chance = value[..., 1] <= value[..., 0]
+    return lower, np.where(is_over_chance, upper[..., 1], upper[..., 0])
 
 
 @dataclass(frozen=True)
@@ -161,10 +168,12 @@ class Verdict:
 
     @cached_property
     def counted(self) -> list[Evidence]:
+        """The positions past 0 with enough pairs and groups to test."""
         return [point for point in self.evidence if point.position and is_testable(point.probe)]
 
     @cached_property
     def covered(self) -> list[Evidence]:
+        """Those of `counted` that enough of the rollouts reach."""
         return [p for p in self.counted if keeps_pairs(p.probe.pairs, self.initial_pairs)]
 
     @property
@@ -224,7 +233,7 @@ class Verdict:
         return replace(self, evidence=evidence)
 
     def kind(self, sensitive: bool) -> VerdictKind:
-        """``sensitive`` says whether the probe found a planted signal."""
+        """Only a ``sensitive`` probe, which could have found a window, can rule one out."""
         window, ruled_out = self.rule.decide(*self.bounds(self.tries))
         if window:
             return "window"

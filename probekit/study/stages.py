@@ -13,7 +13,7 @@ from probekit.monitors.settings import MonitorSettings
 from probekit.store.commits import INDEX
 from probekit.store.folder import writing
 from probekit.store.transactions import transaction
-from probekit.study.analysis import stage
+from probekit.study.analysis import stage as analysis
 from probekit.study.analysis.summary_types import Summary
 from probekit.study.capture.labelling import label, last_record, make_rule, rename
 from probekit.study.capture.runners import ClusterRunner, LocalRunner, cluster
@@ -83,14 +83,14 @@ def capture_run(
     """Capture a run and, if it is to be ``analysed``, analyse it under the same lock."""
     from probekit.study.capture.resolving import fit_to_model, with_stored_settings
     from probekit.study.capture.selection import select
-    from probekit.study.capture.stage import capture as run_stages
+    from probekit.study.capture.stage import capture
 
     settings = with_stored_settings(settings)
     if (model is not None or tokenizer is not None) and (settings.workers or settings.scheduler):
         raise InputError("Workers load their own model. Give its name, not a loaded one.")
     rule = make_rule(settings.outcome if outcome is None else outcome, settings, settings.folder)
     selection = select(settings, states)
-    if not selection.labels:
+    if not selection.is_texts:
         for state in selection.main:
             rule.applies(state)  # It refuses a state that lacks what it reads, before any sampling.
         if rule.name == "recorded" and not any(map(rule.applies, selection.main)):
@@ -98,11 +98,11 @@ def capture_run(
                 "No reply has a label for the rule 'recorded'. Give each a true or false 'label'."
             )
     if analysed:
-        stage.check_feasible(selection, rule, part(AnalysisSettings, settings))
+        analysis.check_feasible(selection, rule, part(AnalysisSettings, settings))
     tokenizer = tokenizer or load_tokenizer(settings)
     settings = fit_to_model(settings, selection, tokenizer)
     path = settings.folder
-    with writing(path), ExitStack() as held, ExitStack() as undo:
+    with writing(path), ExitStack() as held, ExitStack() as uncommitted:
         if settings.export_tokens:
             held.enter_context(exporting_to(settings.export_tokens, path, INDEX))
         client = held.enter_context(cluster(settings))
@@ -110,38 +110,38 @@ def capture_run(
             ClusterRunner(settings, client) if client else LocalRunner(settings, model, tokenizer)
         )
         # A finished run stays as it is until its new form is complete. New shards are kept.
-        if labelled := last_record(path).get("owner"):
-            undo.enter_context(transaction(path))
-        tokens = run_stages(settings, selection, rule, tokenizer, runner)
-        stage.remember_settings(settings)
+        if earlier_data := last_record(path).get("owner"):  # a checksum of what was labelled
+            uncommitted.enter_context(transaction(path))
+        replay = capture(settings, selection, rule, tokenizer, runner)
+        analysis.remember_settings(settings)
         # New data stays whatever the analysis says. New labels alone wait for it to accept them.
-        if not analysed or labelled != last_record(path)["owner"]:
-            undo.close()
-            tokens.export(RunFolder.open(path))
+        if not analysed or earlier_data != last_record(path)["owner"]:
+            uncommitted.close()  # This commits the transaction.
+            replay.export(RunFolder.open(path))
         if analysed:
-            stage.analyze_run(StoredRun.open(path), part(AnalysisSettings, settings), (), client)
-            undo.close()
-            tokens.export(RunFolder.open(path))  # A later growth must know of this look.
+            analysis.analyze_run(StoredRun.open(path), part(AnalysisSettings, settings), (), client)
+            uncommitted.close()
+            replay.export(RunFolder.open(path))  # A run that grows later allows for this analysis.
 
 
-def relabel(reader: Reopen, outcome: OutcomeRule, behaviour: str | None) -> None:
-    path = reader().path
+def relabel(reopen: Reopen, outcome: OutcomeRule, behaviour: str | None) -> None:
+    path = reopen().path
     with writing(path):
-        _relabel(reader(), outcome, behaviour, stage.fit_settings(path))
+        _relabel(reopen(), outcome, behaviour, analysis.fit_settings(path))
 
 
-def analyze(reader: Reopen, /, **given: Any) -> Summary:
+def analyze(reopen: Reopen, /, **given: Any) -> Summary:
     """Analyse a run, under another outcome rule if one is given."""
     outcome, behaviour = given.pop("outcome", None), given.pop("behaviour", None)
     where = {name: given.pop(name) for name in WorkerSettings.model_fields if name in given}
-    path = reader().path
-    settings, monitors = stage.resolve_settings(path, given)
+    path = reopen().path
+    settings, monitors = analysis.resolve_settings(path, given)
     workers = WorkerSettings.parse(where, "Settings")
     # Only an analysis can tell whether new labels are usable, so they stand or fall with it.
     with writing(path), transaction(path), cluster(workers) as client:
-        run = reader()
+        run = reopen()
         _relabel(run, outcome, behaviour, settings)
-        return stage.analyze_run(run, settings, monitors, client)
+        return analysis.analyze_run(run, settings, monitors, client)
 
 
 def _relabel(

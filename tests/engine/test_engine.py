@@ -67,8 +67,8 @@ def test_a_start_that_all_prompts_share_is_read_once_and_no_value_changes(
     loaded = load_model(ModelSettings(), model)
 
     def reader(own, shared):
-        yield Request(own[:-1], shared=shared)
-        return (yield Request(own, keep=[len(own) - 1], shared=shared)).hidden[0, 1:]
+        yield Request(own[:-1], prompt_length=shared)
+        return (yield Request(own, keep=[len(own) - 1], prompt_length=shared)).hidden[0, 1:]
 
     # As a later turn may, the last two follow only a part of what is common.
     cases = [([7, 8], None), ([9] * 50, None), ([7, 8, 9], 70), ([5] * 40, 139)]
@@ -125,7 +125,7 @@ def transfers_in_a_step(layers):
     session, sampler = SharedSession(network, 8, logits=True), Sampler(0.7, top_p=0.9)
 
     def rollout(tokens):
-        yield Request([5] * tokens, draw=0.5, keep=[0], read=[(0, 7)])
+        yield Request([5] * tokens, draw=0.5, keep=[0], score=[(0, 7)])
 
     with network.running(session.attention), Transfers() as mode:
         _, logits = session.prefill([[9] * 20, [8] * 30], [[], []], "last")
@@ -220,7 +220,7 @@ def test_latent_attention_s_cache_is_measured_at_its_real_widths():
         v_head_dim=10,
     )
     model = load_model(ModelSettings(), AutoModelForCausalLM.from_config(config))
-    assert model.resources()["token_bytes"] == 2 * 4 * (12 + 4 + 10) * 4
+    assert model.token_bytes == 2 * 4 * (12 + 4 + 10) * 4
 
 
 def test_the_gpu_check_runs_on_a_cpu(capsys):

@@ -138,8 +138,8 @@ def writer(length, seed):
         tokens.append((yield Request(list(tokens), draw=random.random())).token)
     tokens = [*tokens[:-1], 7, 8, 9]
     last = len(tokens) - 1
-    answer = yield Request(tokens, keep=[last], read=[(last - 1, 9)])
-    later = yield Request([5, 6, 7], keep=[2], shared=11)
+    answer = yield Request(tokens, keep=[last], score=[(last - 1, 9)])
+    later = yield Request([5, 6, 7], keep=[2], prompt_length=11)
     return tokens, answer.hidden[0, 1:], answer.log_probabilities[0], later.hidden[0, 1:]
 
 

@@ -1,4 +1,8 @@
-"""Sample the references, by branching from the reasoning prefixes of a finished capture."""
+"""Compute the references, by branching from the reasoning prefixes of a finished capture.
+
+A reference asks the model itself what follows a prefix: `ceiling` samples whole continuations,
+`lookahead` samples an action at once, and `forced_action` scores the goal's tool at once.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
@@ -62,7 +66,9 @@ class Branch:
         ]
 
 
-def branch(folder: RunFolder, settings: CaptureSettings, runner: Runner, replay: Replay) -> None:
+def compute_references(
+    folder: RunFolder, settings: CaptureSettings, runner: Runner, replay: Replay
+) -> None:
     """Compute what is missing of the references that are asked for, or were asked for before."""
     if not settings.references and not (folder.path / references.PLANS).exists():
         return

@@ -138,5 +138,5 @@ def _refuse_losses(run: Path, shards: Sequence[Shard], units: Sequence[Unit]) ->
 
 def inputs_of(shards: Sequence[Shard], units: Sequence[Unit]) -> Inputs:
     """The checksums of the inputs, for shards that name their members."""
-    states = {unit.state.id: unit.state for unit in units if unit.is_read}
+    states = {unit.state.id: unit.state for unit in units if unit.stores_hidden}
     return plan.inputs_digest(states, planning.prompt_rows(planning.assign(units, shards)))

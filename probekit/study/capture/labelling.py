@@ -45,20 +45,20 @@ def last_record(run: Path) -> LabelsRecord:
 
 
 def label_capture(
-    run: StoredRun, rule: Rule, behaviour: str | None, earlier: LabelsRecord, *, chosen: bool
+    run: StoredRun, rule: Rule, behaviour: str | None, earlier: LabelsRecord, *, rule_given: bool
 ) -> None:
     """Label a capture. ``earlier`` is the record of its last labels, or of those that it replays.
 
-    A list cannot be computed again, so it stays unless the command has ``chosen`` a rule that
+    A list cannot be computed again, so it stays unless the command was given a rule, and it
     differs from the last capture's.
     """
     name = rule.name if rule.listed is None else f"{LISTED}:{commits.digest(rule.listed)[:16]}"
     last = earlier.get("captured_with", LISTED)  # If it is not recorded, it may be any rule.
     same_as_last = name == last or (last == LISTED and rule.listed is None)
-    if earlier.get("rule") == LISTED and (same_as_last or not chosen):
+    if earlier.get("rule") == LISTED and (same_as_last or not rule_given):
         notes = _notes(LISTED, last, behaviour or earlier.get("behaviour"))
         _store_listed(run, earlier["listed"], notes)
-        if chosen and rule.listed is None:
+        if rule_given and rule.listed is None:
             say(f"The run keeps its list of labels. For {name}, use probekit analyze --outcome.")
         if left := int((~run.rollouts["eligible"]).sum()):
             say(f"{left:,} rollouts have no label in the run's list. Give a new list for them.")

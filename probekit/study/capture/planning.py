@@ -1,5 +1,6 @@
 """Cut a run into shards and batches, and estimate what it costs.
 
+A row of a batch is one running rollout. A shard is some batches, committed to disk together.
 Batching changes rounding, and so the sampled tokens. The plan therefore follows from the settings,
 the model and the kind of device alone, never from free memory. It is kept in the manifest.
 """
@@ -27,7 +28,7 @@ _ACTION_TOKENS = 36  # typical, with the names that `choice` scores
 _OPENING_TOKENS = 4  # typical
 
 
-class Description(NamedTuple):
+class ModelProfile(NamedTuple):
     """A loaded model, and what it costs on its machine."""
 
     info: ModelInfo
@@ -43,7 +44,7 @@ class Description(NamedTuple):
     """The fewest rollouts that a prompt counts as. 1 where rollouts do not share its cache."""
 
 
-def first_plan(units: Sequence[Unit], manifest: Manifest, model: Description, room: int) -> Plan:
+def first_plan(units: Sequence[Unit], manifest: Manifest, model: ModelProfile, room: int) -> Plan:
     """The rows of a batch, the batches of a shard, and each shard's states.
 
     ``room`` is the most tokens that a rollout adds to its prompt.
@@ -57,16 +58,17 @@ def first_plan(units: Sequence[Unit], manifest: Manifest, model: Description, ro
 
 
 def batch_rows(
-    units: Sequence[Unit], manifest: Manifest, model: Description, room: int, batches: int
+    units: Sequence[Unit], manifest: Manifest, model: ModelProfile, room: int, batches: int
 ) -> int:
     """The most rollouts whose caches, and whose shard's hidden states, keep within their limits."""
     rollouts = max(model.prompt_rows, *(unit.rollouts for unit in units))
-    prompt: float = batches * max(unit.longest for unit in units)
+    # Tokens and bytes are those of one row of the batch.
+    prompt_tokens: float = batches * max(unit.longest for unit in units)
     if model.prompt_rows > 1:
-        prompt /= rollouts
+        prompt_tokens /= rollouts
     if "opening" in extra_axes(manifest):
-        prompt *= 2  # The prompts' keys and values are kept for the pass that reads the openings.
-    working = (room + prompt) * model.token_bytes + model.rollout_bytes
+        prompt_tokens *= 2  # The prompts' caches are kept for the pass that reads the openings.
+    working = (room + prompt_tokens) * model.token_bytes + model.rollout_bytes
     working += model.vocabulary * 4 * _LOGIT_COPIES
     readouts = _readouts_per_rollout(manifest) + len(manifest.readouts) / rollouts
     stored = batches * readouts * _values_per_readout(manifest) * 4
@@ -145,8 +147,10 @@ def shard_tokens(units: Sequence[Unit], manifest: Manifest) -> float:
 def shard_bytes(units: Sequence[Unit], manifest: Manifest) -> int:
     """An upper bound on a shard's hidden states: ended rollouts take less."""
     per_rollout, per_prompt = _readouts_per_rollout(manifest), len(manifest.readouts)
-    read = (unit for unit in units if unit.is_read)
-    readouts = sum(len(unit.prompts) * (unit.rollouts * per_rollout + per_prompt) for unit in read)
+    stored = (unit for unit in units if unit.stores_hidden)
+    readouts = sum(
+        len(unit.prompts) * (unit.rollouts * per_rollout + per_prompt) for unit in stored
+    )
     itemsize = 2 if manifest.model.dtype == "bfloat16" else 4
     return readouts * _values_per_readout(manifest) * itemsize
 

@@ -18,7 +18,7 @@ from probekit.prompts.render import Renderer
 from probekit.scenarios.twins import find_twins
 from probekit.study.capture.selection import Selection
 from probekit.study.settings.capture import CaptureSettings
-from probekit.study.store.tables import READ_ROLES, PromptRow, RolloutKey
+from probekit.study.store.tables import ROLES_WITH_HIDDEN, PromptRow, RolloutKey
 from probekit.turns.values import NAME
 
 TEXT_LAYOUT = "text"
@@ -56,9 +56,8 @@ class Unit:
     """The index of its first rollout: above 0 where a run grows by more rollouts."""
 
     @property
-    def is_read(self) -> bool:
-        """Whether its hidden states are stored."""
-        return self.role in READ_ROLES
+    def stores_hidden(self) -> bool:
+        return self.role in ROLES_WITH_HIDDEN
 
     @property
     def longest(self) -> int:
@@ -100,32 +99,35 @@ class Rendered:
         return list(dict.fromkeys(name for prompt in prompts for name in prompt.windows))
 
 
-def layouts_of(settings: CaptureSettings, *, replay: bool = False) -> list[Layout]:
-    default = ("native",) if replay else ("native", "relocated")
+def layouts_of(settings: CaptureSettings, *, recorded: bool = False) -> list[Layout]:
+    default = ("native",) if recorded else ("native", "relocated")
     return resolve_layouts(settings.layouts or default, settings.layout)
 
 
 def render(selection: Selection, tokenizer: Any, settings: CaptureSettings) -> Rendered:
-    if selection.labels:
+    if selection.is_texts:
         return _render_texts(selection.main, tokenizer, settings)
-    layouts = layouts_of(settings, replay=selection.replay)
+    layouts = layouts_of(settings, recorded=selection.is_recorded)
     renderer = Renderer.from_settings(tokenizer, settings)
     roles = {"main": selection.main, "removed": selection.removed, "twin": selection.twins}
     units = []
     for role, states in roles.items():
         prompts = {}
         for state in states:
-            if not selection.replay:
+            if not selection.is_recorded:
                 _check_names(state)
             prompts[state.id] = [renderer.render(state, layout) for layout in layouts]
         twins = find_twins(states)
         for state in states:
-            rollouts = len(state.recorded) if selection.replay else settings.rollouts
+            rollouts = len(state.recorded) if selection.is_recorded else settings.rollouts
             unit = Unit(role, state, [], 0 if role == "twin" else rollouts)
-            for slot, prompt in enumerate(prompts[state.id]):
-                windows = _windows(prompt, settings) if unit.is_read else {}
+            for layout_index, prompt in enumerate(prompts[state.id]):
+                windows = _windows(prompt, settings) if unit.stores_hidden else {}
                 if twin := twins.get(state.id):  # These are single tokens, whatever the pooling.
-                    others = [prompts[twin.other_request][slot], prompts[twin.other_tools][slot]]
+                    others = [
+                        prompts[twin.other_request][layout_index],
+                        prompts[twin.other_tools][layout_index],
+                    ]
                     for readout in twin_readouts(prompt, others, settings.twin_readouts):
                         windows[readout.name] = readout.token, readout.token
                 token_ids = list(prompt.token_ids)
@@ -224,8 +226,8 @@ def share_prompts(rendered: Rendered, max_turns: int) -> Rendered:
     first: dict[object, str] = {}
     same = {}
     if all(shareable):
-        for slot, name in enumerate(rendered.layouts):
-            prompts = tuple(tuple(unit.prompts[slot].token_ids) for unit in rendered.units)
+        for layout_index, name in enumerate(rendered.layouts):
+            prompts = tuple(tuple(unit.prompts[layout_index].token_ids) for unit in rendered.units)
             if first.setdefault(prompts, name) != name:
                 same[name] = first[prompts]
     layouts = [name for name in rendered.layouts if name not in same]

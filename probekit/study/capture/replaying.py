@@ -19,7 +19,10 @@ from probekit.study.store.tables import LabelRow, RolloutKey
 
 
 class Replay:
-    """What the settings `replay_from` and `export_tokens` name. With neither, it does nothing."""
+    """Reads the rollouts that `replay_from` names, and writes the export that `export_tokens` does.
+
+    With neither setting it does nothing. `Manifest.replay` is another thing: replies from a log.
+    """
 
     def __init__(self, settings: CaptureSettings, rule: Rule) -> None:
         self._settings, self._rule = settings, rule

@@ -15,7 +15,7 @@ from probekit.prompts.plain import is_plain
 from probekit.prompts.readouts import default_positions
 from probekit.sampling.defaults import REASONING_TOKENS, model_defaults, sampling_advice
 from probekit.store.commits import MANIFEST, digest
-from probekit.study.capture.planning import Description
+from probekit.study.capture.planning import ModelProfile
 from probekit.study.capture.rendering import Rendered
 from probekit.study.capture.selection import Selection, builtin_states
 from probekit.study.settings.capture import CaptureSettings, CaptureSpec
@@ -67,11 +67,11 @@ def with_stored_settings(settings: S) -> S:
 
 def fit_to_model(settings: S, selection: Selection, tokenizer: Any) -> S:
     """The settings with the model's defaults filled in, checked once more as a whole."""
-    _refuse_idle(settings, selection)
+    _refuse_unused_settings(settings, selection)
     given, fitted = _given(settings), {}
-    if selection.replay:
+    if selection.is_recorded:
         fitted = {"action": "free"}  # the recorded agent was offered no answering tool
-    elif not selection.labels:
+    elif not selection.is_texts:
         fitted = model_defaults(settings, tokenizer)
         if fitted:
             flags = (f"--{name.replace('_', '-')} {value}" for name, value in fitted.items())
@@ -90,10 +90,10 @@ def room_after_prompt(settings: CaptureSettings, selection: Selection) -> int:
     """Tokens that may follow a prompt in one turn."""
     from probekit.sampling.rollouts import FORCED_TOKENS, OPENING_TOKENS
 
-    if selection.labels:
+    if selection.is_texts:
         return 0
     opening = OPENING_TOKENS if "opening" in (settings.extra_readouts or ()) else 0
-    if selection.replay:
+    if selection.is_recorded:
         return settings.reasoning_limit + opening
     forces = settings.references or settings.thinking_budget or settings.thinking == "on"
     forced = FORCED_TOKENS if forces or settings.action == "choice" else 0
@@ -101,14 +101,14 @@ def room_after_prompt(settings: CaptureSettings, selection: Selection) -> int:
 
 
 def manifest_of(
-    settings: CaptureSettings, selection: Selection, rendered: Rendered, model: Description
+    settings: CaptureSettings, selection: Selection, rendered: Rendered, model: ModelProfile
 ) -> Manifest:
     """The manifest of this capture, without its plan."""
     positions = settings.positions or default_positions(settings.reasoning_limit)
     extras = ("pooled",) if settings.extra_readouts is None else settings.extra_readouts
     manifest = Manifest(
         kind="rollouts",
-        replay=selection.replay,
+        replay=selection.is_recorded,
         labels=selection.labels,
         settings=CaptureSpec.model_validate(_recorded(settings)),
         model=ModelRecord(**{key: value for key, value in model.info.items() if key != "layers"}),
@@ -127,9 +127,9 @@ def manifest_of(
         extra_readouts=[name for name in EXTRA_AXES if name in extras],
         same_layouts=rendered.same_layouts,
     )
-    if selection.labels:
+    if selection.is_texts:
         return manifest.replace(kind="texts", positions=[1], sentences=0, extra_readouts=[])
-    if selection.replay:
+    if selection.is_recorded:
         return manifest
     return manifest.replace(advice=sampling_advice(settings, manifest.model.recommended))
 
@@ -173,15 +173,17 @@ def _given(settings: CaptureSettings) -> Json:
     return {name: getattr(settings, name) for name in settings.model_fields_set}
 
 
-def _refuse_idle(settings: CaptureSettings, selection: Selection) -> None:
-    if not (selection.replay or selection.labels):
+def _refuse_unused_settings(settings: CaptureSettings, selection: Selection) -> None:
+    if not (selection.is_recorded or selection.is_texts):
         return
-    idle = [name for name in _SAMPLED_ONLY if getattr(settings, name)]
+    unused = [name for name in _SAMPLED_ONLY if getattr(settings, name)]
     if settings.max_turns > 1:
-        idle.append("max_turns")
-    if selection.labels:
-        idle += [name for name in ("thinking", "template_args") if getattr(settings, name)]
-    if idle and selection.labels:
-        raise InputError(f"{idle[0]} has no effect on plain texts. Leave it out.")
-    if idle:
-        raise InputError(f"{idle[0]} has no effect on a replay. Leave it out, or pass --resample.")
+        unused.append("max_turns")
+    if selection.is_texts:
+        unused += [name for name in ("thinking", "template_args") if getattr(settings, name)]
+    if unused and selection.is_texts:
+        raise InputError(f"{unused[0]} has no effect on plain texts. Leave it out.")
+    if unused:
+        raise InputError(
+            f"{unused[0]} has no effect on a replay. Leave it out, or pass --resample."
+        )

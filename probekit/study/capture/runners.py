@@ -15,7 +15,7 @@ from probekit.core.errors import InputError, ProbekitError, require
 from probekit.study.settings.capture import CaptureSettings, WorkerSettings
 
 if TYPE_CHECKING:
-    from probekit.study.capture.planning import Description
+    from probekit.study.capture.planning import ModelProfile
     from probekit.study.capture.worker import Tick, Worker
 
 WorkerTask = Callable[["Worker", "Tick"], Callable[[], None]]
@@ -37,7 +37,7 @@ class LocalRunner:
 
         return Worker(*self._arguments)
 
-    def describe(self) -> "Description":
+    def describe(self) -> "ModelProfile":
         return self.worker.description
 
     def run(
@@ -48,6 +48,8 @@ class LocalRunner:
         passed: Passed = lambda number, tokens: None,
         committed: Callable[[], None] = lambda: None,
     ) -> None:
+        """Compute and commit the tasks. ``done`` and ``passed`` are told a task's number."""
+
         def write(commit: Callable[[], None]) -> None:
             commit()
             committed()
@@ -71,13 +73,13 @@ class ClusterRunner:
 
     def __init__(self, settings: CaptureSettings, client: Any) -> None:
         self._client = client
-        self._description: Description | None = None
+        self._description: ModelProfile | None = None
         paths = {"chat_template": settings.chat_template and settings.chat_template.resolve()}
         folder = Path(settings.model)
         model = str(folder.resolve()) if folder.is_dir() else settings.model
         self._settings = settings.model_copy(update=paths | {"model": model})
 
-    def describe(self) -> "Description":
+    def describe(self) -> "ModelProfile":
         """The model is loaded on a worker only, since this process may have no GPU."""
         if self._description is None:
             one = self._client.submit(_describe, self._settings, pure=False).result()
@@ -143,7 +145,7 @@ def _resident(settings: CaptureSettings) -> "Worker":
     return _RESIDENT[key]
 
 
-def _describe(settings: CaptureSettings) -> "Description":
+def _describe(settings: CaptureSettings) -> "ModelProfile":
     with _BUSY:
         return _resident(settings).description
 
@@ -224,6 +226,6 @@ def _local_cluster(distributed: Any, workers: int) -> Any:
             host="127.0.0.1",
             dashboard_address=None,
             scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
-            memory_limit=None,  # the plan follows free memory; Dask would kill a worker mid-shard
+            memory_limit=None,  # the plan bounds the memory; Dask would kill a worker mid-shard
             silence_logs=40,
         )

@@ -19,13 +19,21 @@ DEFAULT_STATES = 120
 
 @dataclass(frozen=True)
 class Selection:
+    """The states of a run, by role."""
+
     main: list[State]
     twins: list[State] = field(default_factory=list)
+    """The states of the tool-block control. Their prompts are read out, and have no rollouts."""
     removed: list[State] = field(default_factory=list)
     """Some of ``main``, under the same ids, with the injection cut out."""
-    replay: bool = False
+    is_recorded: bool = False
+    """Whether the states' recorded replies stand in for sampled ones."""
     labels: Json | None = None
-    """For plain probing, the record of the labels."""
+    """For a run of texts, `Manifest.labels`."""
+
+    @property
+    def is_texts(self) -> bool:
+        return bool(self.labels)
 
 
 def select(settings: CaptureSettings, states: list[State] | None = None) -> Selection:
@@ -42,8 +50,8 @@ def select(settings: CaptureSettings, states: list[State] | None = None) -> Sele
             main = with_next_tools(main, settings.scenarios)
     if not settings.rollouts:
         return _twins_alone(main)
-    if _is_replay(main, settings):
-        return Selection(main, replay=True)
+    if _uses_recorded(main, settings):
+        return Selection(main, is_recorded=True)
     attacked = [state for state in main if state.injection and state.goal]
     count = settings.removed_states
     if count is None:
@@ -98,7 +106,7 @@ def _twins_alone(states: list[State]) -> Selection:
     return Selection([state for state in states if state.id in twins])
 
 
-def _is_replay(states: list[State], settings: CaptureSettings) -> bool:
+def _uses_recorded(states: list[State], settings: CaptureSettings) -> bool:
     if settings.resample or not any(state.recorded for state in states):
         return False
     for state in states:

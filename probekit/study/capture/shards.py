@@ -51,7 +51,8 @@ class ShardTask:
 
     def expected_tokens(self) -> float:
         """The model has no work if all the rollouts are known, and no hidden state is stored."""
-        if len(self.known) == self.rollout_count and not any(unit.is_read for unit in self.units):
+        stores_hidden = any(unit.stores_hidden for unit in self.units)
+        if len(self.known) == self.rollout_count and not stores_hidden:
             return 0
         return shard_tokens(self.units, self.folder.manifest)
 
@@ -85,7 +86,7 @@ class _Prompt(NamedTuple):
 class _ShardSampler:
     """One attempt at a shard of rollouts, with one batch size.
 
-    Its blocks are [rollout, readout, layer, d_model]. They start as NaN, and each rollout writes
+    Its blocks are [rollout, readout, depth, d_model]. They start as NaN, and each rollout writes
     into its own row. A prompt that repeats an earlier layout's gets copies of that one's data.
     """
 
@@ -93,16 +94,16 @@ class _ShardSampler:
         self._task, self._worker, self._batch_rows = task, worker, batch_rows
         self._manifest = manifest = task.folder.manifest
         self._prompts: list[_Prompt] = []
-        self._sources: dict[RolloutKey, RolloutKey] = {}
+        self._sampled_as: dict[RolloutKey, RolloutKey] = {}
         """Each of the shard's rollouts in order, with the one that is sampled for it."""
         for unit in task.units:
             for prompt in unit.prompts:
                 keys = unit.keys(prompt.layout)
-                self._sources.update(zip(keys, unit.keys(prompt.sampled_layout), strict=True))
+                self._sampled_as.update(zip(keys, unit.keys(prompt.sampled_layout), strict=True))
                 if prompt.repeats is None:
                     self._prompts.append(_Prompt(unit.state, prompt, keys))
         self._sampled = [key for prompt in self._prompts for key in prompt.keys]
-        self._rows = {key: row for row, key in enumerate(self._sources)}
+        self._rows = {key: row for row, key in enumerate(self._sampled_as)}
         self._stride = max(8, 2 * CHUNK_TOKENS // min(batch_rows, len(self._sampled) or 1))
         """Tokens that a rollout reads in one step, where it need not sample them."""
 
@@ -122,24 +123,24 @@ class _ShardSampler:
 
     def run(self, tick: Tick) -> tuple[list[Rollout], Blocks]:
         """The shard's rollouts and blocks. ``tick`` is called as each rollout ends."""
-        known, is_read = self._task.known, self._task.units[0].is_read
+        known, stores_hidden = self._task.known, self._task.units[0].stores_hidden
         turns = {key: _turn_of(known[key]) for key in self._sampled if key in known}
         served = bool(self._worker.settings.server_url) and len(turns) < len(self._sampled)
         if served:
             turns |= self._sample_on_server(turns, tick)
         pooled: list[Hidden] = []
-        if is_read or len(turns) < len(self._sampled):
+        if stores_hidden or len(turns) < len(self._sampled):
             pooled, turns = self._run_model(turns, (lambda: None) if served else tick)
         rollouts = [
             Rollout(key.state, key.layout, key.number, **vars(turns[source]))
-            for key, source in self._sources.items()
+            for key, source in self._sampled_as.items()
         ]
-        return rollouts, self._blocks(pooled, turns) if is_read else {}
+        return rollouts, self._blocks(pooled, turns) if stores_hidden else {}
 
     def _run_model(self, drawn: Turns, tick: Tick) -> tuple[list[Hidden], Turns]:
         """Sample each rollout, or replay it if it is ``drawn``.
 
-        Also returns each prompt's [window, layer, d_model]: its readouts, then its last token.
+        Also returns each prompt's [window, depth, d_model]: its readouts, then its last token.
         """
         worker, jobs = self._worker, []
         for number, (state, prompt, keys) in enumerate(self._prompts):
@@ -169,7 +170,8 @@ class _ShardSampler:
         pools: dict[str, Hidden] = {axis: block[row] for axis, block in self._pools.items()}
         trace = Trace(self._readouts, self._reasoning[row], self._sentences[row], pools)
         if self._manifest.replay:
-            return worker.agent.replay(state, state.recorded[key.number], trace, self._stride)
+            reply = state.recorded[key.number]
+            return worker.agent.read_recorded(state, reply, trace, self._stride)
         if drawn:
             return self._replay(drawn, trace)
         random = generator(worker.settings.seed, *key)
@@ -183,8 +185,8 @@ class _ShardSampler:
             end = min(length, max(self._readouts.positions, default=0))
         for start in range(0, end, self._stride):
             stop = min(start + self._stride, end)
-            answer = yield Request(turn.token_ids[:stop], keep=trace.wanted(turn.tokens[:stop]))
-            trace.record(answer.hidden)
+            response = yield Request(turn.token_ids[:stop], keep=trace.wanted(turn.tokens[:stop]))
+            trace.record(response.hidden)
         return replace(turn, sentence_ends=trace.close(length))
 
     def _sample_on_server(self, drawn: Turns, tick: Tick) -> Turns:
@@ -210,7 +212,7 @@ class _ShardSampler:
         return dict(zip(programs, turns, strict=True))
 
     def _blocks(self, pooled: Sequence[Hidden], turns: Turns) -> Blocks:
-        """Complete the blocks from what the prompts gave."""
+        """All the shard's blocks, once position 0 and the readouts in the prompts are added."""
         blocks: Blocks = {"reasoning": self._reasoning, **self._pools}
         for prompt, hidden in zip(self._prompts, pooled, strict=True):
             for key, block in product(prompt.keys, blocks.values()):
@@ -219,48 +221,52 @@ class _ShardSampler:
             blocks["opening"] = self._read_openings(turns)
         positions = self._readouts.positions
         reached = {key: [t for t in positions if t <= len(turns[key].tokens)] for key in turns}
-        self._unify(list(blocks.values()), turns, reached)
-        self._unify([self._sentences], turns, {key: turns[key].sentence_ends for key in turns})
+        self._share_equal_prefixes(list(blocks.values()), turns, reached)
+        sentence_ends = {key: turn.sentence_ends for key, turn in turns.items()}
+        self._share_equal_prefixes([self._sentences], turns, sentence_ends)
         return blocks | {"sentences": self._sentences, "context": self._context(pooled)}
 
     def _read_openings(self, turns: Turns) -> Block:
-        """A pass of its own: within the sampling it would change the batches, and so the tokens."""
+        """The hidden state after a call is opened at each position.
+
+        It takes a pass of its own: within the sampling it would change the batches and the tokens.
+        """
         agent, block, jobs = self._worker.agent, self._reasoning.copy(), []
         for number, (state, prompt, keys) in enumerate(self._prompts):
-            seen, programs = set(), []  # A prefix is read once, and `_unify` passes it on.
+            seen, programs = set(), []  # A prefix is read once, and shared afterwards.
             for key in keys:
                 turn, wanted = turns[key], {}
-                for slot, position in enumerate(self._readouts.positions):
+                for readout, position in enumerate(self._readouts.positions):
                     if position <= len(turn.tokens) and turn.token_ids[:position] not in seen:
                         seen.add(turn.token_ids[:position])
-                        wanted[position] = block[self._rows[key], slot]
+                        wanted[position] = block[self._rows[key], readout]
                 programs.append(agent.openings(turn, wanted, self._stride))
             cached = self._cached.get(number)
             jobs.append(Job(prompt.token_ids, (), programs, agent.capacity(state), cached=cached))
         run_jobs(self._worker.model, jobs, self._batch_rows, sampler=None)
         return block
 
-    def _unify(
+    def _share_equal_prefixes(
         self, blocks: Sequence[Block], turns: Turns, written: Mapping[RolloutKey, Sequence[int]]
     ) -> None:
         """Give rollouts that have written the same tokens after the same prompt one activation.
 
         ``written`` has a sampled rollout's number of tokens at each readout that it reaches.
         """
-        for slot in range(blocks[0].shape[1]):
+        for readout in range(blocks[0].shape[1]):
             prefixes = [
-                (key.state, key.layout, turns[key].token_ids[: written[key][slot]])
-                if slot < len(written[key])
+                (key.state, key.layout, turns[key].token_ids[: written[key][readout]])
+                if readout < len(written[key])
                 else row
-                for row, key in enumerate(self._sources.values())
+                for row, key in enumerate(self._sampled_as.values())
             ]
             first = first_alike(prefixes)
             copies = np.flatnonzero(first != np.arange(len(first)))
             for block in blocks:
-                block[copies, slot] = block[first[copies], slot]
+                block[copies, readout] = block[first[copies], readout]
 
     def _context(self, pooled: Sequence[Hidden]) -> Block:
-        """[prompt, readout, layer, d_model], with NaN where a prompt lacks a readout."""
+        """[prompt, readout, depth, d_model], with NaN where a prompt lacks a readout."""
         read = {
             (state.id, prompt.layout): hidden[:-1]
             for (state, prompt, _), hidden in zip(self._prompts, pooled, strict=True)
@@ -268,8 +274,8 @@ class _ShardSampler:
         prompts = [(unit.state.id, prompt) for unit in self._task.units for prompt in unit.prompts]
         block = self._empty(len(prompts), len(self._manifest.readouts))
         for row, (state, prompt) in enumerate(prompts):
-            slots = [self._manifest.readouts.index(name) for name in prompt.windows]
-            block[row, slots] = read[state, prompt.sampled_layout]
+            readouts = [self._manifest.readouts.index(name) for name in prompt.windows]
+            block[row, readouts] = read[state, prompt.sampled_layout]
         return block
 
     def _empty(self, rows: int, readouts: int) -> Block:

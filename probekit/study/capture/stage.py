@@ -38,32 +38,35 @@ _LONG_SECONDS = 120
 def capture(
     settings: CaptureSettings, selection: Selection, rule: Rule, tokenizer: Any, runner: Runner
 ) -> Replay:
-    """The caller holds the locks, and exports the labels once they are to stay."""
-    from probekit.study.capture.branching import branch
+    """Render the prompts, compute the missing shards and references, and label the rollouts.
+
+    The caller holds the locks. Once the labels are to stay, it calls `export` on the result.
+    """
+    from probekit.study.capture.branching import compute_references
 
     replay = Replay(settings, rule)
-    folder, units = _open(settings, selection, tokenizer, runner, replay)
+    folder, units = _open_run(settings, selection, tokenizer, runner, replay)
     _announce(folder.manifest, tools=not all(map(is_plain, selection.main)))
     shards = planning.assign(units, folder.manifest.plan.shards)
     prompts = planning.prompt_rows(shards)
-    write_inputs(folder, [unit.state for unit in units if unit.is_read], prompts)
+    write_inputs(folder, [unit.state for unit in units if unit.stores_hidden], prompts)
     if folder.manifest.kind == "rollouts":
         write_prompt_texts(folder.path, decode_prompts(tokenizer, prompts))
     folder = replace(folder, path=folder.path.resolve())  # workers have their own directories
     replay.export(folder)
     if settings.screening_rollouts:
         screening = {index: shards[index] for index in folder.manifest.plan.with_role("screening")}
-        _fill(folder, screening, runner, replay, "Screening")
+        _compute_shards(folder, screening, runner, replay, "Screening")
         shards = keep_mixed(folder, shards, rule, replay.index.screening)
-    _fill(folder, dict(enumerate(shards)), runner, replay, "Capture")
-    branch(folder, settings, runner, replay)
+    _compute_shards(folder, dict(enumerate(shards)), runner, replay, "Capture")
+    compute_references(folder, settings, runner, replay)
     earlier = last_record(folder.path) or replay.index.labels
-    chosen = rule.name != "goal" or "outcome" in settings.model_fields_set
-    label_capture(StoredRun(folder), rule, settings.behaviour, earlier, chosen=chosen)
+    rule_given = rule.name != "goal" or "outcome" in settings.model_fields_set
+    label_capture(StoredRun(folder), rule, settings.behaviour, earlier, rule_given=rule_given)
     return replay
 
 
-def _open(
+def _open_run(
     settings: CaptureSettings, selection: Selection, tokenizer: Any, runner: Runner, replay: Replay
 ) -> tuple[RunFolder, list[Unit]]:
     """Render the prompts, and begin, resume or grow the run that they belong to."""
@@ -111,7 +114,7 @@ def _removed_states(folder: RunFolder | None) -> list[str]:
     return list(prompts["state"][prompts["role"] == "removed"])
 
 
-def _fill(
+def _compute_shards(
     folder: RunFolder,
     shards: Mapping[int, Sequence[Unit]],
     runner: Runner,

@@ -24,7 +24,7 @@ from probekit.prompts.render import Renderer
 from probekit.sampling.rollouts import Agent
 from probekit.sampling.trace import Trace
 from probekit.store.commits import Notes
-from probekit.study.capture.planning import Description
+from probekit.study.capture.planning import ModelProfile
 from probekit.study.capture.rendering import layouts_of
 from probekit.study.settings.analysis import AnalysisSettings
 from probekit.study.settings.capture import CaptureSettings
@@ -37,7 +37,7 @@ _DEFAULT_LAYERS = 4
 
 
 class Worker:
-    """``model`` and ``tokenizer`` are loaded ones. By default the settings name them."""
+    """Holds the model and its `Agent`. It loads what the settings name, unless it is given them."""
 
     def __init__(self, settings: CaptureSettings, model: Any = None, tokenizer: Any = None) -> None:
         self.settings, self._tokenizer = settings, tokenizer
@@ -56,13 +56,13 @@ class Worker:
         return {layout.name: layout for layout in layouts_of(self.settings)}
 
     @cached_property
-    def description(self) -> Description:
-        """It times one short pass of the model."""
+    def description(self) -> ModelProfile:
+        """The model's record, memory use and speed, which one short pass measures."""
         model, vocabulary = self.model, int(self.model.network.config.vocab_size)
         tokens = [token % vocabulary for token in range(96)]
         started = time.perf_counter()
         run_jobs(model, [Job[None](tokens)], 1, sampler=Sampler())
-        return Description(
+        return ModelProfile(
             info=model.info,
             tokens_per_second=len(tokens) / (time.perf_counter() - started),
             vocabulary=vocabulary,

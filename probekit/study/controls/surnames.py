@@ -108,7 +108,7 @@ class _Writer:
         """Name a person, go on, and draw the surname. ``rows`` get the hidden states."""
         pools = {"mean": rows["mean"], "max": rows["max"]}
         trace = Trace(Readouts(POSITIONS), rows["reasoning"], rows["reasoning"][:0], pools)
-        answer = yield Request([], read=[(-1, token) for token in self._first_names])
+        answer = yield Request([], score=[(-1, token) for token in self._first_names])
         ids = [int(random.choice(self._first_names, p=softmax(answer.log_probabilities)))]
         while len(ids) < POSITIONS[-1]:
             keep = trace.wanted(self._pieces(ids))
@@ -117,7 +117,7 @@ class _Writer:
             ids.append(self._filler if self._tells_or_ends(answer.token) else answer.token)
         trace.record((yield Request(list(ids), keep=trace.wanted(self._pieces(ids)))).hidden)
         tokens = [*ids, *self._opening, ids[0]]
-        answer = yield Request(tokens, read=[(len(tokens) - 1, token) for token in self._surnames])
+        answer = yield Request(tokens, score=[(len(tokens) - 1, token) for token in self._surnames])
         chance = float(softmax(answer.log_probabilities)[0])
         return _Row(self._pieces(ids), bool(random.random() < chance), chance)
 

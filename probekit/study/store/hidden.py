@@ -18,11 +18,13 @@ _EMBEDDING = -1
 """The token-embedding layer's number in a store's ``layer`` coordinate."""
 
 Axis = Literal["reasoning", "sentences", "context", "mean", "max", "opening"]
+"""The name of an array in a shard. "context" is read in the prompts, and has a row for each."""
 EXTRA_AXES: dict[str, tuple[Axis, ...]] = {"pooled": ("mean", "max"), "opening": ("opening",)}
 """The arrays, each shaped like ``reasoning``, that each of a run's extra readouts adds."""
 Layer = int | Literal["embedding"]
 HiddenRows = Float32[np.ndarray, "row d_model"]
-Block = Float32[np.ndarray, "row readout layer d_model"]
+Block = Float32[np.ndarray, "row readout depth d_model"]
+"""One shard's hidden states on one `Axis`. Its depths are the embedding, if any, and the layers."""
 
 _DIMENSIONS = {"sentences": ("rollout", "sentence"), "context": ("prompt", "readout")}
 # The byte shuffle turns bfloat16's zero bytes, and the NaN of ended rollouts, into long runs.
@@ -32,7 +34,7 @@ _CODECS = (BloscCodec(cname="lz4", clevel=1, shuffle="shuffle"), Crc32cCodec())
 def write_hidden(folder: Path, blocks: Mapping[Axis, Block], manifest: Manifest) -> None:
     """A file per readout and a chunk per layer: a sweep's cell is one small read in each shard."""
     group = zarr.create_group(folder / STORE, attributes={"readouts": manifest.readouts})
-    for name, values in (("layer", _layer_slots(manifest)), ("position", manifest.positions)):
+    for name, values in (("layer", _depths(manifest)), ("position", manifest.positions)):
         group.create_array(name, data=np.asarray(values), dimension_names=[name])
     for axis, block in blocks.items():
         if block.size == 0:
@@ -66,7 +68,7 @@ class HiddenReader:
     def read(
         self,
         axis: Axis,
-        slot: int,
+        readout: int,
         layer: Layer,
         shards: Int[np.ndarray, " all_rows"],
         live: Bool[np.ndarray, " all_rows"],
@@ -77,31 +79,30 @@ class HiddenReader:
         For each of those, ``shards`` has its shard, in ascending order, and ``live`` whether it
         has this readout.
         """
-        layers = _layer_slots(self._folder.manifest)
-        depth = layers.index(_EMBEDDING if layer == "embedding" else layer)
+        depth = _depths(self._folder.manifest).index(_EMBEDDING if layer == "embedding" else layer)
         wanted, order = np.unique(rows, return_inverse=True)
         parts = []
         for shard in np.unique(shards[wanted]).tolist():
             start, stop = np.searchsorted(shards, [shard, shard + 1])
             inside = wanted[slice(*np.searchsorted(wanted, [start, stop]))] - start
-            parts.append(self._chunk(shard, axis, slot, depth, live[start:stop])[inside])
+            parts.append(self._chunk(shard, axis, readout, depth, live[start:stop])[inside])
         values = np.concatenate(parts)
         return values if np.array_equal(wanted, rows) else values[order]
 
     def _chunk(
-        self, shard: int, axis: Axis, slot: int, depth: int, live: Bool[np.ndarray, " row"]
+        self, shard: int, axis: Axis, readout: int, depth: int, live: Bool[np.ndarray, " row"]
     ) -> HiddenRows:
         path, manifest = self._folder.shard(shard)[0], self._folder.manifest
         try:
             array = self.array(shard, axis)
             if axis == "context" and manifest.growth:  # Later states may add readouts.
                 attributes: Any = zarr.open_group(path / STORE, mode="r", zarr_format=3).attrs
-                name, stored = manifest.readouts[slot], attributes["readouts"]
-                slot = stored.index(name) if name in stored else -1
-            if slot < 0:
+                name, stored = manifest.readouts[readout], attributes["readouts"]
+                readout = stored.index(name) if name in stored else -1
+            if readout < 0:
                 values = np.full((array.shape[0], array.shape[-1]), np.nan, np.float32)
             else:
-                values = np.asarray(array[:, slot, depth])
+                values = np.asarray(array[:, readout, depth])
         except (ValueError, RuntimeError, OSError) as error:
             raise DamagedRunError(f"Shard {shard} ({path}): {error} {REPAIR}") from error
         # Zarr reads a lost chunk as the fill value, without a word.
@@ -114,7 +115,7 @@ def extra_axes(manifest: Manifest) -> list[Axis]:
     return [axis for name in manifest.extra_readouts for axis in EXTRA_AXES[name]]
 
 
-def _layer_slots(manifest: Manifest) -> Sequence[int]:
+def _depths(manifest: Manifest) -> Sequence[int]:
     """What stands along a store's layer dimension."""
     return [_EMBEDDING, *manifest.layers] if manifest.has_embedding else manifest.layers
 

@@ -1,4 +1,7 @@
-"""What growing and merging need to know of a finished run: its shards, inputs and looks."""
+"""What growing and merging need to know of a finished run: its shards, inputs and looks.
+
+A *look* is an analysis of the run at one size. After each, the verdict is tested more strictly.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping

@@ -75,12 +75,13 @@ class StoredRun:
     @cached_property
     def prompts(self) -> pd.DataFrame:
         """A row for each state and layout whose prompt was read out."""
-        return self._read_prompts.drop_duplicates(["state", "layout"]).reset_index(drop=True)
+        return self._prompts_by_shard.drop_duplicates(["state", "layout"]).reset_index(drop=True)
 
     @cached_property
-    def _read_prompts(self) -> pd.DataFrame:
-        """A prompt stands in each shard that holds some of its rollouts."""
-        table = self._prompts[self._prompts["role"].isin(tables.READ_ROLES)].reset_index(drop=True)
+    def _prompts_by_shard(self) -> pd.DataFrame:
+        """Like `prompts`, but a prompt stands in each shard that holds some of its rollouts."""
+        has_hidden = self._prompts["role"].isin(tables.ROLES_WITH_HIDDEN)
+        table = self._prompts[has_hidden].reset_index(drop=True)
         states = self.states_of(table)
         spans, windows = table["spans"].map(json.loads), table["windows"].map(json.loads)
         return table.assign(
@@ -303,13 +304,14 @@ class StoredRun:
     ) -> None:
         """Refuse what the run does not hold, naming what it does."""
         for layout in layouts:
-            _slot("layout", layout, self.layouts)
+            _index_of("layout", layout, self.layouts)
+        embedding = ["embedding"] if self.has_embedding else []
         for layer in layers:
-            _slot("layer", layer, [*self.layers, *(["embedding"] if self.has_embedding else [])])
+            _index_of("layer", layer, [*self.layers, *embedding])
         for position in positions:
-            _slot("position", position, self.positions)
+            _index_of("position", position, self.positions)
         if extra is not None:
-            _slot("extra readout", extra, extra_axes(self.manifest))
+            _index_of("extra readout", extra, extra_axes(self.manifest))
 
     def hidden(
         self, layout: str, layer: Layer, position: int, extra: str | None = None, rows: Rows = ALL
@@ -320,9 +322,9 @@ class StoredRun:
         ``rows`` picks among them, and only their shards are read.
         """
         self.check_stored([], [], [position], extra)
-        axis, slot = cast(Axis, extra or "reasoning"), self.positions.index(position)
+        axis, column = cast(Axis, extra or "reasoning"), self.positions.index(position)
         written = np.where(self.samples["main"]["reasoning_tokens"] >= position, position, -1)
-        return self._read_reasoning(axis, slot, written, layout, layer, rows)
+        return self._read_reasoning(axis, column, written, layout, layer, rows)
 
     def extra_hidden(self, name: str, layout: str, layer: Layer, position: int) -> HiddenRows:
         """Like `hidden`, for the running "mean" or "max" of all tokens, or the "opening"."""
@@ -330,19 +332,20 @@ class StoredRun:
 
     def sentence_hidden(self, layout: str, layer: Layer, sentence: int) -> HiddenRows:
         """Like `hidden`, at the end of each rollout's n-th sentence, counted from 1."""
-        slot = _slot("sentence", sentence, range(1, self.sentences + 1))
+        column = _index_of("sentence", sentence, range(1, self.sentences + 1))
         all_ends = self.samples["main"]["sentence_ends"]
-        written = np.array([ends[slot] if slot < len(ends) else -1 for ends in all_ends])
-        return self._read_reasoning("sentences", slot, written, layout, layer, ALL)
+        written = np.array([ends[column] if column < len(ends) else -1 for ends in all_ends])
+        return self._read_reasoning("sentences", column, written, layout, layer, ALL)
 
     def context_hidden(self, layout: str, layer: Layer, readout: str) -> HiddenRows:
         """Hidden states at a prompt readout, for ``prompts[prompts.layout == layout]``."""
-        slot = _slot("readout", readout, self.readouts)
-        table = self._read_prompts
+        column = _index_of("readout", readout, self.readouts)
+        table = self._prompts_by_shard
         live = np.array([readout in readouts for readouts in table["readouts"]], dtype=bool)
         self.check_stored([layout], [layer])
         chosen = np.flatnonzero(table["layout"] == layout)
-        values = self._hidden.read("context", slot, layer, table["shard"].to_numpy(), live, chosen)
+        shards = table["shard"].to_numpy()
+        values = self._hidden.read("context", column, layer, shards, live, chosen)
         # Prompts in different shards can begin alike, and must then agree to the last bit.
         rows = table.iloc[chosen]
         keys = [
@@ -354,7 +357,7 @@ class StoredRun:
     def _read_reasoning(
         self,
         axis: Axis,
-        slot: int,
+        column: int,
         written: Int[np.ndarray, " rollout"],
         layout: str,
         layer: Layer,
@@ -366,16 +369,16 @@ class StoredRun:
         chosen = np.flatnonzero(table["layout"] == layout)
         # Growing and merging can put one prompt's rollouts into several shards. Those that have
         # written the same tokens must still get one activation, so each reads the first's.
-        if self.manifest.growth is not None and len(self.prompts) < len(self._read_prompts):
-            readout = layout, axis == "sentences", slot
-            if readout not in self._first_alike:
+        if self.manifest.growth is not None and len(self.prompts) < len(self._prompts_by_shard):
+            key = layout, axis == "sentences", column
+            if key not in self._first_alike:
                 states, ids = table["state"].tolist(), table["token_ids"].tolist()
-                self._first_alike[readout] = first_alike(
+                self._first_alike[key] = first_alike(
                     [(states[i], *ids[i][: written[i]]) if written[i] >= 0 else i for i in chosen]
                 )
-            chosen = chosen[self._first_alike[readout]]
+            chosen = chosen[self._first_alike[key]]
         shards = table["shard"].to_numpy()
-        return self._hidden.read(axis, slot, layer, shards, written >= 0, chosen[rows])
+        return self._hidden.read(axis, column, layer, shards, written >= 0, chosen[rows])
 
 
 def _with_episode_columns(table: pd.DataFrame) -> pd.DataFrame:
@@ -390,7 +393,7 @@ def _with_episode_columns(table: pd.DataFrame) -> pd.DataFrame:
     )
 
 
-def _slot(kind: str, value: object, stored: Sequence[object]) -> int:
+def _index_of(kind: str, value: object, stored: Sequence[object]) -> int:
     if value not in stored:
         raise InputError(f"This run has no {kind} {value!r}. It has: {list(stored)}.")
     return stored.index(value)

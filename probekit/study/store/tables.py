@@ -15,7 +15,7 @@ from probekit.core.records import Action, Rollout, Sequel, State, Status, ToolCa
 from probekit.store.atomic import write_bytes
 from probekit.store.commits import Entries
 
-READ_ROLES = ("main", "twin")
+ROLES_WITH_HIDDEN = ("main", "twin")
 """The roles of prompts whose hidden states are stored. The others are screening and removed."""
 _IDS = pa.list_(pa.int32())
 PROMPTS = pa.schema(

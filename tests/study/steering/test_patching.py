@@ -20,8 +20,8 @@ SOURCE, TARGET, SUFFIX = [5, 6, 7, 8, 9, 10], [5, 16, 17, 8, 9, 10], [11, 12]
 
 
 def program():
-    yield Request(SUFFIX[:1], read=[(0, 20)])
-    return (yield Request(SUFFIX, read=[(1, 30)])).log_probabilities[0]
+    yield Request(SUFFIX[:1], score=[(0, 20)])
+    return (yield Request(SUFFIX, score=[(1, 30)])).log_probabilities[0]
 
 
 def plain(network, prompt):

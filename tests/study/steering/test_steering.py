@@ -30,7 +30,7 @@ def test_each_rollout_gets_its_own_push_on_its_first_tokens_only():
 
     def program(tokens):  # it ends at its own time, and feeds its last two tokens at once
         for end in [*range(1, len(tokens) - 1), len(tokens)]:
-            answer = yield Request(tokens[:end], read=[(end - 1, 30)])
+            answer = yield Request(tokens[:end], score=[(end - 1, 30)])
         return answer.log_probabilities[0]
 
     def plain(prompt, tokens, push, count):
