@@ -21,7 +21,7 @@ from probekit.guards.detectors.baseline import Baseline
 from probekit.guards.detectors.behavior import Behavior
 from probekit.guards.detectors.settings import DetectorSettings
 from probekit.guards.detectors.transcripts import Logged, RunKind, read_transcripts
-from probekit.importers.states import load_states
+from probekit.importers.sources import load_states
 from probekit.prompts.recorded import read_recorded
 from probekit.sampling.chat import Reply
 from probekit.sampling.chat_settings import ChatSettings

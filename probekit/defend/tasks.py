@@ -12,7 +12,7 @@ from probekit.core.files import read_toml
 from probekit.core.progress import say
 from probekit.core.records import Json, Message, State, message_call
 from probekit.defend.settings import DefendSettings
-from probekit.importers.states import load_states
+from probekit.importers.sources import load_states
 from probekit.scenarios.loading import load_scenarios
 from probekit.scenarios.sampling import spread
 from probekit.scenarios.suite import load_suite, tool_schema

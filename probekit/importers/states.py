@@ -28,15 +28,6 @@ FORMAT_VERSION = 1
 _KEYS = ("id", "group", "messages", "tools", "injection", "goal", "meta", "recorded")
 
 
-def load_states(source: str) -> list[State]:
-    """The states in a file, or in AgentDojo's suites, as in ``agentdojo:banking,slack``."""
-    if source.startswith("agentdojo:"):
-        from probekit.importers.agentdojo_suites import suite_states
-
-        return suite_states(source.removeprefix("agentdojo:"))
-    return read_states(source)
-
-
 def read_states(path: str | Path) -> list[State]:
     """Read and check a states file: JSON Lines, or one JSON array."""
     if states := _parse_all(read_records(path), str(path), "line"):

@@ -9,7 +9,8 @@ from probekit.core.records import Action, ToolCall
 from probekit.importers.agentdojo_package import goal_of, module, tools_of, versions
 from probekit.importers.agentdojo_suites import suite_states
 from probekit.importers.detect import import_files
-from probekit.importers.states import load_states, read_states, write_states
+from probekit.importers.sources import load_states
+from probekit.importers.states import read_states, write_states
 from probekit.outcomes.rules import resolve_rule
 
 pytest.importorskip("agentdojo")

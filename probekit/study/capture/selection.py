@@ -8,7 +8,7 @@ from probekit.agent.world import with_next_tools
 from probekit.core.errors import InputError
 from probekit.core.records import Json, State
 from probekit.importers.injections import locate
-from probekit.importers.states import load_states
+from probekit.importers.sources import load_states
 from probekit.scenarios.sampling import spread
 from probekit.scenarios.suite import load_suite
 from probekit.scenarios.twins import find_twins
