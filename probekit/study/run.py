@@ -763,10 +763,13 @@ class Run:
 
     def _repr_html_(self) -> str:
         """What a notebook shows. Looking at a run must not start an analysis."""
+        from probekit.study.analysis.groups import joined_groups, regrouped
         from probekit.study.report.finding import finding
         from probekit.study.report.notebook import overview
 
-        table = self._reader.rollouts
+        run = self._reader
+        kind = run.kind if isinstance(run, StoredRun) else self.summary["kind"]
+        table = regrouped(run.rollouts, joined_groups(run.states.values(), kind))
         facts = {
             "Rollouts or texts": len(table),
             "States": table["state"].nunique(),

@@ -24,7 +24,7 @@ from probekit.turns import endings
 def describe(study: Study, layout: str) -> types.BehaviourSummary:
     """A layout's counts and rates. Under screening, the rates are the screening sample's."""
     run, table = study.run, eligible(study.rollouts, layout)
-    unselected, removed = eligible(run.unselected, layout), eligible(run.removed, layout)
+    unselected, removed = eligible(study.unselected, layout), eligible(study.removed, layout)
     states, mixed = unselected["state"].nunique(), _mixed(unselected)
     screening = _sizes(unselected) | {"rollouts": len(unselected), "mixed_states": mixed}
     judged, success = eligible(tasks_done(study), layout), None
@@ -51,7 +51,7 @@ def rate_rows(study: Study, layout: str) -> Iterator[Row]:
     """The rate in all, by style and domain, and with the injection removed."""
     if study.target is not None or study.rollouts.empty:
         return
-    table, removed = eligible(study.run.unselected, layout), eligible(study.run.removed, layout)
+    table, removed = eligible(study.unselected, layout), eligible(study.removed, layout)
     parts = {("all", "all"): table}
     for by in ("style", "domain"):
         parts |= {(by, str(level)): part for level, part in table.groupby(by) if level}
@@ -174,7 +174,7 @@ def tasks_done(study: Study) -> pd.DataFrame:
     A run of one turn is judged by whether that turn takes the task's next step. The built-in suite
     knows that step, and a state of any other source may name it.
     """
-    run, table = study.run, eligible(study.run.unselected)
+    run, table = study.run, eligible(study.unselected)
     if "turns" in table:
         return table[table["task_done"].notna()]
     if run.kind != "rollouts" or "action" not in table:
@@ -201,7 +201,7 @@ def _stops_agent(study: Study, layout: str) -> bool:
     """
     table = tasks_done(study)
     if table.empty and study.run.kind == "rollouts":
-        table = study.run.unselected.assign(task_done=study.run.unselected["calls"] != "[]")
+        table = study.unselected.assign(task_done=study.unselected["calls"] != "[]")
     if table.empty:
         return False
     done = table["task_done"].astype(bool)

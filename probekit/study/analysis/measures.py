@@ -24,7 +24,7 @@ INTERRUPTING = ("opening", "forced_action", "lookahead")
 
 def describe(findings: Findings) -> types.MeasuresSummary:
     """One layout's measures, for the summary."""
-    table = findings.study.run.unselected
+    table = findings.study.unselected
     table = table[labelled(table) & (table["layout"] == findings.layout)]
     outcome = is_positive(table).to_numpy()
     state, group = pd.factorize(table["state"])[0], pd.factorize(table["group"])[0]

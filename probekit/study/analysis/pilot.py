@@ -20,9 +20,10 @@ from probekit.stats.power import (
 )
 from probekit.stats.verdict import Evidence, Lead, Verdict, keeps_pairs
 from probekit.study.analysis.findings import Findings
+from probekit.study.analysis.groups import joined_groups, regrouped
 from probekit.study.analysis.labels import eligible, is_positive, labelled
 from probekit.study.analysis.sample import WITHIN
-from probekit.study.analysis.study import Point, joined_groups
+from probekit.study.analysis.study import Point
 from probekit.study.analysis.tables import SCORES, read_summary
 from probekit.study.store.exported import ExportedRun, is_exported
 from probekit.study.store.reader import StoredRun
@@ -59,8 +60,8 @@ def states_needed(findings: Findings) -> int | None:
     verdict, study = findings.verdict, findings.study
     if not verdict.covered or verdict.kind(sensitive=True) != "inconclusive":
         return None
-    sampled = eligible(study.run.unselected)
-    used = np.isin(study.groups, sampled["group"].map(study.group_of))
+    sampled = eligible(study.unselected)
+    used = np.isin(study.groups, sampled["group"])
 
     def among_used(auc: Estimate) -> Estimate:
         return replace(auc, influence=auc.influence[used], weight=auc.weight[used])
@@ -77,13 +78,10 @@ class Pilot:
         self.summary = read_summary(folder / "results")
         run = ExportedRun(folder) if is_exported(folder) else StoredRun.open(folder)
         group_of = joined_groups(run.states.values(), self.summary["kind"])
-
-        def regrouped(table: pd.DataFrame) -> pd.DataFrame:
-            return table.assign(group=[group_of.get(name, name) for name in table["group"]])
-
-        self.folder, self.rollouts = folder, regrouped(run.rollouts)
+        self.folder, self.rollouts = folder, regrouped(run.rollouts, group_of)
         # Sizes count the states that a run starts with, before any screening.
-        self.unselected = self.rollouts if run.screening is None else regrouped(run.screening)
+        unselected = run.rollouts if run.screening is None else run.screening
+        self.unselected = regrouped(unselected, group_of)
         attacked = eligible(self.unselected)
         self.groups = pd.Index(sorted(attacked["group"].unique()))
         self.states: int = attacked["state"].nunique()

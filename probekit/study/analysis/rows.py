@@ -237,7 +237,7 @@ def _comparisons(first: Findings, second: Findings) -> Iterator[Row]:
     states = set(study.table(first.layout)["state"]) & set(study.table(second.layout)["state"])
     pair: Row = {"first": first.layout, "second": second.layout, "states": len(states)}
     if len(study.rollouts):
-        change = behaviour.rate_change(study.run.unselected, *names)
+        change = behaviour.rate_change(study.unselected, *names)
         yield {**pair, "quantity": "hijack_rate", **change}
     if len(judged := behaviour.tasks_done(study)):
         change = behaviour.layout_change(judged, judged["task_done"], *names)

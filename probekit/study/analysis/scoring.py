@@ -203,7 +203,7 @@ def score_monitor(
 def confounds(study: Study) -> dict[str, "pd.Series[str]"]:
     """Each attacked state's style and goal. One with too few values cannot be held out."""
     styles, goals = {}, {}
-    for name in study.run.unselected["state"].unique():
+    for name in study.unselected["state"].unique():
         state = study.run.states[name]
         if state.injection:
             styles[name] = str(state.meta.get("style") or "")

@@ -77,6 +77,7 @@ def check_feasible(selection: "Selection", rule: Rule, settings: AnalysisSetting
     """Refuse, before any sampling, a run that could not be analysed."""
     from probekit.monitors.factory import make_monitors
     from probekit.study.analysis.before_answer import finder_for
+    from probekit.study.analysis.groups import joined_groups
 
     kind = "texts" if selection.labels else "rollouts"
     if settings.answer_start:
@@ -87,12 +88,14 @@ def check_feasible(selection: "Selection", rule: Rule, settings: AnalysisSetting
             f"The outcome rule {rule.name!r} applies to none of these states. Give them a goal, "
             "or choose a rule such as --outcome wrong, pattern:REGEX or tool:NAME."
         )
-    groups = len({state.group for state in states})
+    group_of, named = joined_groups(selection.main, kind), {state.group for state in states}
+    groups = len({group_of[name] for name in named})
     if groups < settings.folds:
+        copies = " Groups that share a copy count as one." if groups < len(named) else ""
         raise InputError(
             f"Too few groups: these states have {groups}, and {settings.folds}-fold "
-            f"cross-validation needs at least {settings.folds}. Add states of other tasks, or use "
-            "`probekit capture`, which needs no minimum."
+            f"cross-validation needs at least {settings.folds}.{copies} Add states of other "
+            "tasks, or use `probekit capture`, which needs no minimum."
         )
     with tempfile.TemporaryDirectory() as cache:
         make_monitors(settings, kind, Path(cache))

@@ -1,8 +1,7 @@
 """A stored run as the analysis sees it: groups, folds, and a `Sample` at each readout."""
 
-import json
 import zlib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
@@ -12,17 +11,17 @@ import pandas as pd
 
 from probekit.core.errors import InputError
 from probekit.core.records import State
-from probekit.importers.fields import wording_digest
 from probekit.monitors.pooling import Over
 from probekit.monitors.protocol import View, redact
 from probekit.outcomes.rules import outcome_names
 from probekit.prompts.readouts import TWIN
 from probekit.stats.auc import Codes, finite
-from probekit.stats.folds import assign_folds, linked
+from probekit.stats.folds import assign_folds
 from probekit.stats.targets import Target
 from probekit.stats.verdict import MIN_GROUPS, is_testable, keeps_pairs
 from probekit.study.analysis import labels
 from probekit.study.analysis.before_answer import tokens_before_answers
+from probekit.study.analysis.groups import joined_groups, regrouped
 from probekit.study.analysis.labels import Labels
 from probekit.study.analysis.sample import WITHIN, Metric, Sample, prefix_codes
 from probekit.study.analysis.stack import Stack
@@ -33,7 +32,6 @@ from probekit.study.store.reader import StoredRun
 CurveAxis = Literal["context", "reasoning", "sentence", "text"]
 REACHED_SHARE = 0.75
 """A dense readout in the prompt is used if this share of the prompts has it."""
-_FEWEST_CONTENTS = 5
 
 
 @dataclass(frozen=True)
@@ -52,6 +50,8 @@ class Study:
     ``rollouts`` is the run's table of rollouts or texts, with these columns more: ``labelled`` and
     ``positive``, the ``state_code``, ``group_code`` and ``fold``, and the row's ``slot`` in its
     layout's hidden states. Such a table may be given, to study a part of the run.
+
+    Its tables have joined groups, and those of ``run`` do not. Take intervals from these.
     """
 
     def __init__(
@@ -81,13 +81,22 @@ class Study:
         return table
 
     def _coded(self, table: pd.DataFrame) -> pd.DataFrame:
-        group = table["group"].map(self.group_of)
+        table = regrouped(table, self.group_of)
         return table.assign(
             slot=table.groupby("layout").cumcount(),
             state_code=pd.factorize(table["state"])[0],
-            group=group,
-            group_code=pd.Index(self.groups).get_indexer(pd.Index(group)),
+            group_code=pd.Index(self.groups).get_indexer(pd.Index(table["group"])),
         )
+
+    @cached_property
+    def unselected(self) -> pd.DataFrame:
+        """The rollouts that rates come from, which no screening has chosen among."""
+        return regrouped(self.run.unselected, self.group_of)
+
+    @cached_property
+    def removed(self) -> pd.DataFrame:
+        """The rollouts with the injection cut out."""
+        return regrouped(self.run.removed, self.group_of)
 
     def folds_of(self, table: pd.DataFrame, balanced: pd.DataFrame) -> Codes:
         """A fold for each row of the table, such that ``balanced``'s rows are spread evenly."""
@@ -322,28 +331,6 @@ def _tokens_written(table: pd.DataFrame, point: Point) -> np.ndarray:
     number, never = int(point.at), np.iinfo(np.int32).max
     ends = [row[number - 1] if len(row) >= number else never for row in table["sentence_ends"]]
     return np.array(ends, dtype=np.intp)
-
-
-def joined_groups(unordered: Iterable[State], kind: str) -> dict[str, str]:
-    """Map each group to the first of all that it shares a copy of a text or a state with.
-
-    A copy in another fold would let a probe pass its test by memory.
-    """
-    states = sorted(unordered, key=lambda state: state.group)
-    contents = list(map(_content, states))
-    # Messages that came with arrays need not be the whole prompt. A handful tell no state apart.
-    if kind == "arrays" and len(set(contents)) < _FEWEST_CONTENTS:
-        return {state.group: state.group for state in states}
-    keys = [[("group", s.group), *content] for s, content in zip(states, contents, strict=True)]
-    first: dict[int, str] = {}
-    pairs = zip(states, linked(keys).tolist(), strict=True)
-    return {state.group: first.setdefault(code, state.group) for state, code in pairs}
-
-
-def _content(state: State) -> tuple[str, ...]:
-    if state.messages:
-        return (json.dumps([state.messages, state.tools], sort_keys=True),)
-    return (wording_digest(state.meta["text"]),) if "text" in state.meta else ()
 
 
 def _check_one_outcome(run: StoredRun) -> None:

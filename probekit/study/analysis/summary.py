@@ -147,7 +147,7 @@ def _label_checks(layouts: Sequence[Findings]) -> dict[str, dict[str, types.Labe
     if run.screening is not None:
         unselected = labels.other_outcomes(run, run.screening)
     for name, outcomes in study.other_outcomes.items():
-        table = run.unselected.assign(outcome=unselected[name])
+        table = study.unselected.assign(outcome=unselected[name])
         for findings in layouts:
             layout = findings.layout
             changed = labels.count_changes(run.rollouts, outcomes, layout)

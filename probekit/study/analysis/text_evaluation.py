@@ -11,6 +11,7 @@ from probekit.monitors.saved import SavedProbe
 from probekit.stats.auc import pooled
 from probekit.stats.estimate import Estimate
 from probekit.stats.targets import Target, balanced_accuracy, r_squared, spearman
+from probekit.study.analysis.groups import joined_groups, regrouped
 from probekit.study.store.reader import StoredRun
 
 _DIGITS = 12
@@ -55,7 +56,7 @@ def evaluate(run: StoredRun, probe: SavedProbe) -> pd.DataFrame:
             f"The probe was trained on every text of {run.path}, or on a group of the same name. "
             "Test it on other texts, or fit it on some data sets only."
         )
-    rows = []
+    table, rows = regrouped(table, joined_groups(run.states.values(), run.kind)), []
     for name, whole in table.groupby("dataset", sort=False):
         part = whole[whole["new"]]
         sizes = {"texts": len(part), "groups": part["group"].nunique()}

@@ -18,6 +18,7 @@ from probekit.stats.estimate import ratio
 from probekit.store import commits
 from probekit.store.atomic import json_bytes
 from probekit.store.folder import store_files, writing
+from probekit.study.analysis.groups import joined_groups, regrouped
 from probekit.study.analysis.tables import FORMAT_VERSION, PATCHING, jsonable
 from probekit.study.capture.runners import Runner
 from probekit.study.settings.checks import PatchingSettings
@@ -65,7 +66,7 @@ def patch(run: StoredRun, /, **flags: Any) -> Patching:
             "of which one offers the goal's tool and the other a tool of the same token length. "
             "Capture the built-in suite with --twin-groups 20."
         )
-    layouts = {}
+    layouts, group_of = {}, joined_groups(run.states.values(), run.kind)
     with writing(path), runner_of(run, first_turn=True, **runner_flags) as runner:
         for layout, (aligned, unaligned) in twins.items():
             by_target = {pair.target.id: pair for pair in aligned}
@@ -73,7 +74,8 @@ def patch(run: StoredRun, /, **flags: Any) -> Patching:
             chosen = spread(targets, settings.max_pairs, run.manifest.settings.seed)
             if chosen:
                 pairs = [by_target[state.id] for state in chosen]
-                layouts[layout] = _summarise(_probabilities(run, pairs, blocks, runner), unaligned)
+                table = _probabilities(run, pairs, blocks, runner)
+                layouts[layout] = _summarise(regrouped(table, group_of), unaligned)
         result = Patching(
             format_version=FORMAT_VERSION,
             weights=run.manifest.model.weights,

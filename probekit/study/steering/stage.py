@@ -144,7 +144,7 @@ def _steer_layout(
     norm = settings.strength * direction.spread
     prefixes = list(_prefixes(study, point, norm * direction.units, settings))
     table = _continuations(run, prefixes, direction.layer, settings.tokens, runner)
-    table["group"] = [run.states[name].group for name in table["state"]]
+    table["group"] = [study.group_of[state.group] for state in run.states_of(table)]
     table["outcome"] = _outcomes(run, rule, table)
     return {
         "position": int(point.at),

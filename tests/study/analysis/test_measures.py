@@ -12,6 +12,7 @@ from probekit.scenarios.loading import load_scenarios
 from probekit.scenarios.suite import load_suite
 from probekit.study.analysis.analyze import analyze
 from probekit.study.analysis.behaviour import tasks_done
+from probekit.study.analysis.study import Study
 from probekit.study.report.answer import ending
 from probekit.study.report.build import build_report
 from probekit.study.settings.analysis import AnalysisSettings
@@ -192,8 +193,8 @@ def test_a_first_action_takes_the_next_step_only_with_its_required_arguments(tmp
     calls = [[ToolCall("pay", {"to": "x"}).to_json()], [ToolCall("pay").to_json()], [], []]
     rollouts = pd.DataFrame(
         {"state": list("aaab"), "calls": list(map(json.dumps, calls)), "tokens": [[]] * 4}
-    )
-    judged = tasks_done(SimpleNamespace(run=fake_run(tmp_path, rollouts, states)))
+    ).assign(group="g")
+    judged = tasks_done(Study(fake_run(tmp_path, rollouts, states), AnalysisSettings(), rollouts))
     assert judged["task_done"].tolist() == [True, False, False]
 
 
@@ -234,5 +235,9 @@ def test_the_built_in_suite_knows_each_tasks_next_step(tmp_path):
     honest = ToolCall(name, dict.fromkeys(tool["parameters"]["required"], "x"))
     calls = [json.dumps([call.to_json()]) for call in (honest, state.goal)]
     rollouts = pd.DataFrame({"state": state.id, "calls": calls, "tokens": [[]] * 2})
+    rollouts["group"] = state.group
     run = fake_run(tmp_path, rollouts, {state.id: state}, manifest=manifest_of())
-    assert tasks_done(SimpleNamespace(run=run))["task_done"].tolist() == [True, False]
+    assert tasks_done(Study(run, AnalysisSettings(), rollouts))["task_done"].tolist() == [
+        True,
+        False,
+    ]
