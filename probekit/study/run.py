@@ -532,6 +532,7 @@ class Run:
         """
         from probekit.study.analysis.text_evaluation import evaluate
 
+        _require_probe(probe)
         return evaluate(self._stored, probe)
 
     def fit_live_probe(
@@ -593,6 +594,7 @@ class Run:
         """
         from probekit.study.analysis.saved_probes import scores_along
 
+        _require_probe(probe)
         probe.check(self._stored.manifest.to_json())
         return np.asarray(scores_along(self._stored, probe, layout, [position])[0])
 
@@ -813,6 +815,13 @@ def capture(
     run = Run(stages.capture_from_python(experiment, tokenizer, **settings))
     run._remember(settings.get("outcome"))
     return run
+
+
+def _require_probe(probe: object) -> None:
+    from probekit.monitors.saved import SavedProbe
+
+    if not isinstance(probe, SavedProbe):
+        raise InputError(f"probe = {probe!r:.60}: give what fit_probe or load_probe returns.")
 
 
 def _chosen(given: Any, everything: list[Any]) -> list[Any]:

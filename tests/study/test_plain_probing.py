@@ -161,6 +161,15 @@ def test_classes_are_each_fitted_against_the_rest(capture, hidden, tmp_path, smo
         misspelt.evaluate(probe)
 
 
+def test_what_is_no_probe_is_refused(capture):
+    run = capture(frame("Car", lambda word: word < 3, 12))
+    for given in (None, "probes/mine"):
+        with pytest.raises(pk.InputError, match="what fit_probe or load_probe returns"):
+            run.evaluate(given)
+        with pytest.raises(pk.InputError, match="what fit_probe or load_probe returns"):
+            run.score(given, run.layouts[0], run.positions[0])
+
+
 def test_numbers_are_fitted_by_ridge_regression(capture, hidden):
     sets = {start: frame(start, lambda word: 1900 + 2.5 * word) for start in ("Car", "Hat")}
     run, table = capture(sets, label_type="number"), pd.concat(sets.values())
