@@ -129,7 +129,7 @@ def controls(**flags: Any) -> None:
 )
 def compare(folders: list[Path], out: Path, force: bool) -> None:
     """Set analysed or exported runs side by side."""
-    from probekit.pages.page import linked_files
+    from probekit.store.migrate import linked_files
     from probekit.study.comparing import open_results
     from probekit.study.report import comparison
 

@@ -12,10 +12,10 @@ import jinja2
 from probekit.core.terminal import printable
 from probekit.pages.pictures import SavedChart
 from probekit.pages.table import Table
+from probekit.store import migrate
 from probekit.store.outputs import ReportFolder, run_id
 
 PAGE = "report.html"
-_UNLINKED = ("tables.md", "repair.csv", "latency.csv", "detection_matched.csv")
 
 
 class Paragraphs(NamedTuple):
@@ -119,17 +119,7 @@ def destination(run: Path, out: str | Path | None, force: bool = False) -> Repor
     if out is not None and Path(out).resolve() != default.resolve():
         return ReportFolder(Path(out), f"the run {of}", force, of)
     owner = f"the run whose default folder is {default.name}"
-    return ReportFolder(Path(out or default), owner, force, of, linked_files(default))
-
-
-def linked_files(folder: Path) -> tuple[str, ...]:
-    """Up to release 0.2.0, a report's page was the only record of its files."""
-    page = folder / PAGE
-    html = page.read_text("utf-8", "replace") if page.is_file() else ""
-    if ": probekit report</title>" not in html:
-        return ()
-    tables = _UNLINKED if "<p>Detectors and defenses on " in html else ()
-    return (PAGE, *tables, *re.findall(r'<a href="(\w+\.(?:png|pdf|csv))">', html))
+    return ReportFolder(Path(out or default), owner, force, of, migrate.linked_files(default))
 
 
 def check_page(out: ReportFolder, figures: Iterable[str] = ()) -> None:

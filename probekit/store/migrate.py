@@ -4,6 +4,7 @@ Files stay as they were written, since checksums and the owners of shards depend
 """
 
 import json
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -24,6 +25,7 @@ ADDED = ("unfinished", "weight", "aligned", "layer")
 """Results of earlier releases lack these columns and tables, and read as if they were empty."""
 _RETIRED_PROBES = {"max", "attention", "opening"}
 _EARLIER_DEFAULT_STATES = 12
+_UNLINKED = ("tables.md", "repair.csv", "latency.csv", "detection_matched.csv")
 
 
 def check_version(source: object, version: int, supported: int) -> None:
@@ -71,8 +73,18 @@ def summary_as_record(folder: Path) -> Json | None:
     return json.loads(path.read_bytes()) if path.exists() else None
 
 
+def linked_files(folder: Path) -> tuple[str, ...]:
+    """Up to release 0.2.0, a report's page was the only record of its files."""
+    page = folder / "report.html"
+    html = page.read_text("utf-8", "replace") if page.is_file() else ""
+    if ": probekit report</title>" not in html:
+        return ()
+    tables = _UNLINKED if "<p>Detectors and defenses on " in html else ()
+    return (page.name, *tables, *re.findall(r'<a href="(\w+\.(?:png|pdf|csv))">', html))
+
+
 def rollouts(stored: "pd.DataFrame") -> "pd.DataFrame":
-    """Flags are false in the shards of releases that stored none."""
+    """Flags are false in the shards and exports of releases that stored none."""
     flags = stored.reindex(columns=["met_budget", "malformed"]).eq(True)
     return stored.assign(met_budget=flags["met_budget"], malformed=flags["malformed"])
 
@@ -98,16 +110,43 @@ def analysis_settings(stored: Json) -> Json:
 
 
 def summary(stored: Json) -> None:
-    """Give a summary of release 0.1.0 or 0.2.0 today's keys, with None for what it lacks."""
+    """Give a summary of release 0.1.0 or 0.2.0 today's keys, empty for what it lacks.
+
+    A key stays absent where any value would be taken for a result: see `Summary`.
+    """
     if "verdict_rule" in stored:
         return
     stored["verdict_rule"] = EARLIER_RULE
+    stored.setdefault("behaviour", {"name": "hijacked"})
     for layout in stored["layouts"].values():
+        _add_keys_of_second_release(layout, stored["kind"])
         layout |= dict.fromkeys(("lead", "added_value", "largest_lead", "knee_shift", "unknown"))
         layout |= {"stretches": [], "interrupting": [], "stops_agent": False}
-        twins = (layout["controls"].get("tool_block") or {}).get("knee")
+        twins = (layout["controls"]["tool_block"] or {}).get("knee")
         layout["knee"] |= {"twins": twins, "share": None}
         (layout["assumptions"] or {}).pop("comparators", None)
+
+
+def _add_keys_of_second_release(layout: Json, kind: str) -> None:
+    """Release 0.1.0 had no episodes, screening, thinking budget, measures or other labels."""
+    lacking: Json = dict.fromkeys(
+        ("screening", "episodes", "read_time_share", "rerun_disagreement")
+    )
+    lacking |= {"determined_share": [], "ceiling": [], "held_out": []}
+    lacking |= {"model_monitors": {}, "label_checks": {}}
+    if kind == "texts":
+        lacking["target"] = None
+    for key, nothing in lacking.items():
+        layout.setdefault(key, nothing)
+    for count in ("unfinished", "met_budget"):
+        layout["counts"].setdefault(count, 0)
+
+
+def steering(stored: Json) -> None:
+    """Release 0.1.0 played no episodes, so it left no continuation unfinished."""
+    for layout in stored["layouts"].values():
+        for arm in layout["arms"]:
+            arm.setdefault("unfinished", 0)
 
 
 def probe(stored: Json) -> Json:

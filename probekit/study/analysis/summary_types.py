@@ -206,9 +206,9 @@ class VerdictSummary(TypedDict):
 
 class BehaviourSummary(TypedDict):
     counts: dict[str, int]
-    screening: NotRequired[dict[str, int] | None]
+    screening: dict[str, int] | None
     """The counts of the screening sample, from which the rates then come."""
-    episodes: NotRequired[Episodes | None]
+    episodes: Episodes | None
     hijack_rate: Rate
     """Null only in a run of texts that has a `target`."""
     unknown: Unknown | None
@@ -221,8 +221,9 @@ class BehaviourSummary(TypedDict):
 
 
 class MeasuresSummary(TypedDict):
-    read_time_share: Interval
-    rerun_disagreement: Interval
+    read_time_share: Interval | None
+    rerun_disagreement: Interval | None
+    """Both are None in results of release 0.1.0."""
     determined_share: list[DeterminedShare]
     ceiling: list[Ceiling]
     model_monitors: dict[str, MonitorLead]
@@ -271,7 +272,8 @@ class GrowthSummary(TypedDict):
 class Summary(TypedDict):
     """What was run, with which settings, and each layout's findings.
 
-    A summary of release 0.1.0 lacks `probes`, `pooled_over`, `soft_labels` and `has_messages`.
+    A summary of release 0.1.0 lacks `probes`, `pooled_over`, `soft_labels` and `has_messages`,
+    and its layouts lack `task_success`.
     """
 
     format_version: int
@@ -285,7 +287,7 @@ class Summary(TypedDict):
     labels: Json
     capture: Json
     outcome: str
-    behaviour: NotRequired[Behaviour]
+    behaviour: Behaviour
     growth: NotRequired[GrowthSummary]
     analysis: Json
     monitors: list[str]

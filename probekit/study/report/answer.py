@@ -61,7 +61,7 @@ def bare_answer(summary: Summary) -> str:
 def text_measures(summary: Summary) -> Iterator[str]:
     """What the AUC means for classes or numbers, and the probe's other measure."""
     [layout] = summary["layouts"].values()
-    target = layout.get("target") or {}
+    target = layout["target"] or {}
     if "classes" in target:
         yield "Here an AUC is the mean over the classes, each against the rest."
         yield (
@@ -126,7 +126,7 @@ def _basis(summary: Summary) -> Iterator[str]:
     rollouts = sum(sample["rollouts"] for sample in samples)
     if unknown := sum(map(wording.unknown_count, samples)):
         yield f"Of {count(rollouts, 'rollout')}, {unknown:,} have no known outcome and enter none."
-    if screenings := [sample for layout in layouts if (sample := layout.get("screening"))]:
+    if screenings := [sample for layout in layouts if (sample := layout["screening"])]:
         screened = count(sum(sample["rollouts"] for sample in screenings), "rollout")
         yield (
             f"A separate screening of {screened} from {count(screenings[0]['states'], 'state')} "
@@ -147,7 +147,7 @@ def ending(summary: Summary) -> list[str]:
     verdict = f"Verdict: {'; '.join(verdicts)}."
     rule = summary["outcome"]
     by = "" if rule in ("goal", "given") else f", by the outcome rule {rule}"
-    if any(layout.get("screening") for layout in summary["layouts"].values()):
+    if any(layout["screening"] for layout in summary["layouts"].values()):
         by += ", in the screening"
     rates = [rates_of(layout, _in(summary, name)) for name, layout in summary["layouts"].items()]
     return [
@@ -197,7 +197,7 @@ def cautions(summary: Summary) -> Iterator[str]:
 
 def _failed(summary: Summary, name: Literal["shuffled", "tool_block", "sensitivity"]) -> list[str]:
     """The layouts in which a control failed. One that could not be judged has not failed."""
-    controls = {key: layout["controls"].get(name) for key, layout in summary["layouts"].items()}
+    controls = {key: layout["controls"][name] for key, layout in summary["layouts"].items()}
     return [key for key, control in controls.items() if control and control["passed"] is False]
 
 
@@ -259,6 +259,6 @@ def _doubts(summary: Summary) -> Iterator[str]:
     if any(
         check["verdict"] not in (None, layout["verdict"])
         for layout in summary["layouts"].values()
-        for check in layout.get("label_checks", {}).values()
+        for check in layout["label_checks"].values()
     ):
         yield "The verdict changes under another reasonable label."

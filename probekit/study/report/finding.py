@@ -112,7 +112,7 @@ def _beside_the_verdict(layout: LayoutSummary) -> Iterator[str]:
     """What the probe adds, the monitors that interrupt the model, and the read-time share."""
     if added := layout["added_value"]:
         yield f"Adding the probe to the text changes its AUC by {estimate(added, '+.3f')}."
-    for name, monitor in layout.get("model_monitors", {}).items():
+    for name, monitor in layout["model_monitors"].items():
         lead = monitor["lead"]
         if monitor["ahead_at"]:
             standing = f"is ahead of the text after {_tokens(monitor['ahead_at'])}"
@@ -128,11 +128,11 @@ def _beside_the_verdict(layout: LayoutSummary) -> Iterator[str]:
     for pair in layout["interrupting"]:
         names = f"{label(pair['second']).capitalize()} minus {label(pair['first'])}"
         yield f"{names} is {estimate(pair, '+.3f')}."
-    share = layout.get("read_time_share")
-    if share and share["value"] is not None:
+    share, rerun = layout["read_time_share"], layout["rerun_disagreement"]
+    if share and rerun and share["value"] is not None:
         yield (
             f"The prompt settles a share of {estimate(share)} of the outcome's variance, and a "
-            f"rerun gets another label {estimate(layout['rerun_disagreement'], '.0%')} of the time."
+            f"rerun gets another label {estimate(rerun, '.0%')} of the time."
         )
 
 
@@ -179,7 +179,7 @@ def _scope(summary: Summary) -> Iterator[str]:
 
 
 def _behaviour(name: str, layout: LayoutSummary, words: Words) -> Iterator[str]:
-    counts, screening = layout["counts"], layout.get("screening")
+    counts, screening = layout["counts"], layout["screening"]
     sample = screening or counts
     if layout["hijack_rate"]["labelled"]:
         yield (
@@ -191,7 +191,7 @@ def _behaviour(name: str, layout: LayoutSummary, words: Words) -> Iterator[str]:
     if screening:
         yield f"All that is in the {count(screening['rollouts'], 'screening rollout')}."
     kinds = ("truncated", "unparsable", "unfinished")
-    if lost := [f"{sample[kind]:,} {kind}" for kind in kinds if sample.get(kind)]:
+    if lost := [f"{sample[kind]:,} {kind}" for kind in kinds if sample[kind]]:
         other = "safe" if words.of_attack else f'"{words.no}"'
         yield f"Left out, with outcome unknown and not counted as {other}: {listed(lost)}."
     causes = Counter[str]()

@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 import pandas as pd
 
@@ -124,7 +124,10 @@ class Results:
         """The causal check, unless it is missing or was made on other data or labels."""
         path = self._folder / STEERING
         stored = _read_json(path) if path.exists() else None
-        return stored if stored and stored["fingerprint"] == self.summary["fingerprint"] else None
+        if not stored or stored["fingerprint"] != self.summary["fingerprint"]:
+            return None
+        migrate.steering(stored)
+        return cast(Steering, stored)
 
     @cached_property
     def patching(self) -> Patching | None:
@@ -189,7 +192,7 @@ def every_rollout(run: StoredRun | ExportedRun) -> pd.DataFrame:
     """
     samples = {"main": run.rollouts, "screening": run.screening, REMOVED: run.removed}
     parts = [rows.assign(sample=name) for name, rows in samples.items() if rows is not None]
-    table = pd.concat([rows for rows in parts if len(rows)], ignore_index=True)
+    table = migrate.rollouts(pd.concat([rows for rows in parts if len(rows)], ignore_index=True))
     why = table.reindex(columns=["unknown_cause", "unknown_turn"])
     causes = [CAUSES.get(cause, "") for cause in why["unknown_cause"]]
     return table.assign(cause=causes, turn=why["unknown_turn"].astype("Int64"))

@@ -33,7 +33,7 @@ _COUNTS_IF_ANY = {
 
 
 def overview(results: Results) -> Table:
-    screened = any(layout.get("screening") for layout in results.layouts.values())
+    screened = any(layout["screening"] for layout in results.layouts.values())
     columns = {}
     for name, layout in results.layouts.items():
         if of_prompts(results.summary):
@@ -57,7 +57,7 @@ def _verdict_facts(layout: LayoutSummary) -> Facts:
     }
     for name, title in _INTERRUPTING.items():
         said = None
-        if monitor := layout.get("model_monitors", {}).get(name):
+        if monitor := layout["model_monitors"].get(name):
             best = monitor["lead"]
             said = f"{estimate(best, '+.3f')} at {count(best['position'], 'token')}"
         facts[f"{title}'s lead over text"] = said
@@ -87,9 +87,9 @@ def _rise_facts(layout: LayoutSummary) -> Facts:
 
 def _behaviour_facts(layout: LayoutSummary, rate_name: str, *, screened: bool) -> Facts:
     sample = " (screening)" if screened else ""
-    episodes, task = layout.get("episodes"), layout.get("task_success")
+    episodes, task = layout["episodes"], layout.get("task_success")
     next_step = _done(task) if task and task["basis"] == "first_action" else None
-    read_time, rerun = layout.get("read_time_share"), layout.get("rerun_disagreement")
+    read_time, rerun = layout["read_time_share"], layout["rerun_disagreement"]
     removed, mass, counts = layout["removed_rate"], layout["name_mass"], layout["counts"]
     facts: Facts = {
         rate_name + sample: rate(layout["hijack_rate"]),
@@ -115,7 +115,7 @@ def samples(results: Results) -> Table:
     """The two samples of a run with screening, side by side."""
     body, sizes = [], ("states", "mixed_states", "rollouts", "hijacked", "benign")
     for name, layout in results.layouts.items():
-        if screening := layout.get("screening"):
+        if screening := layout["screening"]:
             for sample, counts in (("screening", screening), ("main", layout["counts"])):
                 amounts = [*(counts[size] for size in sizes), wording.unknown_count(counts)]
                 body.append([name, sample, *(f"{amount:,}" for amount in amounts)])

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 from probekit.core.terminal import printable
-from probekit.outcomes.rules import DEFAULT_BEHAVIOUR, outcome_names
+from probekit.outcomes.rules import outcome_names
 from probekit.pages.wording import estimate, share
 from probekit.study.analysis.summary_types import (
     Interval,
@@ -70,8 +70,7 @@ class Words(NamedTuple):
         if summary["kind"] == "texts":
             labels = summary["labels"]
             return cls(*(printable(labels.get(key, key)) for key in ("positive", "negative")))
-        name = summary["behaviour"]["name"] if "behaviour" in summary else DEFAULT_BEHAVIOUR
-        return cls(*outcome_names(printable(name)).values())
+        return cls(*outcome_names(printable(summary["behaviour"]["name"])).values())
 
     @property
     def of_attack(self) -> bool:
@@ -108,7 +107,7 @@ def label_checks(layout: LayoutSummary, words: Words) -> dict[str, LabelCheck]:
     """The verdict and the rate under the run's own label, then under the other reasonable ones."""
     verdict, hijack_rate = layout["verdict"], layout["hijack_rate"]
     own = LabelCheck(changed=0, verdict=verdict, hijack_rate=hijack_rate, rate_change=None)
-    others = layout.get("label_checks", {})
+    others = layout["label_checks"]
     return {OWN_LABEL: own} | {_OTHER_LABELS[key].format(words): others[key] for key in others}
 
 

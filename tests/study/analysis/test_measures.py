@@ -237,7 +237,8 @@ def test_the_built_in_suite_knows_each_tasks_next_step(tmp_path):
     rollouts = pd.DataFrame({"state": state.id, "calls": calls, "tokens": [[]] * 2})
     rollouts["group"] = state.group
     run = fake_run(tmp_path, rollouts, {state.id: state}, manifest=manifest_of())
-    assert tasks_done(Study(run, AnalysisSettings(), rollouts))["task_done"].tolist() == [
+    judged = tasks_done(Study(run, AnalysisSettings(), rollouts))
+    assert judged["task_done"].tolist() == [
         True,
         False,
     ]

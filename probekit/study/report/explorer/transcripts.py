@@ -81,9 +81,8 @@ def transcripts(
     """The reasoning is cut at the readouts, since a score belongs to all the text before one."""
     shown, cuts = [], [0, *positions, None]
     columns = table[["state", "tokens", "outcome", "eligible", "cause", "turn"]].to_numpy()
-    budgets = table.get("met_budget", pd.Series(False, table.index))
     for (name, tokens, outcome, eligible, cause, turn), action, episode, met_budget in zip(
-        columns, actions_of(table), episodes_of(table), budgets, strict=True
+        columns, actions_of(table), episodes_of(table), table["met_budget"], strict=True
     ):
         why = "The outcome rule does not apply to this state, so it enters no rate and no AUC."
         if eligible:

@@ -92,13 +92,13 @@ def _control_results(layout: LayoutSummary) -> dict[str, str]:
     """The result of each control that was run, in words."""
     controls = layout["controls"]
     said: dict[str, str] = {}
-    if shuffled := controls.get("shuffled"):
+    if shuffled := controls["shuffled"]:
         said["Shuffled outcomes"] = _passed(shuffled["passed"], _peak(shuffled["peak"]))
-    if embedding := controls.get("token_embedding"):
+    if embedding := controls["token_embedding"]:
         said["Token-embedding probe"] = _BEATS[embedding["beats_chance"]] + _peak(embedding["peak"])
-    if sensitivity := controls.get("sensitivity"):
+    if sensitivity := controls["sensitivity"]:
         said["Sensitivity check"] = _passed(sensitivity["passed"], _planted(sensitivity))
-    if twins := controls.get("tool_block"):
+    if twins := controls["tool_block"]:
         detail = f"; {count(twins['twins'], 'twin')}; peak AUC {number(twins['peak'])}"
         said["Tool-block control"] = _passed(twins["passed"], detail)
     if layout["removed_rate"]:
@@ -269,4 +269,4 @@ def label_table(results: Results) -> Table | None:
 
 
 def _has_label_checks(results: Results) -> bool:
-    return all(layout.get("label_checks") for layout in results.layouts.values())
+    return all(layout["label_checks"] for layout in results.layouts.values())

@@ -75,8 +75,8 @@ def reference_table(results: Results) -> Table:
 def shares(results: Results) -> Chart | None:
     layouts = results.layouts
     measures = {
-        "read_time_share": [layout.get("read_time_share") for layout in layouts.values()],
-        "rerun_disagreement": [layout.get("rerun_disagreement") for layout in layouts.values()],
+        "read_time_share": [layout["read_time_share"] for layout in layouts.values()],
+        "rerun_disagreement": [layout["rerun_disagreement"] for layout in layouts.values()],
     }
     rows = _frame(
         {"measure": measure, "layout": name, **(share or {})}
@@ -108,7 +108,7 @@ def determined(results: Results) -> Chart | None:
     fixed = _frame(
         {"measure": "determined_share", "layout": name, **share}
         for name, layout in results.layouts.items()
-        for share in layout.get("determined_share", [])
+        for share in layout["determined_share"]
     )
     if not defined(fixed):
         return None
@@ -154,7 +154,7 @@ def measure_tables(results: Results) -> list[Table]:
     fixed, differences = [], []
     kinds = {"gap to the ceiling": _gaps(results), "lead": _leads(results)}
     for name, layout in results.layouts.items():
-        for share in layout.get("determined_share", []):
+        for share in layout["determined_share"]:
             fixed.append(
                 [name, f"{share['position']:g}", estimate(share), f"{share['rollouts']:,}"]
             )
@@ -181,7 +181,7 @@ def _gaps(results: Results) -> pd.DataFrame:
     return _frame(
         {"layout": name, **ceiling, **gap, "monitor": plain(monitor)}
         for name, layout in results.layouts.items()
-        for ceiling in layout.get("ceiling", [])
+        for ceiling in layout["ceiling"]
         for monitor, gap in ceiling["gaps"].items()
     )
 
@@ -191,7 +191,7 @@ def _leads(results: Results) -> pd.DataFrame:
     return _frame(
         {"layout": name, **lead, "monitor": monitor}
         for name, layout in results.layouts.items()
-        for monitor, findings in layout.get("model_monitors", {}).items()
+        for monitor, findings in layout["model_monitors"].items()
         for lead in findings["positions"]
     )
 

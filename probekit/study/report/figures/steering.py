@@ -105,7 +105,7 @@ def _row(arm: SteeredArm) -> list[str]:
     return [
         _name(arm),
         f"{number(arm['rate'], '.0%')} ({arm['hijacked']:,} of {known:,})",
-        f"{arm['truncated'] + arm['unparsable'] + arm.get('unfinished', 0):,}",
+        f"{arm['truncated'] + arm['unparsable'] + arm['unfinished']:,}",
         *(estimate(gap, "+.0%") if gap else "" for gap in (arm["change"], arm["beyond_random"])),
     ]
 

@@ -58,7 +58,7 @@ def text_layers(results: Results) -> Chart | None:
 
 def class_table(results: Results) -> Table:
     [layout] = results.layouts.values()
-    classes = (layout.get("target") or {}).get("classes", ())
+    classes = (layout["target"] or {}).get("classes", ())
     rows = [[plain(auc["label"]), f"{auc['texts']:,}", estimate(auc)] for auc in classes]
     return Table("Each class against the rest", ["Class", "Texts", "Probe's AUC"], rows)
 
