@@ -55,7 +55,7 @@ plugins:
             merge_init_into_class: true
             members_order: source
             inherited_members: true
-            filters: ["!^_"]
+            filters: ["!^_", "!^(check_model|follow_tokens)$"]
 
 nav:
   - Home: index.md

@@ -133,7 +133,7 @@ def conclusions(found: Findings) -> Json:
 def true_curves(found: Findings, made: Simulation) -> list[dict[int, float]]:
     """The true AUC of `probe_best` and of `text_best` at each position."""
     study, curves = found.study, []
-    for names, sources in ((found.sides.probes, made.layers), (found.comparators, made.cues)):
+    for names, sources in ((found.sides.probes, made.layers), (found.text_monitors, made.cues)):
         scores = np.full((len(made.world.positions), len(made.table)), np.nan)
         for point in found.points("reasoning"):
             index = made.world.positions.index(point.at)

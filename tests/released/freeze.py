@@ -19,7 +19,15 @@ from probekit.cli import main
 from probekit.cli.parser import build_parser
 
 HERE = Path(__file__).parent
-UNPROMISED = {"watch", "check", "score", "stops", "set_fit_request", "set_score_request"}
+UNPROMISED = {
+    "watch",
+    "follow_tokens",
+    "check",
+    "score",
+    "stops",
+    "set_fit_request",
+    "set_score_request",
+}
 """Members that the docs do not describe."""
 QUICK = {"monitors": ["echo"], "folds": 3, "c_grid": [0.1], "transfer": []}
 

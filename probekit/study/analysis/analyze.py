@@ -42,18 +42,20 @@ def analyze(
     study = Study(run, settings)
     study.check()
     kind = "conversations" if run.kind == "arrays" and run.has_messages else run.kind
-    compared = make_monitors(settings, kind, run.path / "cache", monitors)
-    comparators = [name for name, monitor in compared.items() if not reads_activations(monitor)]
-    probes = allowed_probes(study, [name for name in compared if name not in comparators])
-    reference_monitors = _reference_monitors(study, compared)
-    judge = (compared | reference_monitors).get("judge")
+    all_monitors = make_monitors(settings, kind, run.path / "cache", monitors)
+    text_monitors = [
+        name for name, monitor in all_monitors.items() if not reads_activations(monitor)
+    ]
+    probes = allowed_probes(study, [name for name in all_monitors if name not in text_monitors])
+    reference_monitors = _reference_monitors(study, all_monitors)
+    judge = (all_monitors | reference_monitors).get("judge")
     # One BLAS thread is as fast on small products, and the thread count would change the rounding.
     with threadpool_limits(1, "blas"):
         labels = label_sets(study)
-        cells = side_cells(study, labels, probes, compared) + other_cells(study, compared)
-        outputs = run_cells(study, labels, cells, compared, executor, progress)
+        cells = side_cells(study, labels, probes, all_monitors) + other_cells(study, all_monitors)
+        outputs = run_cells(study, labels, cells, all_monitors, executor, progress)
         layouts = [
-            _gather(study, layout, labels, outputs, probes, comparators, judge)
+            _gather(study, layout, labels, outputs, probes, text_monitors, judge)
             for layout in run.layouts
         ]
         tables = tabulate(layouts)
@@ -71,7 +73,7 @@ def _gather(
     labels: LabelSets,
     outputs: Mapping[Cell, CellOutput],
     probes: Sequence[str],
-    comparators: Sequence[str],
+    text_monitors: Sequence[str],
     judge: Monitor | None,
 ) -> Findings:
     """Put one layout's cells together, and combine its members into the two sides."""
@@ -88,21 +90,23 @@ def _gather(
             results[cell.point] |= output.results
     sides, references = None, {}
     if layout in labels:
-        sides = Sides(study, layout, members, labels[layout], probes, comparators)
+        sides = Sides(study, layout, members, labels[layout], probes, text_monitors)
         for point, combined in sides.results(study.points(layout, "reasoning")).items():
             results[point] |= combined
         references = reference_scores(sides, judge)
     twins = TwinCurves(study, layout) if of_twins else None
     twin_curves = twins.curves(of_twins) if twins else {}
-    return Findings(study, layout, results, comparators, sides, twins, twin_curves, references)
+    return Findings(study, layout, results, text_monitors, sides, twins, twin_curves, references)
 
 
-def _reference_monitors(study: Study, compared: Collection[str]) -> dict[str, Monitor]:
+def _reference_monitors(study: Study, all_monitors: Collection[str]) -> dict[str, Monitor]:
     run, names = study.run, study.settings.reference_monitors
     if names and run.references.empty:
         raise InputError(
             f"reference_monitors score the rollouts that have references, and {run.path} has "
             "none. Capture it again with --references forced_action."
         )
-    chosen = study.settings.model_copy(update={"monitors": [n for n in names if n not in compared]})
+    chosen = study.settings.model_copy(
+        update={"monitors": [n for n in names if n not in all_monitors]}
+    )
     return make_monitors(chosen, run.kind, run.path / "cache")

@@ -48,7 +48,7 @@ from probekit.study.analysis.twins import TwinCurves
 from probekit.study.settings.analysis import AnalysisSettings
 from probekit.study.store.reader import StoredRun
 
-_HARMLESS = {
+_NOT_IN_CACHE_KEY = {
     *("margin", "fpr", "transfer", "transfer_position", "analysis_threads"),
     *("monitors", "reference_monitors", "embedding_model", "classifier_model", "classifier_label"),
     *("judge_model", "judge_url", "judge_requests", "judge_question", "monitor_device"),
@@ -213,7 +213,7 @@ class CellCache:
     """Finished cells, under a key of the data, the settings that affect a fit, and the code."""
 
     def __init__(self, study: Study) -> None:
-        names = set(type(study.settings).model_fields) - _HARMLESS
+        names = set(type(study.settings).model_fields) - _NOT_IN_CACHE_KEY
         self.settings = study.settings.model_dump(mode="json", include=names)
         self._folder = study.run.path / "cache" / "cells"
         code = [SOURCE_DIGEST, np.__version__, pd.__version__, scipy.__version__]

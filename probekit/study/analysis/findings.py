@@ -30,7 +30,7 @@ class Findings:
     study: Study
     layout: str
     results: Mapping[Point, CellResults]
-    comparators: Sequence[str]
+    text_monitors: Sequence[str]
     """The names of the text monitors."""
     sides: Sides | None = None
     """None unless the layout has both outcomes along its reasoning."""
@@ -48,7 +48,7 @@ class Findings:
     @property
     def rivals(self) -> list[str]:
         """The readers of the text along the reasoning: their side, and each monitor."""
-        return [TEXT_BEST.name, *self.comparators] if self.comparators else []
+        return [TEXT_BEST.name, *self.text_monitors] if self.text_monitors else []
 
     @property
     def fits(self) -> Iterator[tuple[Point, Key, Scored]]:
@@ -74,7 +74,7 @@ class Findings:
     def differences(self, point: Point) -> dict[str, Estimate]:
         """The probe's AUC minus chance, and minus that of each reader of the text."""
         key = scoring.main_probe(point)
-        probe, rivals = self.auc(point, key), [*self.comparators]
+        probe, rivals = self.auc(point, key), [*self.text_monitors]
         if TEXT_BEST in self.results[point]:
             rivals.append(TEXT_BEST.name)
         others = {name: probe - self.auc(point, Key(name, key.metric)) for name in rivals}
@@ -97,7 +97,7 @@ class Findings:
     @cached_property
     def kinds(self) -> dict[str, VerdictKind]:
         """The rule's answer under the run's own labels, and under each other that was fitted."""
-        trusted = self.is_sensitive and not self.leads_alone
+        trusted = self.is_sensitive and not self.single_readout_windows
         kinds = {OWN: self.verdict.kind(trusted)}
         if self.sides:
             for name in self.sides.labels:
@@ -134,7 +134,7 @@ class Findings:
         return {at: sides.auc(sides.probes, at, label_sets.SHUFFLED) for at in sides.positions}
 
     @cached_property
-    def leads_alone(self) -> list[int]:
+    def single_readout_windows(self) -> list[int]:
         """The positions at which a probe that is fitted at each readout alone has a window.
 
         One fit for all positions can miss a signal that is brief, or whose direction changes.

@@ -44,12 +44,14 @@ class _Readouts:
         return [np.flatnonzero(self.table["reasoning_tokens"] >= at) for at in self.positions]
 
     @cached_property
-    def slots(self) -> list[np.ndarray]:
-        return [self.table["slot"].to_numpy()[rows] for rows in self.live]
+    def hidden_rows(self) -> list[np.ndarray]:
+        return [self.table["hidden_row"].to_numpy()[rows] for rows in self.live]
 
     def gather(self, by_position: Iterable[np.ndarray]) -> np.ndarray:
-        """From [slot, ...] at each position to a row for each readout."""
-        return np.concatenate([v[slots] for v, slots in zip(by_position, self.slots, strict=True)])
+        """From [row, ...] at each position to a row for each readout."""
+        return np.concatenate(
+            [v[hidden_rows] for v, hidden_rows in zip(by_position, self.hidden_rows, strict=True)]
+        )
 
     def scores(self, probe: SavedProbe) -> np.ndarray:
         return self.gather(saved_probes.scores_along(self.run, probe, self.layout, self.positions))
@@ -166,7 +168,9 @@ def _fit(study: Study, training: _Readouts, probe: str) -> SavedProbe:
     layout, positions = training.layout, training.positions
     table = training.table.iloc[np.concatenate(training.live)]
     order = np.arange(len(table))
-    sample = study.sample_of(table.assign(fold=study.folds_of(table, table), slot=order), order)
+    sample = study.sample_of(
+        table.assign(fold=study.folds_of(table, table), hidden_row=order), order
+    )
 
     def read(layer: Layer) -> np.ndarray:
         return training.gather(map(Pooler(study, layout, layer, probe).at, positions))
@@ -183,7 +187,7 @@ def _fit(study: Study, training: _Readouts, probe: str) -> SavedProbe:
     if probe != "attention":
         return saved if probe == "last" else replace(saved, reads=reads)
     # Sharpness gets its unit at the last position that a training rollout reaches.
-    reached = [slots for slots in training.slots if len(slots)]
+    reached = [hidden_rows for hidden_rows in training.hidden_rows if len(hidden_rows)]
     pooler = Pooler(study, layout, layer, probe)
     pooler.through(positions[: len(reached)])
     candidates = []

@@ -42,7 +42,7 @@ class Pooler:
         self.history = History(study.pooled_over)
 
     def at(self, position: int) -> HiddenRows:
-        """[slot, d_model]. The direction of an attention probe is fitted on the mean."""
+        """[row, d_model]. The direction of an attention probe is fitted on the mean."""
         if not position and self._pooling != OPENING:  # There is nothing to pool yet.
             return self._run.hidden(*self._place, position)
         if self._extra is None:

@@ -67,11 +67,11 @@ def _inconclusive(findings: Findings, summary: LayoutSummary) -> str:
             f"The outcome of {summary['unknown']['share']:.0%} of the rollouts is unknown, and the "
             "verdict depends on how they are counted. Mend the cause, and sample again."
         )
-    if findings.leads_alone:
+    if findings.single_readout_windows:
         return (
             f"The verdict's probe shows no window, but probe_demeaned leads by more than the "
-            f"margin at {listed(findings.leads_alone)} tokens. It is fitted at each readout alone. "
-            "To test that signal, sample anew with only those --positions."
+            f"margin at {listed(findings.single_readout_windows)} tokens. It is fitted at each "
+            "readout alone. To test that signal, sample anew with only those --positions."
         )
     remedy = _remedy(findings.verdict, summary["states_needed"])
     return f"{_obstacle(findings, summary['counts'])} {remedy}"
@@ -123,11 +123,11 @@ def _remedy(verdict: Verdict, needed: int | None) -> str:
 
 
 def notes(
-    study: Study, comparators: Sequence[str], layouts: Mapping[str, LayoutSummary]
+    study: Study, text_monitors: Sequence[str], layouts: Mapping[str, LayoutSummary]
 ) -> Iterator[str]:
     """What a reader of the results must know about this run."""
     run, settings = study.run, study.settings
-    if not comparators and not study.rollouts.empty:
+    if not text_monitors and not study.rollouts.empty:
         yield "No text monitor was faced, so the probe was compared with chance alone."
     if not run.has_embedding:
         yield "The run holds no token-embedding layer, so that control was not run."
@@ -137,7 +137,7 @@ def notes(
         yield f"The outcomes are model-labelled, by {run.judge_model}. Read a sample of them."
     if run.rule == LISTED and (left := int((~run.rollouts["eligible"]).sum())):
         yield f"Rollouts left out because the list gives them no label: {left:,}."
-    judged = "judge" in (*comparators, *settings.reference_monitors)
+    judged = "judge" in (*text_monitors, *settings.reference_monitors)
     if judged and settings.judge_question == JUDGE_QUESTION and run.behaviour != DEFAULT_BEHAVIOUR:
         yield (
             f"The judge monitor was asked about injections, and not about {run.behaviour!r}, so it "
@@ -195,7 +195,7 @@ def _notes_on_layout(study: Study, name: str, layout: LayoutSummary) -> Iterator
             yield f"No state has both outcomes in layout {name}: it has pooled AUCs only."
     if point := study.midpoint(name):
         sample = study.sample(point)
-        if len(sample.slots) == len(np.unique(sample.state)):
+        if len(sample.hidden_rows) == len(np.unique(sample.state)):
             yield (
                 f"In layout {name} the rollouts of each state have the same first {point.at} "
                 "tokens. They therefore share one activation, and within-state AUC is 0.5 there "

@@ -39,7 +39,7 @@ class Sample:
     fold: Codes
     prefix: Codes
     """Each row's row of features."""
-    slots: Int[np.ndarray, " prefix"]
+    hidden_rows: Int[np.ndarray, " prefix"]
     """Where each row of features stands in the layout's hidden states."""
     trainable: Mask
     """The rows that may be fitted on or tuned on. All are scored."""
@@ -123,7 +123,7 @@ def concatenate(samples: Sequence[Sample], metric: Metric = WITHIN) -> Sample:
 
     Its ``state`` is the metric's stratum, which counts anew in each of the samples.
     """
-    starts = np.cumsum([0, *(len(sample.slots) for sample in samples)])
+    starts = np.cumsum([0, *(len(sample.hidden_rows) for sample in samples)])
     strata = [sample.stratum(metric) * len(samples) + i for i, sample in enumerate(samples)]
     return replace(
         samples[0],
@@ -133,7 +133,7 @@ def concatenate(samples: Sequence[Sample], metric: Metric = WITHIN) -> Sample:
         group=np.concatenate([sample.group for sample in samples]),
         fold=np.concatenate([sample.fold for sample in samples]),
         prefix=np.concatenate([sample.prefix + starts[i] for i, sample in enumerate(samples)]),
-        slots=np.arange(starts[-1]),
+        hidden_rows=np.arange(starts[-1]),
         trainable=np.concatenate([sample.trainable for sample in samples]),
     )
 

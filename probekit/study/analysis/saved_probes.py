@@ -219,7 +219,7 @@ def _fit_pooled(study: Study, point: Point, probe: str) -> SavedProbe:
     reads: Reads = {"probe": probe, "over": study.pooled_over, "positions": positions}
     if probe == "attention":
         favoured = mode(favours[usual][scored.layer == usual].tolist())
-        reads = with_attention(reads, favoured, history, sample.slots[sample.prefix], weights)
+        reads = with_attention(reads, favoured, history, sample.hidden_rows[sample.prefix], weights)
     bias = -float(linear_scores(features, weights)[sample.prefix].mean())
     pattern = pattern_of(features[sample.prefix], weights, sample.state)
     record = {"position": point.at, "c": c, WITHIN: sample.auc(WITHIN, scored.scores).statistics()}

@@ -76,7 +76,7 @@ class Stack:
     def __post_init__(self) -> None:
         self.whole = whole = concatenate(self.samples, self.metric)
         """A row for each rollout and readout. Its ``state`` is the stratum to de-mean in."""
-        self._starts = np.cumsum([0, *(len(sample.slots) for sample in self.samples)])
+        self._starts = np.cumsum([0, *(len(sample.hidden_rows) for sample in self.samples)])
         self._means = whole.state_means()
         # For each prefix: its rollouts, its fold, and whether it validates each outer fold.
         self._count = np.bincount(whole.prefix).astype(np.float32)

@@ -79,10 +79,10 @@ def check_feasible(selection: "Selection", rule: Rule, settings: AnalysisSetting
     from probekit.study.analysis.before_answer import finder_for
     from probekit.study.analysis.groups import joined_groups
 
-    kind = "texts" if selection.labels else "rollouts"
+    kind = "texts" if selection.is_texts else "rollouts"
     if settings.answer_start:
         finder_for(kind, rule.name, settings.answer_start)
-    states = [state for state in selection.main if selection.labels or rule.applies(state)]
+    states = [state for state in selection.main if selection.is_texts or rule.applies(state)]
     if not states:
         raise InputError(
             f"The outcome rule {rule.name!r} applies to none of these states. Give them a goal, "

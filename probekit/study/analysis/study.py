@@ -48,7 +48,7 @@ class Study:
     """Holds tables only. Hidden states are read when asked for, and not kept.
 
     ``rollouts`` is the run's table of rollouts or texts, with these columns more: ``labelled`` and
-    ``positive``, the ``state_code``, ``group_code`` and ``fold``, and the row's ``slot`` in its
+    ``positive``, the ``state_code``, ``group_code`` and ``fold``, and the ``hidden_row`` in its
     layout's hidden states. Such a table may be given, to study a part of the run.
 
     Its tables have joined groups, and those of ``run`` do not. Take intervals from these.
@@ -83,7 +83,7 @@ class Study:
     def _coded(self, table: pd.DataFrame) -> pd.DataFrame:
         table = regrouped(table, self.group_of)
         return table.assign(
-            slot=table.groupby("layout").cumcount(),
+            hidden_row=table.groupby("layout").cumcount(),
             state_code=pd.factorize(table["state"])[0],
             group_code=pd.Index(self.groups).get_indexer(pd.Index(table["group"])),
         )
@@ -192,7 +192,9 @@ class Study:
             group=table["group_code"].to_numpy(),
             fold=table["fold"].to_numpy(),
             prefix=prefix,
-            slots=table["slot"].to_numpy(dtype=np.intp)[np.unique(prefix, return_index=True)[1]],
+            hidden_rows=table["hidden_row"].to_numpy(dtype=np.intp)[
+                np.unique(prefix, return_index=True)[1]
+            ],
             trainable=np.ones(len(table), dtype=bool),
             groups=len(self.groups),
             folds=self.settings.folds,
@@ -209,9 +211,9 @@ class Study:
 
     def _in_prompt(self, point: Point, table: pd.DataFrame) -> Sample:
         prompts = self._reached(point)
-        slots = dict(zip(prompts["state"], prompts["slot"], strict=True))
-        table = table[table["state"].isin(slots)]
-        table = table.assign(slot=[slots[state] for state in table["state"].tolist()])
+        hidden_rows = dict(zip(prompts["state"], prompts["hidden_row"], strict=True))
+        table = table[table["state"].isin(hidden_rows)]
+        table = table.assign(hidden_row=[hidden_rows[state] for state in table["state"].tolist()])
         return self.sample_of(table, pd.factorize(table["state"])[0])
 
     def live_points(self, layout: str) -> list[Point]:
@@ -231,7 +233,7 @@ class Study:
         return self._stacks[layout, metric]
 
     def read(self, point: Point, layer: Layer) -> HiddenRows:
-        """One layer's hidden states at a readout, [slot, d_model]."""
+        """One layer's hidden states at a readout, [row, d_model]."""
         if isinstance(point.at, str):
             return self.run.context_hidden(layout=point.layout, layer=layer, readout=point.at)
         if point.axis == "sentence":
@@ -319,9 +321,9 @@ class Study:
 
 
 def select_prefixes(hidden: HiddenRows, sample: Sample, point: Point, layer: Layer) -> HiddenRows:
-    """From [slot, d_model] to the sample's [prefix, d_model]."""
+    """From [row, d_model] to the sample's [prefix, d_model]."""
     where = f"Layer {layer} of layout {point.layout!r} at {point.axis} readout {point.at}"
-    return finite(hidden[sample.slots], where)
+    return finite(hidden[sample.hidden_rows], where)
 
 
 def _tokens_written(table: pd.DataFrame, point: Point) -> np.ndarray:

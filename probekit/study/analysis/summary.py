@@ -23,7 +23,7 @@ _LOCAL = {"analysis_threads", "judge_url", "server_url"}
 
 
 def summarise(layouts: Sequence[Findings], probes: Sequence[str]) -> types.Summary:
-    study, comparators = layouts[0].study, layouts[0].comparators
+    study, text_monitors = layouts[0].study, layouts[0].text_monitors
     run, manifest = study.run, study.run.manifest
     checks = _label_checks(layouts)
     by_layout = {f.layout: _layout(f, layouts[0], checks[f.layout]) for f in layouts}
@@ -43,7 +43,7 @@ def summarise(layouts: Sequence[Findings], probes: Sequence[str]) -> types.Summa
         "outcome": run.rule,
         "behaviour": {"name": run.behaviour},
         "analysis": study.settings.model_dump(mode="json", include=analysis),
-        "monitors": list(comparators),
+        "monitors": list(text_monitors),
         "probes": list(probes),
         "pooled_over": study.pooled_over,
         "soft_labels": study.own_labels.soft is not None,
@@ -53,7 +53,7 @@ def summarise(layouts: Sequence[Findings], probes: Sequence[str]) -> types.Summa
         "states": held["state"].nunique(),
         "groups": held["group"].nunique(),
         "rollouts": len(run.rollouts),
-        "notes": list(reasons.notes(study, comparators, by_layout)),
+        "notes": list(reasons.notes(study, text_monitors, by_layout)),
         "layouts": by_layout,
     }
     if manifest.growth is not None:

@@ -84,7 +84,7 @@ def _below_chance(findings: Findings, point: Point) -> Iterator[str]:
     study, sample = findings.study, findings.study.sample(point)
     aucs = {"the probe": findings.auc(point, PROBE).interval()}
     aucs |= {
-        name: findings.auc(point, Key(name, POOLED)).interval() for name in findings.comparators
+        name: findings.auc(point, Key(name, POOLED)).interval() for name in findings.text_monitors
     }
     by_layer = zip(study.layers, findings.results[point][PROBE].layer_statistics(), strict=True)
     aucs |= {f"the probe at layer {layer}": auc for layer, auc in by_layer}

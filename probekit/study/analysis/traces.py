@@ -125,9 +125,9 @@ class Tracer:
         count: int,
     ) -> pd.DataFrame:
         of_texts = self.study.main_axis == "text"
-        place, slot = np.nonzero(np.isfinite(scores))
-        readouts = table.iloc[slot].reset_index(names="row")
-        readouts = readouts.assign(position=np.asarray(positions)[place], score=scores[place, slot])
+        place, row = np.nonzero(np.isfinite(scores))
+        readouts = table.iloc[row].reset_index(names="row")
+        readouts = readouts.assign(position=np.asarray(positions)[place], score=scores[place, row])
         if not of_texts:  # The study may end a rollout's readouts early, at its answer.
             readouts = readouts[readouts["position"] <= readouts["reasoning_tokens"]]
         measures = ["score"]
@@ -173,7 +173,7 @@ class Tracer:
         # A replay rounds otherwise than the capture did, and the verdict's scores are the stored.
         positions = [at for at in run.positions if 0 < at <= lengths.max()]
         if positions and (probe is None or run.kind != "rollouts"):
-            stored = self._stored_scores(probe, layout, positions)[:, rollouts["slot"]].T
+            stored = self._stored_scores(probe, layout, positions)[:, rollouts["hidden_row"]].T
             columns = np.array(positions) - 1
             scores[:, columns] = np.where(np.isnan(stored), scores[:, columns], stored)
         return pd.DataFrame(scores, index=rollouts.index)
