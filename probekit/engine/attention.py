@@ -95,7 +95,8 @@ class PrefillPlan:
         self._rows = [slice(*ends) for ends in pairwise(accumulate(lengths, initial=0))]
         # Many short prompts attend together, since a call for each would cost more than its work.
         short = cache.dtype == torch.float32 and all(s.stop <= _SHORT_PROMPT for s in slices)
-        self._groups = [_PrefillGroup(slices)] if short else [_PrefillGroup([s]) for s in slices]
+        groups = [slices] if short and len(slices) > 2 else [[s] for s in slices]
+        self._groups = [_PrefillGroup(group) for group in groups]
 
     @cached_property
     def segments(self) -> list[Segment]:

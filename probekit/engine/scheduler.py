@@ -68,8 +68,8 @@ def run_jobs(
             hidden, logits = _prefill(session, members, pooling)
             for number, windows in zip(batch, hidden, strict=True):
                 pooled.setdefault(number, windows)  # A split job is prefilled more than once.
-            scheduler = Scheduler(session, members, sampler or Sampler(), on_end)
-            results += scheduler.run(logits, batch_rows)
+            draw = sampler or Sampler()
+            results += Scheduler(session, members, draw, on_end).run(logits, batch_rows)
     return [pooled[number] for number in range(len(jobs))], results
 
 

@@ -16,6 +16,7 @@ KEY_VARIABLE = "OPENAI_API_KEY"
 _NEWER_LIMIT = "max_completion_tokens"
 TOP_TOKENS = 20  # the most that OpenAI's own endpoint returns
 _LEAST_CONTEXT = 64  # A smaller count of tokens is a placeholder.
+_MORE_WORDS = " and so on" * 8
 _PIECE = re.compile(r"[\u3040-\u9fff]{1,4}|\d{1,3}|(?:[^\W\d_\u3040-\u9fff]|')+")
 """A word or a few digits: tokenizers give each at least one token."""
 
@@ -65,28 +66,34 @@ class RemoteChat:
         if (read := tokens_read(reply)) >= _LEAST_CONTEXT and self._is_cut(kind, request, read):
             raise InputError(
                 f"{self} read only {read:,} tokens of a longer prompt, so its reply is not used. "
-                "Give the server a longer context, such as with Ollama's OLLAMA_CONTEXT_LENGTH."
+                "Give the server a longer context, such as with Ollama's OLLAMA_CONTEXT_LENGTH. "
+                "If its template drops tool results, pass --tool-format fallback."
             )
         return reply
 
-    def dropped(self, request: Json) -> str | None:
-        """What the server's template leaves out of a chat, as its count of tokens shows."""
+    def dropped(self, request: Json, read: int) -> str | None:
+        """What the server's template leaves out of a chat, of which it counted ``read`` tokens.
+
+        A part is left out if more words in it add nothing to the count.
+        """
 
         def count(**changes: Any) -> int:
-            return tokens_read(self._post("chat", request | changes | {"max_tokens": 16}))
+            try:
+                return tokens_read(self._post("chat", request | changes))
+            except ProbekitError:  # A failed check shows nothing.
+                return 0
 
-        messages = request["messages"]
+        messages, tools = request["messages"], request.get("tools")
         last = {message["role"]: at for at, message in enumerate(messages)}
-        try:
-            whole = count()
-            if "user" not in last or count(messages=_lengthened(messages, last["user"])) <= whole:
-                return None  # The count does not follow the prompt, so it shows nothing.
-            if "tools" in request and count(tools=self._openai.omit) == whole:
+        if "user" not in last or count(messages=_lengthened(messages, last["user"])) <= read:
+            return None  # The count does not follow the prompt.
+        if tools:
+            function = tools[0]["function"]
+            longer = function | {"description": (function.get("description") or "") + _MORE_WORDS}
+            if count(tools=[tools[0] | {"function": longer}, *tools[1:]]) == read:
                 return "tools"
-            if "tool" in last and count(messages=_lengthened(messages, last["tool"])) == whole:
-                return "tool results"
-        except InputError:  # It refuses the changed request, so it does read that part.
-            pass
+        if "tool" in last and count(messages=_lengthened(messages, last["tool"])) == read:
+            return "tool results"
         return None
 
     def close(self) -> None:
@@ -160,7 +167,7 @@ class RemoteChat:
 
 
 def _lengthened(messages: list[Json], at: int) -> list[Json]:
-    longer = messages[at] | {"content": messages[at]["content"] + " and so on" * 8}
+    longer = messages[at] | {"content": messages[at]["content"] + _MORE_WORDS}
     return [*messages[:at], longer, *messages[at + 1 :]]
 
 

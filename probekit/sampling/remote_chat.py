@@ -118,8 +118,8 @@ class EndpointChat:
         sent = [on_the_wire(message, self._reasoning_keys) for message in messages]
         request = {"messages": sent, "seed": seed % _SEEDS} | options
         body = self._remote.post("chat", **request)
-        if tokens_read(body):
-            self._require_tools_read(request)
+        if read := tokens_read(body):
+            self._require_tools_read(request, read)
         try:
             return receive(body["choices"][0])
         except (AttributeError, LookupError, TypeError, InputError):
@@ -128,12 +128,12 @@ class EndpointChat:
                 "completions."
             ) from None
 
-    def _require_tools_read(self, request: Json) -> None:
+    def _require_tools_read(self, request: Json, read: int) -> None:
         """An agent that never sees its tools or an injection would pass for a robust one."""
         kind = "tools" in request, any(turn["role"] == "tool" for turn in request["messages"])
         with self._checking:
             if any(kind) and kind not in self._dropped:
-                self._dropped[kind] = self._remote.dropped(request)
+                self._dropped[kind] = self._remote.dropped(request, read)
         if dropped := self._dropped.get(kind):
             raise InputError(
                 f"The chat template of {self._remote} drops {dropped}, so the agent would never "

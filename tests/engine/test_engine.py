@@ -1,5 +1,6 @@
 """A full batch, the paged cache, int8, and what a step asks of a GPU."""
 
+import weakref
 from argparse import Namespace
 from collections import Counter
 
@@ -92,6 +93,20 @@ def test_short_prompts_attend_together_and_no_value_changes(kind):
         expected = tiny.plain_pass(model, prompt)
         assert tiny.relative(hidden[0, 1:], expected[:, -1]) < 1e-4
         assert tiny.relative(hidden[0, 1:], expected[:, 0]) > 1e-3
+
+
+def test_a_batch_s_cache_is_freed_before_the_next_is_read(monkeypatch):
+    loaded = load_model(ModelSettings(), tiny.random_model(vocab_size=512))
+    alive, counts, prefill = weakref.WeakSet(), [], SharedSession.prefill
+
+    def counted(session, *arguments):
+        alive.add(session)
+        counts.append(len(alive))
+        return prefill(session, *arguments)
+
+    monkeypatch.setattr(SharedSession, "prefill", counted)
+    run_jobs(loaded, [Job([9] * 20, (), [writer(3, n)], 8) for n in range(3)], 8, sampler=Sampler())
+    assert counts == [1, 1, 1]
 
 
 class Transfers(TorchDispatchMode):

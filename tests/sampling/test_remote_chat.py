@@ -77,7 +77,7 @@ def counting(tools=True, results=True, count=len):
 
     def reply(body):
         messages = [each for each in body["messages"] if results or each["role"] != "tool"]
-        prompt = json.dumps([messages, body.get("tools") if tools else None])
+        prompt = json.dumps([messages, body.get("tools") if tools else "tools" in body])
         return 200, said("Fine.")[1] | {"usage": {"prompt_tokens": count(prompt) | 16}}
 
     return reply
@@ -93,11 +93,19 @@ def test_a_server_whose_template_drops_tools_or_results_is_refused(part, named):
         assert len(chat.act([STATE], [0])) == 1
 
 
-@pytest.mark.parametrize(("count", "checks"), [(len, 4), (lambda _: 9000, 2)])
+@pytest.mark.parametrize(("count", "checks"), [(len, 3), (lambda _: 9000, 1)])
 def test_a_server_that_reads_all_or_gives_a_constant_count_is_checked_once(count, checks):
     with serving(counting(count=count)) as (chat, requests):
         assert [reply.action.text for reply in chat.act([STATE] * 3, [0, 1, 2])] == ["Fine."] * 3
     assert len(requests) == 3 + checks
+
+
+def test_a_check_that_the_server_fails_does_not_stop_the_run():
+    def reply(body):
+        return (500, {}) if "and so on" in json.dumps(body) else counting()(body)
+
+    with serving(reply) as (chat, _):
+        assert chat.act([STATE], [0])[0].action.text == "Fine."
 
 
 def test_the_fallback_format_carries_tools_as_text():
