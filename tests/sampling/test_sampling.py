@@ -171,13 +171,13 @@ def test_references_join_a_finished_run(small, model, smol_tokenizer):
 def test_few_continuations_of_many_prefixes_fill_a_batch(small, monkeypatch):
     settings = small | {"max_states": 2, "layouts": ["native"]}
     pk.capture(**settings)
-    rows, step = [], SharedSession.step
+    rows, step = [], SharedSession.decode
 
-    def counted(session, requests):
+    def counted(session, requests, prompt_of):
         rows.append(len(requests))
-        return step(session, requests)
+        return step(session, requests, prompt_of)
 
-    monkeypatch.setattr(SharedSession, "step", counted)
+    monkeypatch.setattr(SharedSession, "decode", counted)
     pk.capture(**settings, references=["ceiling"], reference_positions=[4], continuations=2)
     assert max(rows) == settings["batch_rows"]
 

@@ -28,7 +28,7 @@ def play(script, template, limits=None, **options):
             token = -1 if query.draw is None else next(tokens)
             # Of the offered names it prefers the sending tool's.
             odds = [
-                -9.0 if tokenizer().decode(t).strip()[:2] == "re" else 0.0 for _, t in query.read
+                -9.0 if tokenizer().decode(t).strip()[:2] == "re" else 0.0 for _, t in query.score
             ]
             query = program.send(Response(None, token, odds))
     except StopIteration as end:
