@@ -185,14 +185,14 @@ def test_a_run_resumes_with_smaller_batches_and_an_open_one_sees_new_labels(smal
 
 
 def test_out_of_memory_retries_smaller_and_says_so(small, run, monkeypatch, capsys):
-    step = SharedSession.step
+    step = SharedSession.decode
 
-    def cramped(session, requests):
+    def cramped(session, requests, prompt_of):
         if len(requests) > 4:
             torch.empty(2**50)  # the allocator's own error
-        return step(session, requests)
+        return step(session, requests, prompt_of)
 
-    monkeypatch.setattr(SharedSession, "step", cramped)
+    monkeypatch.setattr(SharedSession, "decode", cramped)
     retried = pk.capture(**small | {"name": "retried"})
     records = RunFolder.open(retried.path).health().committed.values()
     assert {(record["batch_rows"], record["retried_smaller"]) for record in records} == {(4, True)}
