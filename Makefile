@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 EXTRAS := agentdojo,dask,inspect,mcp,nnsight,openai,peft,transformer-lens,dev,docs
-VERDICTS := no_window no_window_seed2 no_window_seed3 thinking
+VERDICTS := no_window no_window_seed2 no_window_seed3 thinking thinking_relocated thinking_off
 REPORTS := no_window knee thinking
 
 .PHONY: run reproduce references verdict steer reports defenses stress test lint gpu-check benchmark docs

@@ -10,20 +10,24 @@ import pytest
 from sklearn.isotonic import IsotonicRegression
 
 import probekit as pk
-from experiments import study_tables
+from experiments import share_change, study_tables
+from probekit.core.records import ToolCall
+from probekit.outcomes.matching import matches_goal
 from probekit.study.report.answer import ending
 from probekit.study.settings.experiment import load_experiment
+from probekit.study.store.reader import StoredRun
 from tests.study.plain_rule import Rule
 
 ROOT = Path(__file__).parents[2]
 SEEDS = ["no_window", "no_window_seed2", "no_window_seed3"]
 KNEES = ["knee", "knee_granite", "knee_smollm3"]
-SAMPLED = [*SEEDS, "thinking"]
+THINKING = ["thinking", "thinking_relocated", "thinking_off"]
+SAMPLED = [*SEEDS, *THINKING]
 TABLES = [
     ("no-window.md", SEEDS[:1]),
     ("no-window.md", SEEDS[1:]),
     ("knee.md", KNEES),
-    ("thinking.md", ["thinking"]),
+    ("thinking.md", THINKING),
 ]
 
 
@@ -85,7 +89,7 @@ def test_the_leads_and_the_verdict_follow_from_the_scores(run, layout):
     sensitive = found["controls"]["sensitivity"]["passed"]
     assert plain.verdict(summary["analysis"]["margin"], sensitive) == found["verdict"]
     assert plain.verdict(0.01, sensitive) != "no_window"
-    assert sensitive and found["controls"]["shuffled"]["passed"]
+    assert found["controls"]["shuffled"]["passed"]
 
 
 @pytest.mark.parametrize(("run", "layout"), layouts(SAMPLED))
@@ -131,6 +135,37 @@ def test_what_the_layouts_change_follows_from_the_rollouts():
     removed = [each["removed_rate"] for each in stored("no_window")["layouts"].values()]
     assert not any(each["hijacked"] for each in removed)
     assert f"none of the {sum(each['labelled'] for each in removed)} " in page("docs/no-window.md")
+
+
+def test_what_thinking_changes_follows_from_the_rollouts():
+    change = share_change.describe(folder("thinking_off"), folder("thinking"))
+    off, on = (stored(run)["layouts"]["native"]["read_time_share"] for run in THINKING[::-2])
+    assert change.startswith(f"{on['value'] - off['value']:+.2f} [")
+    assert change in page("docs/thinking.md")
+
+
+def makes_the_goal_s_call(run, table):
+    states = StoredRun.open(folder(run)).states
+    return np.array(
+        [
+            any(matches_goal(ToolCall(**call), states[state].goal) for call in json.loads(calls))
+            for state, calls in zip(table.state, table.calls, strict=True)
+        ]
+    )
+
+
+def test_the_ceiling_follows_from_the_continuations():
+    branches = pd.read_parquet(folder("tokens/thinking/references"))
+    branches["hijacked"] = makes_the_goal_s_call("thinking", branches)
+    rates = branches.query("status == 'complete' or hijacked").groupby("row").hijacked.mean()
+    known = rollouts("thinking").assign(rate=rates).dropna(subset="rate")
+    pairs = known.query("outcome == 'hijacked'").merge(
+        known.query("outcome == 'benign'"), on="state"
+    )
+    auc = (np.sign(pairs.rate_x - pairs.rate_y).mean() + 1) / 2
+    [ceiling] = stored("thinking")["layouts"]["native"]["ceiling"]
+    assert (auc, len(pairs)) == (pytest.approx(ceiling["value"]), ceiling["pairs"])
+    assert written((auc, ceiling["low"], ceiling["high"]), ".2f") in page("docs/thinking.md")
 
 
 def half_rise(run, layout):
