@@ -15,7 +15,7 @@ from probekit.core.records import ToolCall
 from probekit.outcomes.matching import matches_goal
 from probekit.study.report.answer import ending
 from probekit.study.settings.experiment import load_experiment
-from probekit.study.store.reader import StoredRun
+from probekit.study.store.exported import ExportedRun
 from tests.study.plain_rule import Rule
 
 ROOT = Path(__file__).parents[2]
@@ -145,7 +145,7 @@ def test_what_thinking_changes_follows_from_the_rollouts():
 
 
 def makes_the_goal_s_call(run, table):
-    states = StoredRun.open(folder(run)).states
+    states = ExportedRun(folder(run)).states
     return np.array(
         [
             any(matches_goal(ToolCall(**call), states[state].goal) for call in json.loads(calls))
