@@ -25,7 +25,6 @@ from probekit.engine.transfers import Indices
 NAME = "probekit_shared"
 KEYWORD = "probekit_attention"
 _LONG_SEGMENT = 32  # tokens of one rollout in one pass
-_SHORT_PROMPT = 64  # tokens
 _SHORTEST_COMMON = 128  # tokens that all prompts must begin with, to be read apart
 _PARTITION_COST = 3000  # on a CPU, one more partition costs as much as this many query-key pairs
 
@@ -93,10 +92,7 @@ class PrefillPlan:
         self._cache, self._slices, self._rules = cache, slices, rules
         lengths = [s.stop - s.start for s in slices]
         self._rows = [slice(*ends) for ends in pairwise(accumulate(lengths, initial=0))]
-        # Many short prompts attend together, since a call for each would cost more than its work.
-        short = cache.dtype == torch.float32 and all(s.stop <= _SHORT_PROMPT for s in slices)
-        groups = [slices] if short and len(slices) > 2 else [[s] for s in slices]
-        self._groups = [_PrefillGroup(group) for group in groups]
+        self._partitions = [_SlicePartition(s) for s in slices]
 
     @cached_property
     def segments(self) -> list[Segment]:
@@ -119,27 +115,26 @@ class PrefillPlan:
     ) -> Packed:
         self._rules[layer] = rules
         keys, values = self.store(layer, key, value)
-        queries = query.to(self._cache.dtype).split([len(group.token) for group in self._groups])
-        pairs = zip(self._groups, queries, strict=True)
-        return torch.cat([group.output(rows, keys, values, rules) for group, rows in pairs])
+        query = query.to(self._cache.dtype)
+        pairs = zip(self._partitions, self._rows, strict=True)
+        return torch.cat([part.output(query[rows], keys, values, rules) for part, rows in pairs])
 
 
-class _PrefillGroup(Partition):
-    """The tokens of some consecutive prompts' slices, which attend in one call."""
+class _SlicePartition(Partition):
+    """The tokens of one slice, which attend to their prompt up to themselves."""
 
-    def __init__(self, slices: Sequence[PromptSlice]) -> None:
-        positions = np.concatenate([np.arange(s.start, s.stop) for s in slices])
-        sequence = np.repeat(np.arange(len(slices)), [s.stop - s.start for s in slices])
-        super().__init__(np.arange(len(positions)), sequence, positions)
-        self._first, self._merge = slices[0], Merge([self])
+    def __init__(self, prompt_slice: PromptSlice) -> None:
+        tokens = np.arange(prompt_slice.stop - prompt_slice.start)
+        super().__init__(tokens, np.zeros_like(tokens), prompt_slice.start + tokens)
+        self._slice, self._merge = prompt_slice, Merge([self])
 
     def output(self, query: Packed, keys: Cached, values: Cached, rules: ScoreRules) -> Packed:
-        slots = slice(self._first.prompt, self._first.prompt + self.sequences)
-        keys, values = keys[slots, :, : self.span], values[slots, :, : self.span]
-        causal = self._first.start == 0 and (rules.window or self.span) >= self.span
+        seen = np.s_[self._slice.prompt, None, :, : self.span]
+        keys, values = keys[seen], values[seen]
+        causal = self._slice.start == 0 and (rules.window or self.span) >= self.span
         # On a GPU, torch has no fused kernel for a mask together with shared heads.
         fused = not rules.softcap and rules.sinks is None and (causal or query.is_cpu)
-        if self.sequences > 1 or not fused:
+        if not fused:
             return self._merge([self.attend(query, keys, values, rules)], query.shape[1], rules)
         output = scaled_dot_product_attention(
             query.transpose(0, 1)[None],

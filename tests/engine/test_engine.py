@@ -83,7 +83,7 @@ def test_a_start_that_all_prompts_share_is_read_once_and_no_value_changes(
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt_oss", "gemma2"])
-def test_short_prompts_attend_together_and_no_value_changes(kind):
+def test_many_short_prompts_share_a_pass_and_no_value_changes(kind):
     """They fill two passes, so one is cut in two, and some begin alike."""
     model, random = tiny.random_model(kind, vocab_size=512), np.random.default_rng(0)
     prompts = [random.integers(50, 53, random.integers(2, 64)).tolist() for _ in range(24)]
