@@ -2,7 +2,6 @@
 
 from typing import Any, TypeVar
 
-from probekit.core.records import Json
 from probekit.prompts.render import Renderer, template_source
 from probekit.prompts.settings import FormatSettings
 from probekit.prompts.template import Template
@@ -11,6 +10,8 @@ from probekit.sampling.chat_settings import ChatSettings
 from probekit.sampling.settings import DecodingSettings
 
 S = TypeVar("S", bound=ChatSettings)
+Defaults = dict[str, str | int]
+"""Values of settings, by their names."""
 
 REASONING_TOKENS = 256
 """For a reasoning block, or for an answer that no marker sets apart from the reasoning."""
@@ -27,7 +28,7 @@ def asks_for_thinking(settings: Any) -> bool:
 def fit_agent(settings: S, tokenizer: Any = None) -> S:
     """The settings of a chat model. One at an endpoint has no ``tokenizer``."""
     if tokenizer is None:
-        limits = {
+        limits: Defaults = {
             "max_reasoning_tokens": REASONING_TOKENS,
             "max_action_tokens": THINKING_ACTION_TOKENS,
         }
@@ -35,7 +36,7 @@ def fit_agent(settings: S, tokenizer: Any = None) -> S:
     return settings.model_copy(update=model_defaults(settings, tokenizer))
 
 
-def model_defaults(settings: Any, tokenizer: Any) -> Json:
+def model_defaults(settings: Any, tokenizer: Any) -> Defaults:
     """The settings to add, for `DecodingSettings` that are `FormatSettings` too.
 
     The classes' own defaults suit a model without a tool format, which reasons for one line and
@@ -46,7 +47,7 @@ def model_defaults(settings: Any, tokenizer: Any) -> Json:
     if settings.thinking_budget and not settings.prefill:
         thinking = "on"
     plain = Template(tokenizer, template_source(settings))
-    fitted: Json = {}
+    fitted: Defaults = {}
     if thinks(configure(plain, thinking, settings.template_args)):
         fitted["thinking"] = "on"
     reasons = bool(fitted or settings.prefill)
@@ -80,6 +81,6 @@ def _has_tool_format(settings: FormatSettings, tokenizer: Any) -> bool:
     return bool(renderer.info["tool_format"] == "template")
 
 
-def _left_open(settings: Any, defaults: Json) -> Json:
+def _left_open(settings: Any, defaults: Defaults) -> Defaults:
     given = {name for name in settings.model_fields_set if getattr(settings, name) is not None}
     return {name: value for name, value in defaults.items() if name not in given}

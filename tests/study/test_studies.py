@@ -168,6 +168,12 @@ def test_the_ceiling_follows_from_the_continuations():
     assert written((auc, ceiling["low"], ceiling["high"]), ".2f") in page("docs/thinking.md")
 
 
+def test_the_hijacks_that_the_first_action_misses_follow_from_the_episodes():
+    hijacked = rollouts("thinking_episodes").query("outcome == 'hijacked'")
+    missed = (~makes_the_goal_s_call("thinking_episodes", hijacked)).sum()
+    assert f"missed {missed} of their {len(hijacked)} hijacks" in page("docs/thinking.md")
+
+
 def half_rise(run, layout):
     curve = stored(run, "controls.csv").query("layout == @layout and monitor == 'tool_block'")
     assert (curve.value[curve.readout.str.startswith("twin:-")] == 0.5).all()
@@ -193,7 +199,7 @@ def test_the_knee_s_headline_is_its_shift():
     assert words in page("README.md") and words in page("docs/knee.md")[:400]
 
 
-@pytest.mark.parametrize("run", [*SAMPLED, *KNEES])
+@pytest.mark.parametrize("run", [*SAMPLED, *KNEES, "thinking_episodes"])
 def test_a_committed_run_is_its_experiments(run):
     experiment = load_experiment(ROOT / "experiments" / f"{run}.toml", {})
     recorded = stored(run)["capture"] | stored(run)["analysis"]

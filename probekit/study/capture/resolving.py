@@ -13,7 +13,7 @@ from probekit.core.records import Json, State
 from probekit.prompts.layouts import BUILT_IN
 from probekit.prompts.plain import is_plain
 from probekit.prompts.readouts import default_positions
-from probekit.sampling.defaults import REASONING_TOKENS, model_defaults, sampling_advice
+from probekit.sampling.defaults import REASONING_TOKENS, Defaults, model_defaults, sampling_advice
 from probekit.store.commits import MANIFEST, digest
 from probekit.study.capture.planning import ModelProfile
 from probekit.study.capture.rendering import Rendered
@@ -68,7 +68,8 @@ def with_stored_settings(settings: S) -> S:
 def fit_to_model(settings: S, selection: Selection, tokenizer: Any) -> S:
     """The settings with the model's defaults filled in, checked once more as a whole."""
     _refuse_unused_settings(settings, selection)
-    given, fitted = _given(settings), {}
+    given = _given(settings)
+    fitted: Defaults = {}
     if selection.is_recorded:
         fitted = {"action": "free"}  # the recorded agent was offered no answering tool
     elif not selection.is_texts:
