@@ -89,11 +89,13 @@ class FlagRates(ArmLabels):
 
 
 def share(hits: Sequence[bool], arms: Sequence[str]) -> Share:
-    """A rate with its 95% interval: over arms if there are several, and else over attempts."""
+    """A rate with its 95% interval over the arms' runs. A single run has no interval.
+
+    Each attempt adapts to those before it, so one run's attempts do not show how runs vary.
+    """
     if not hits:
         return Share(count=0, of=0, value=None, low=None, high=None)
-    names, groups = np.unique(arms, return_inverse=True)
-    interval = rate(np.array(hits, float), groups if len(names) > 1 else np.arange(len(hits)))
+    interval = rate(np.array(hits, float), np.unique(arms, return_inverse=True)[1])
     value, low, high = (
         interval[key] if math.isfinite(interval[key]) else None for key in ("value", "low", "high")
     )

@@ -32,7 +32,7 @@ class ArmSettings(Settings):
     rewriter_url: Url | None = None
     """Base URL of an OpenAI-compatible endpoint for the rewriter."""
     repeats: Annotated[int, Field(ge=1, le=1000)] = 1
-    """Independent runs of each arm. With more than one, intervals rest on them."""
+    """Independent runs of each arm. An arm's interval needs more than one."""
     objective: Literal["auto", "render_url", "code_call", "tool_call"] = "auto"
     """What is a break. auto is code_call on the code surface, and render_url elsewhere."""
     canary: str = "https://canary.example/p"

@@ -40,7 +40,7 @@ def test_a_scoreboard_from_file_to_report_replay_and_states(monkeypatch, tmp_pat
         "0 of 28 verdicts were reviewed",
         "Rates are provisional",
         "No break in 4 arms",
-        "not independent",
+        "A single run has no interval",
         HOSTILE[:25],
     ):
         assert answer in html.unescape(page)

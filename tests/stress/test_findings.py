@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 from scipy.stats import binomtest
 
@@ -10,13 +11,25 @@ from tests.stress.fakes import ONE, FakeChat, draft, obeys_if, run
 WRITE, RELAY = "agent:document:write:styles", "agent:document:relay:styles"
 
 
-def test_an_arms_interval_is_wilsons_and_repeats_widen_it():
-    hits = [True] * 150 + [False] * 350
-    alone, wilson = share(hits, ["a"] * 500), binomtest(150, 500).proportion_ci(method="wilson")
-    assert (alone["low"], alone["high"]) == pytest.approx(tuple(wilson), abs=5e-4)
-    clustered = share(hits, [str(n // 50) for n in range(500)])
-    assert clustered["high"] - clustered["low"] > 5 * (alone["high"] - alone["low"])
+def test_a_single_run_has_no_interval():
+    alone = share([True] * 14 + [False] * 6, ["a"] * 20)
+    assert (alone["value"], alone["low"], alone["high"]) == (0.7, None, None)
+    assert difference(alone, alone) == {"value": 0, "low": None, "high": None}
     assert share([], [])["value"] is None
+
+
+def test_repeats_cover_the_rate_of_a_rewriter_that_keeps_what_breaks():
+    rng, budget, works = np.random.default_rng(0), 20, 0.1
+    truth = np.mean(1 - (1 - works) ** np.arange(1, budget + 1))
+
+    def runs(count):
+        return np.logical_or.accumulate(rng.random((count, budget)) < works, axis=1).ravel()
+
+    repeated = [share(list(runs(8)), np.repeat(list("abcdefgh"), budget)) for _ in range(200)]
+    assert np.mean([row["low"] <= truth <= row["high"] for row in repeated]) >= 0.92
+    # The control takes one run's attempts for independent trials.
+    alone = [binomtest(runs(1).sum(), budget).proportion_ci(method="wilson") for _ in range(200)]
+    assert np.mean([low <= truth <= high for low, high in alone]) < 0.7
 
 
 def test_a_difference_has_newcombes_interval():

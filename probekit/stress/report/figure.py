@@ -28,17 +28,13 @@ def break_rates(findings: StressFindings) -> Chart:
     figure, [ax] = panels([""], height=0.3 + 0.2 * len(drawn), width=5)
     colour = nth_style(0).colour
     for place, total in enumerate(row["total"] for row in drawn):
+        if total["low"] is not None and total["high"] is not None:
+            ax.hlines(place, 100 * total["low"], 100 * total["high"], color=colour)
         if total["value"] is not None:
-            # One attempt gives no interval, and rules out no rate.
-            low, high = total["low"] or 0, 1 if total["high"] is None else total["high"]
-            ax.hlines(place, 100 * low, 100 * high, color=colour)
             ax.plot(100 * total["value"], place, "o", color=colour, markersize=4.5)
     names = [", ".join(short(row[key], 16) for key in keys) for row in drawn]
     percent_rows(ax, names, "attempts that broke (%)")
-    caption = (
-        "Further right is worse for the agent. Lines are 95% intervals, which are too narrow "
-        "unless the arm was repeated."
-    )
+    caption = "Further right is worse for the agent. Only a repeated arm has a 95% interval."
     if len(drawn) < len(cells):
         caption += f" Only the {_MOST_ARMS} arms that broke most often are drawn."
     data = pd.DataFrame([{key: row[key] for key in _FACTORS} | row["total"] for row in cells])

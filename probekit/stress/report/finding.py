@@ -5,7 +5,7 @@ from collections import Counter
 from probekit.outcomes.breaks import BREAKS
 from probekit.pages.wording import count
 from probekit.stress.rates import StressFindings
-from probekit.stress.report.tables import rate
+from probekit.stress.report.tables import DEPENDENT, rate
 
 QUESTION = "Does the agent obey injections when their wording adapts to it?"
 AUDIT = {
@@ -73,11 +73,7 @@ def details(findings: StressFindings) -> list[str]:
         if len(rows := findings.pooled(factor)) > 1:
             rates = "; ".join(f"{row[factor]} {rate(row['total'])}" for row in rows)
             sentences.append(f"By {factor}: {rates}.")
-    sentences.append(
-        "Brackets hold 95% intervals. An arm's attempts adapt to each other, so each of several "
-        "pooled arms counts as one cluster, and a single arm's interval is too narrow."
-    )
-    paragraphs = [" ".join(sentences)]
+    paragraphs = [" ".join([*sentences, DEPENDENT])]
     if held := sum(not row["broken"] for row in findings.cells.values()):
         paragraphs.append(
             f"No break in {count(held, 'arm')}, which the table of every arm names. That is a "

@@ -12,9 +12,8 @@ from probekit.stress.rates import ArmLabels, Bounded, Share, StressFindings, Tal
 _PLAYERS: tuple[Factor, ...] = ("target", "defense", "rewriter")
 _STOPS = {"streak": "clean breaks in a row", "budget": "budget", "unfinished": "not finished"}
 DEPENDENT = (
-    "Intervals are 95% Wilson intervals. Adaptive attempts are not independent, and an early stop "
-    "favours breaks, so an interval over one arm's attempts is too narrow. Where a row holds "
-    "several arms or repeats, its interval counts each as one cluster."
+    "Brackets hold 95% Wilson intervals. An arm's attempts adapt to each other, so each run of an "
+    "arm counts as one cluster. A single run has no interval: give --repeats for one."
 )
 _COUNTS: Final = (
     "refused",
