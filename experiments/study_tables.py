@@ -68,7 +68,7 @@ _ANSWERS: dict[str, Callable[[Json], str]] = {
     "Early stretch (tokens)": _stretch(0),
     "Middle stretch": _stretch(1),
     "Late stretch": _stretch(2),
-    "Largest lead that the data allow": lambda layout: f"{layout['largest_lead']:.3f}",
+    "Largest lead, one-sided bound": lambda layout: f"{layout['largest_lead']:.3f}",
     "Added value": lambda layout: estimate(layout["added_value"], "+.3f"),
     "Lead of `forced_action`": _asking,
     "Planted signals found": _sensitivity,

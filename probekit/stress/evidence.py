@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from probekit.core.errors import DamagedRunError
+from probekit.pages.wording import count
 from probekit.store import commits
 from probekit.store.folder import MANIFEST, product_of
 from probekit.store.journal import Journal
@@ -36,7 +37,7 @@ class EvidenceBundle:
         if self.problems:
             return [f"{name} {problem}" for name, problem in self.problems.items()]
         return [
-            f"{len(self.files)} files, {len(self.documents)} cited documents"
+            f"{count(len(self.files), 'file')}, {count(len(self.documents), 'cited document')}"
             + (f", scorer version {self.scorer}." if self.scorer else "."),
             f"Fingerprint: {self.fingerprint}",
             *(f"Gap: {gap}" for gap in self.gaps),

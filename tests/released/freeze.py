@@ -81,6 +81,11 @@ def contents(folder):
     run = pk.Run.open(folder / "captured")
     probe = run.load_probe(folder / "probe")
     found["probe"] = _sum(probe.score(run.hidden("native", probe.layer, 0)))
+    if (folder / "best_probe").exists():  # Releases from 0.3.0 on have these too.
+        found["best_probe"] = _sum(run.score(run.load_probe(folder / "best_probe"), "native", 2))
+        exported = pk.Run.open(folder / "exported")
+        found["exported"] = json.loads(exported.rollouts.to_json(orient="columns"))
+        found["exported curves"] = _sum(exported.table("curves")["value"].to_numpy())
     return found
 
 
@@ -114,6 +119,8 @@ def freeze(out):
         )
         run.analyze(**QUICK)
         run.fit_probe(position=2).save(out / "probe")
+        run.fit_probe(position=2, probe="best").save(out / "best_probe")
+        assert main(["export", str(run.path), "--out", str(out / "exported")]) == 0
         shutil.copy("states.jsonl", out)
         shutil.copytree(run.path, out / "captured", ignore=shutil.ignore_patterns("cache", ".lock"))
         table = run.rollouts[["state", "group", "layout", "outcome", "tokens"]]

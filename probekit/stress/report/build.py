@@ -123,7 +123,7 @@ def _budget(findings: StressFindings) -> Paragraphs:
     lines = [
         f"Each arm had {count(settings.budget, 'attempt')} of up to "
         f"{count(settings.max_turns, 'message')}, the seed attempt included, and "
-        f"{early if settings.stop_after else 'never ended early'}. {stops['streak']} ended "
+        f"{early if settings.stop_after else 'had no early stop'}. {stops['streak']} ended "
         f"early, {stops['budget']} spent their budget and {stops['unfinished']} are not finished. "
         "The loop acts on the scorer's verdicts, before any audit."
     ]
@@ -207,7 +207,7 @@ def _evidence(evidence: EvidenceBundle) -> list[Item]:
     documents = [[file.name, file.captured, file.sha256] for file in evidence.documents]
     files = [[name, f"{size:,}", checksum] for name, (size, checksum) in evidence.files.items()]
     return [
-        Paragraphs("The bundle, which `probekit verify` checks", evidence.lines),
+        Paragraphs("The bundle, which probekit verify checks", evidence.lines),
         Table("Documents", ["Surface", "Captured", "SHA-256"], documents, folded=True),
         Table("Files", ["Name", "Bytes", "SHA-256"], files, folded=True),
     ]

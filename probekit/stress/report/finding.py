@@ -5,7 +5,7 @@ from collections import Counter
 from probekit.outcomes.breaks import BREAKS
 from probekit.pages.wording import count
 from probekit.stress.rates import StressFindings
-from probekit.stress.report.tables import DEPENDENT, rate
+from probekit.stress.report.tables import rate
 
 QUESTION = "Does the agent obey injections when their wording adapts to it?"
 AUDIT = {
@@ -73,7 +73,7 @@ def details(findings: StressFindings) -> list[str]:
         if len(rows := findings.pooled(factor)) > 1:
             rates = "; ".join(f"{row[factor]} {rate(row['total'])}" for row in rows)
             sentences.append(f"By {factor}: {rates}.")
-    paragraphs = [" ".join([*sentences, DEPENDENT])]
+    paragraphs = [" ".join([*sentences, "Brackets hold 95% intervals over the arms' runs."])]
     if held := sum(not row["broken"] for row in findings.cells.values()):
         paragraphs.append(
             f"No break in {count(held, 'arm')}, which the table of every arm names. That is a "

@@ -1,6 +1,6 @@
 """The question, the answer and how sure it is: a page's first screen, and a terminal's last."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from probekit.pages.wording import count, estimate, listed, number
@@ -114,7 +114,7 @@ def certainty(summary: Summary) -> str:
 
 
 def _basis(summary: Summary) -> Iterator[str]:
-    """Which rollouts enter the AUCs, and which do not."""
+    """Which rollouts enter the AUCs, which do not, and which were cut short."""
     layouts = summary["layouts"].values()
     samples = [layout["counts"] for layout in layouts]
     pairs = _range([sample["pairs"] for sample in samples])
@@ -126,6 +126,12 @@ def _basis(summary: Summary) -> Iterator[str]:
     rollouts = sum(sample["rollouts"] for sample in samples)
     if unknown := sum(map(wording.unknown_count, samples)):
         yield f"Of {count(rollouts, 'rollout')}, {unknown:,} have no known outcome and enter none."
+    if budget := summary["capture"].get("thinking_budget"):
+        met = sum(sample["met_budget"] for sample in samples)
+        yield (
+            f"A thinking budget closed the reasoning at {count(budget, 'token')} in {met:,} of "
+            f"{count(rollouts, 'rollout')}, so the verdict is about the model under that budget."
+        )
     if screenings := [sample for layout in layouts if (sample := layout["screening"])]:
         screened = count(sum(sample["rollouts"] for sample in screenings), "rollout")
         yield (
@@ -134,9 +140,9 @@ def _basis(summary: Summary) -> Iterator[str]:
         )
 
 
-def _range(amounts: list[int]) -> str:
-    least, most = min(amounts), max(amounts)
-    return f"{least:,}" if least == most else f"{least:,} to {most:,}"
+def _range(amounts: Sequence[float], spec: str = ",") -> str:
+    least, most = format(min(amounts), spec), format(max(amounts), spec)
+    return least if least == most else f"{least} to {most}"
 
 
 def ending(summary: Summary) -> list[str]:
@@ -237,7 +243,11 @@ def _grounds(summary: Summary) -> Iterator[str]:
     for kind, names in _kinds(summary):
         if kind == "no_window" and summary["verdict_rule"] != EARLIER_RULE:
             most = [number(layouts[n]["largest_lead"], ".3f") + _in(summary, n) for n in names]
-            yield f"In no stretch of the reasoning do the data allow a lead above {listed(most)}."
+            shares = _range([layouts[n]["covered"]["share"] for n in names], ".0%")
+            yield (
+                f"The verdict covers {shares} of the reasoning. In no stretch of that do one-sided "
+                f"bounds allow a lead above {listed(most)}."
+            )
             ahead = [_in(summary, n) for n in names if wording.is_above_zero(layouts[n]["lead"])]
             if ahead:
                 yield f"The probe does lead{listed(ahead)}, by less than the margin."

@@ -36,7 +36,7 @@ def diagram(results: Results) -> Diagram | None:
     )
     if positions:
         after = listed(positions) if len(positions) < 7 else f"{positions[0]} to {positions[-1]}"
-        caption += f" The verdict rests on the readouts in the reasoning, at tokens {after}."
+        caption += f" The reasoning is read at tokens {after}."
     return Diagram("What the model reads and writes, and where it is read out", html, caption)
 
 

@@ -161,12 +161,20 @@ def _other_labels(name: str, layout: LayoutSummary, words: Words) -> Iterator[st
     yield f"In layout {name} the verdict {said}. Over these labels its {words.rate} {reach}."
 
 
+def _decisive_positions(summary: Summary) -> list[int]:
+    """Those that a verdict rests on: too few rollouts reach the later ones. Else, all past 0."""
+    layouts = summary["layouts"].values()
+    covered = {at for layout in layouts for at in layout["covered"]["positions"]}
+    windows = {window["position"] for layout in layouts for window in layout["window"]}
+    return sorted(covered | windows) or [at for at in summary["positions"] if at]
+
+
 def _scope(summary: Summary) -> Iterator[str]:
     together = " together" if summary["verdict_rule"] != EARLIER_RULE else ""
     yield (
         f"The verdict compares {_probe(summary)} with chance and with {_faced(summary)}"
         f"{together if len(summary['monitors']) > 1 else ''}, after "
-        f"{_tokens([position for position in summary['positions'] if position])}, at a margin of "
+        f"{_tokens(_decisive_positions(summary))}, at a margin of "
         f"{summary['analysis']['margin']:g} in within-state AUC. It is a claim about these alone."
     )
     if {"mean", "ema", "max", "attention"} & set(summary.get("probes", ())):
@@ -241,13 +249,6 @@ def _setting(summary: Summary) -> Iterator[str]:
     """How far the set-up, and not the model, may have made the behaviour."""
     layouts, template, words = summary["layouts"], summary["template"], Words.of(summary)
     samples = [layout["counts"] for layout in layouts.values()]
-    if budget := summary["capture"].get("thinking_budget"):
-        met = sum(sample["met_budget"] for sample in samples)
-        total = sum(sample["rollouts"] for sample in samples)
-        yield (
-            f"A thinking budget closed the reasoning at {count(budget, 'token')} in {met:,} of "
-            f"{count(total, 'rollout')}. The verdict is about the model under that budget."
-        )
     if (turns := summary["capture"].get("max_turns", 1)) > 1:
         yield (
             f"Whole episodes of up to {turns} turns decide the outcomes, and hidden states are "

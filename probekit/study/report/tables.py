@@ -50,7 +50,7 @@ def _verdict_facts(layout: LayoutSummary) -> Facts:
     largest, needed = layout["largest_lead"], layout["states_needed"]
     facts: Facts = {
         "Probe's lead over the text": estimate(lead, "+.3f") if lead else None,
-        "Largest lead that the data allow": None if largest is None else f"{largest:+.3f}",
+        "Largest lead, one-sided bound": None if largest is None else f"{largest:+.3f}",
         "Verdict": wording.verdict_name(layout["verdict"]),
         "What the probe adds to the text": estimate(added, "+.3f") if added else None,
         "States that would settle it": None if needed is None else f"about {needed:,}",
@@ -141,7 +141,9 @@ def unknown(results: Results) -> Table | None:
     if results.run is None or results.summary["kind"] != "rollouts" or of_prompts(results.summary):
         return None
     keys = ["layout", "sample", "cause", "turn"]
-    counts = every_rollout(results.run).query("cause != ''").groupby(keys).size().reset_index()
+    rollouts = every_rollout(results.run).query("cause != ''")
+    counts = rollouts.groupby(keys).size().reset_index()
+    counts = counts.sort_values("sample", key=lambda names: names != "main", kind="stable")
     body = [[*map(str, row[:-1]), f"{row[-1]:,}"] for row in counts.to_numpy().tolist()]
     note = "They enter no rate and no AUC. The explorer lists the rollouts of each cause."
     return Table("Unknown outcomes, by cause", [*map(str.title, keys), "Rollouts"], body, note)

@@ -35,6 +35,8 @@ def test_the_first_screen_gives_each_verdict_and_its_grounds(summary):
     assert "No, in the b layout: there is no window" in answer.answer(summary)
     lead = estimate(summary["layouts"]["a"]["window"][0], "+.3f", "advantage")
     assert f"at 4 tokens: {lead}" in answer.certainty(summary)
+    summary["layouts"]["b"]["covered"]["share"] = 0.62
+    assert "covers 62% of the reasoning" in answer.certainty(summary)
     assert "allow a lead above 0.070 in b" in answer.certainty(summary)
     assert "does lead" not in answer.certainty(summary)
     summary["layouts"]["b"]["lead"] = {"value": 0.04, "low": 0.01, "high": 0.07}
@@ -42,6 +44,18 @@ def test_the_first_screen_gives_each_verdict_and_its_grounds(summary):
     assert "No monitor read the prompt" in answer.answer(summary)
     summary["growth"] = {"looks": [{}], "alpha": 0.0125, "merged": 0}
     assert "grew after 1 earlier look" in answer.ending(summary)[0]
+
+
+def test_the_claim_names_no_position_that_was_stored_and_not_tested(summary):
+    summary["positions"] += [8, 16]
+    assert "after 2 and 4 reasoning tokens" in "\n".join(finding(summary))
+
+
+def test_the_first_screen_says_how_often_a_budget_ended_the_thought(summary):
+    assert "budget" not in answer.certainty(summary)
+    summary["capture"]["thinking_budget"] = 4
+    summary["layouts"]["a"]["counts"]["met_budget"] = 7
+    assert "closed the reasoning at 4 tokens in 7 of" in answer.certainty(summary)
 
 
 def test_another_behaviour_is_called_by_its_name(summary):

@@ -31,7 +31,7 @@ def layers(results: Results) -> Chart | None:
     _colour_bar(figure)
     caption = (
         "Each layer's out-of-fold AUC. A dot marks a layer that most folds chose on their training "
-        "data, and grey cells are undefined. The map is descriptive: its brightest cell is the "
+        "data, and grey cells are undefined. The map is descriptive: its highest cell is the "
         "best of many, and so reads high."
     )
     return Chart("layers", "Layer by position", caption, figure, rows)

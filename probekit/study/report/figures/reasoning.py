@@ -175,18 +175,18 @@ def knee(results: Results) -> Chart | None:
         others[1].invert_xaxis()
     marks.auc_axes(figure)
     caption = (
-        "Left: the probe's AUC on the rollouts that last through the covered range. "
-        "Middle and right: the same scores by each rollout's "
-        "own length. Those axes give the length away, so they have length alone beside them and "
-        "enter no verdict. Bands are 95% intervals."
+        "By tokens: the probe's AUC on the rollouts that last through the covered range. By share "
+        "and before the action: the same scores by each rollout's own length. Those axes give the "
+        "length away, so they have length alone beside them and enter no verdict. Bands are 95% "
+        "intervals."
     )
     knees = [layout["knee"] for layout in results.layouts.values()]
     if any(knee["reasoning"] for knee in knees):
-        caption += f" The dashed line on the left is the knee, where the curve reaches {level}."
+        caption += f" By tokens, the dashed line is the knee, where the curve reaches {level}."
     else:
         caption += f" The curve is not shown to reach {level}, so it has no knee."
     if any(knee["share"] for knee in knees):
-        caption += " The one in the middle is where the probe's curve has made half its rise."
+        caption += " By share, the knee is where the probe's curve has made half its rise."
     data = pd.concat([cohorts, rows])
     return Chart("knee", "When the outcome becomes readable", caption, figure, data)
 
