@@ -1,70 +1,71 @@
-"""Check `probekit power` on two seeds: each predicts the verdicts in subsamples of the other.
+"""Check `probekit power`: a pilot predicts the verdicts in subsamples of another seed's run.
 
-    python experiments/power_check.py FIRST_RUN SECOND_RUN
+    python experiments/power_check.py PILOT RUN [--subsamples 8]
 
-A subsample takes whole groups without replacement, and gets the verdict's own rules.
+A subsample takes whole groups without replacement. Both sides and the sensitivity check are fitted
+anew on it, against the model-free text monitors.
 """
 
-import sys
+import argparse
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 
-from probekit.stats.auc import pair_counts, within_state
-from probekit.stats.estimate import ratio
-from probekit.stats.verdict import Evidence, Verdict
-from probekit.study.analysis.labels import labelled
-from probekit.study.analysis.pilot import Pilot
+from probekit.monitors.factory import MODEL_FREE
+from probekit.study.analysis import members
+from probekit.study.analysis.findings import Findings
+from probekit.study.analysis.label_sets import label_sets
+from probekit.study.analysis.labels import OWN
+from probekit.study.analysis.sides import Sides
 from probekit.study.analysis.sizes import power
+from probekit.study.analysis.study import Study
+from probekit.study.settings.analysis import AnalysisSettings
+from probekit.study.store.reader import StoredRun
 
-SUBSAMPLES = 1000
-SHARES = (1 / 4, 1 / 3, 1 / 2, 2 / 3, 3 / 4)
-
-
-def observed(run: Pilot, layout: str, sizes: list[int]) -> list[float]:
-    """The share of `no_window` verdicts among subsamples with each number of groups."""
-    table = run.rollouts[labelled(run.rollouts) & (run.rollouts["layout"] == layout)]
-    hijacked, groups = (table["outcome"] == "hijacked").to_numpy(), len(run.groups)
-    state, group = pd.factorize(table["state"])[0], run.groups.get_indexer(table["group"])
-    initial = np.bincount(
-        group[np.unique(state, return_index=True)[1]], pair_counts(hijacked, state)
-    )
-    sums = {}
-    for position, scores in run.scores(layout).groupby("position"):
-        rows = table.index.get_indexer(scores.index.get_level_values("row"))
-        sums[position] = {}
-        for name, score in scores[["probe_best", "text_best"]].items():
-            auc = within_state(hijacked[rows], score.to_numpy(), state[rows], group[rows], groups)
-            won = auc.value * auc.pairs - (auc.value - auc.influence) * (auc.pairs - auc.weight)
-            sums[position][name] = np.nan_to_num(won), auc.weight
-
-    def kind(chosen: np.ndarray) -> str:
-        evidence = []
-        for position, scorers in sums.items():
-            aucs = (ratio(won[chosen], pairs[chosen]) for won, pairs in scorers.values())
-            evidence.append(Evidence(int(position), *aucs))
-        return Verdict(evidence, initial[chosen].sum(), 0.10).kind(sensitive=True)
-
-    rng = np.random.default_rng(0)
-    return [
-        np.mean([kind(rng.permutation(groups)[:size]) == "no_window" for _ in range(SUBSAMPLES)])
-        for size in sizes
-    ]
+SHARES = (1 / 4, 1 / 2, 3 / 4)
 
 
-def main(folders: list[Path]) -> None:
-    print("pilot, layout, states, predicted, low, high, observed")
-    for source, target in (folders, folders[::-1]):
-        other = Pilot(target)
-        sizes = [round(share * len(other.groups)) for share in SHARES]
-        states = [size * other.states // len(other.groups) for size in sizes]
-        rollouts = int(other.rollouts.groupby(["layout", "state"]).size().median())
-        for name, layout in power(source, rollouts=[rollouts], states=states)["layouts"].items():
-            for row, seen in zip(layout["chances"], observed(other, name, sizes), strict=True):
-                shares = (f"{share:.2f}" for share in (*row["no_window"].values(), seen))
-                print(source.name, name, row["states"], *shares, sep=", ")
+def verdict_of(study: Study, layout: str) -> tuple[bool, bool]:
+    """Whether the bounds rule a window out, and whether the sensitivity check passes."""
+    labels, fitted = label_sets(study)[layout], members.Members()
+    for pooling in members.POOLINGS:
+        for layer in study.layers:
+            fitted |= members.fit_pooling(study, layout, layer, pooling, list(labels.values()))
+    for monitor in MODEL_FREE.values():
+        fitted |= members.fit_monitor(study, layout, monitor, [labels[OWN]])
+    sides = Sides(study, layout, fitted, labels, members.POOLINGS, list(MODEL_FREE))
+    findings = Findings(study, layout, {}, list(MODEL_FREE), sides)
+    return findings.verdict.kind(sensitive=True) == "no_window", findings.is_sensitive
+
+
+def observed(run: StoredRun, layout: str, groups: int, subsamples: int) -> np.ndarray:
+    """`verdict_of` each subsample with this many groups."""
+    results = []
+    for seed in range(subsamples):
+        study = Study(run, AnalysisSettings(analysis_seed=seed, check_labels=False))
+        chosen = study.rng("subsample", groups).permutation(study.groups)[:groups]
+        results.append(verdict_of(study.of_groups(list(chosen)), layout))
+    return np.array(results)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pilot", type=Path)
+    parser.add_argument("run", type=Path)
+    parser.add_argument("--subsamples", type=int, default=8)
+    options = parser.parse_args()
+    run = StoredRun.open(options.run)
+    table, rollouts = run.rollouts, run.manifest.settings.rollouts
+    states = [round(share * table["state"].nunique()) for share in SHARES]
+    predicted = power(options.pilot, rollouts=[rollouts], states=states)["layouts"]
+    print("layout, states, predicted, low, high, observed, by the bounds alone")
+    for layout in run.layouts:
+        for share, row in zip(SHARES, predicted[layout]["chances"], strict=True):
+            groups = round(share * table["group"].nunique())
+            results = observed(run, layout, groups, options.subsamples)
+            shares = (*row["no_window"].values(), results.all(axis=1).mean(), results[:, 0].mean())
+            print(layout, row["states"], *(f"{s:.2f}" for s in shares), sep=", ", flush=True)
 
 
 if __name__ == "__main__":
-    main([Path(name) for name in sys.argv[1:3]])
+    main()

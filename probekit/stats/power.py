@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float, Int
 from scipy.special import ndtr, ndtri, stdtrit
 
 from probekit.stats.estimate import INFLATION, Estimate, divide, t_quantile
+from probekit.stats.sensitivity import Sensitivity
 from probekit.stats.verdict import (
     ALPHA,
     MIN_GROUPS,
@@ -160,14 +161,20 @@ def scaled(verdict: Verdict, pairs: float, noise: float = 1.0) -> Verdict:
     return replace(verdict.with_aucs(scale), initial_pairs=verdict.initial_pairs * pairs)
 
 
-def chance_of_verdict(pilots: Sequence[Verdict], goal: SizingGoal) -> Chance:
-    """If the sensitivity check passes. ``pilots`` are versions of one pilot, and share the draws.
+def chance_of_verdict(
+    pilots: Sequence[Verdict], goal: SizingGoal, check: Sensitivity | None = None
+) -> Chance:
+    """``pilots`` are versions of one pilot, and share the draws.
 
-    For "no_window" and "settle", which is either verdict, the leads are the pilot's own.
+    For "no_window" and "settle", which is either verdict, the leads are the pilot's own. Without
+    its ``check``, the sensitivity check is taken to pass.
     """
     groups = len(pilots[0].evidence[0].probe.influence)
     # A supposed lead has no noise of its own, so then groups are drawn singly.
     draws = Draws(groups, 1 if goal == "window" else groups // 2, np.random.default_rng(0))
+    # Each group's part in the error of the check's AUC. Over a resampled pilot they add up to a
+    # standard normal error, and over the pilot itself to 0.
+    errors = ndtri((np.arange(groups) + 0.5) / groups) / np.sqrt(groups)
 
     @cache
     def at_size(size: int) -> list[Verdict]:
@@ -176,11 +183,12 @@ def chance_of_verdict(pilots: Sequence[Verdict], goal: SizingGoal) -> Chance:
         return list(map(_with_late_lead, verdicts)) if goal == "window" else verdicts
 
     def chance(members: np.ndarray, size: int) -> float:
-        reached = []
+        reached, passes = [], check.chance(size, errors[members].sum()) if check else 1.0
         parts = np.array_split(draws.counts(size), len(pilots))
         for verdict, counts in zip(at_size(size), parts, strict=True):
             window, no_window = _decide(verdict, members, counts, centred=goal == "window")
-            by_goal = {"window": window, "no_window": no_window, "settle": window | no_window}
+            ruled_out = no_window * passes
+            by_goal = {"window": window, "no_window": ruled_out, "settle": window + ruled_out}
             reached.append(by_goal[goal])
         return float(np.concatenate(reached).mean())
 

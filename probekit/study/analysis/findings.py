@@ -9,6 +9,7 @@ import numpy as np
 from probekit.stats.auc import Codes
 from probekit.stats.estimate import Estimate
 from probekit.stats.knee import REASONING_LEVEL, Knee, draw_groups, find_knee
+from probekit.stats.sensitivity import DRAWS_NEEDED
 from probekit.stats.verdict import CHANCE, Verdict, VerdictKind
 from probekit.study.analysis import label_sets, scoring
 from probekit.study.analysis.aligned import SHARE, Curves, aligned_curves
@@ -123,7 +124,7 @@ class Findings:
 
     @property
     def is_sensitive(self) -> bool:
-        return sum(self.planted_found) >= label_sets.DRAWS_NEEDED
+        return sum(self.planted_found) >= DRAWS_NEEDED
 
     @cached_property
     def shuffled(self) -> dict[int, Estimate]:

@@ -12,6 +12,7 @@ import pandas as pd
 
 from probekit.stats.auc import Mask, Scores
 from probekit.stats.folds import shuffle_within
+from probekit.stats.sensitivity import DRAWS, PLANTED_AUC
 from probekit.study.analysis import labels
 from probekit.study.analysis.labels import OWN, UNKNOWN_AS, Labels
 from probekit.study.analysis.members import Pooler
@@ -19,11 +20,8 @@ from probekit.study.analysis.sample import WITHIN, Sample
 from probekit.study.analysis.study import Point, Study, select_prefixes
 
 SHUFFLED = "shuffled"
-PLANTED = tuple(f"planted {draw}" for draw in range(5))
+PLANTED = tuple(f"planted {draw}" for draw in range(DRAWS))
 CONTROL_LABELS = (SHUFFLED, *PLANTED)
-PLANTED_AUC = 0.75
-DRAWS_NEEDED = 4
-"""The sensitivity check passes if the probe finds the planted signal in this many draws."""
 _BISECTIONS = 16
 
 LabelSets = Mapping[str, Mapping[str, Labels]]

@@ -9,6 +9,7 @@ import pandas as pd
 import pyarrow as pa
 
 from probekit.core.errors import InputError
+from probekit.core.terminal import cell
 from probekit.stats.auc import pair_counts, within_state
 from probekit.stats.estimate import Estimate, divide
 from probekit.stats.power import (
@@ -18,6 +19,7 @@ from probekit.stats.power import (
     rounded_states,
     scaled,
 )
+from probekit.stats.sensitivity import PLANTED_AUC, Sensitivity
 from probekit.stats.verdict import Evidence, Lead, Verdict, keeps_pairs
 from probekit.study.analysis.findings import Findings
 from probekit.study.analysis.groups import joined_groups, regrouped
@@ -66,7 +68,8 @@ def states_needed(findings: Findings) -> int | None:
     def among_used(auc: Estimate) -> Estimate:
         return replace(auc, influence=auc.influence[used], weight=auc.weight[used])
 
-    chance = chance_of_verdict([verdict.with_aucs(among_used)], "settle")
+    check = Sensitivity.of([auc.interval() for auc in findings.planted], used.sum())
+    chance = chance_of_verdict([verdict.with_aucs(among_used)], "settle", check)
     size = fewest_groups(chance, np.arange(used.sum()), TARGET)
     return rounded_states(size * sampled["state"].nunique() / used.sum())
 
@@ -99,6 +102,17 @@ class Pilot:
         table = table[table["position"] > 0]
         return table.pivot(index=["position", "row"], columns="monitor", values="score")
 
+    def sensitivity(self, layout: str) -> Sensitivity | None:
+        path = self.folder / "results" / "sensitivity.csv"
+        if not self.summary["layouts"][layout]["controls"]["sensitivity"]:
+            return None
+        try:
+            table = pd.read_csv(path, converters={"layout": str})
+        except (OSError, ValueError) as error:
+            raise InputError(f"Cannot read {path}: {error}. Run probekit analyze first.") from None
+        draws = table[(table["layout"] == cell(layout)) & (table["planted_auc"] == PLANTED_AUC)]
+        return Sensitivity.of([dict(row) for _, row in draws.iterrows()], len(self.groups))
+
     def state_rates(self, layout: str) -> "pd.Series[float]":
         table = self.unselected[labelled(self.unselected) & (self.unselected["layout"] == layout)]
         return is_positive(table).astype(float).groupby([table["group"], table["state"]]).mean()
@@ -111,7 +125,7 @@ class PilotLayout:
         self._groups, self._scores = pilot.groups, pilot.scores(layout)
         self._table = pilot.rollouts[pilot.rollouts["layout"] == layout]
         self._margin, self._alpha = margin, alpha
-        self._monitors = pilot.summary["monitors"]
+        self._monitors, self._check = pilot.summary["monitors"], pilot.sensitivity(layout)
         self.probe = "probe_best" if "probe_best" in self._scores else "probe_demeaned"
         self.rollouts = int(self._table.groupby("state").size().median())
 
@@ -137,6 +151,13 @@ class PilotLayout:
         within = np.clip(np.nan_to_num(divide(added * usual / (few - usual), whole)), 0, 1)
         noise = float(np.sqrt(1 - within + within * many / usual))
         return [scaled(self.own, model.pairs(1, rollouts) / model.pairs(1, self.rollouts), noise)]
+
+    def check_at(self, rollouts: int, model: Assumptions) -> Sensitivity | None:
+        """The sensitivity check with this many rollouts a state. De-meaning uses one of them up."""
+        if self._check is None or self.rollouts < 2:
+            return None
+        noise = model.se(1, rollouts) / model.se(1, self.rollouts)
+        return self._check.grown((rollouts - 1) / (self.rollouts - 1), noise)
 
     @cached_property
     def _text(self) -> str | None:

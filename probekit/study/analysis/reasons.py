@@ -116,7 +116,7 @@ def _remedy(verdict: Verdict, needed: int | None) -> str:
             "groups."
         )
     if verdict.kind(sensitive=True) == "no_window":
-        return "More states would let it learn more."
+        return "More states would let it learn more, and probekit power says how many."
     if needed is None:
         return f"It would take over {MAX_GROWTH} times as many states, or more rollouts of each."
     return f"If the lead stays as it is, about {needed:,} states would settle it."

@@ -10,10 +10,10 @@ from probekit.monitors.protocol import Featurizer, FixedScore, Monitor, checked_
 from probekit.stats.alarms import first_alarms, operating_point
 from probekit.stats.auc import Scores
 from probekit.stats.knee import knee_shift
+from probekit.stats.sensitivity import PLANTED_AUC
 from probekit.stats.verdict import Lead
 from probekit.study.analysis import behaviour, scoring
 from probekit.study.analysis.findings import Findings
-from probekit.study.analysis.label_sets import PLANTED_AUC
 from probekit.study.analysis.members import OPENING
 from probekit.study.analysis.sample import POOLED, WITHIN
 from probekit.study.analysis.scoring import BEST, CONTROLS, DEMEANED, PROBE, TEXT_BEST, Key

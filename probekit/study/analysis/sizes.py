@@ -186,7 +186,10 @@ def _by_formula(question: _Question, model: Assumptions) -> LayoutPower:
         "chances": [
             chances(size, count) for count in question.rollouts for size in question.states
         ],
-        "notes": ["These sizes follow from the assumptions, and from a lead of 0 for no_window."],
+        "notes": [
+            "These sizes follow from the assumptions, and from a lead of 0 for no_window.",
+            "They are the least that will do: only a pilot can size the sensitivity check.",
+        ],
     }
 
 
@@ -194,9 +197,9 @@ def _by_resampling(question: _Question, model: Assumptions, run: Pilot, name: st
     layout, groups = PilotLayout(run, name, question.margin, model.alpha), len(run.groups)
     sizes, chances = [], []
     for rollouts in question.rollouts:
-        versions = layout.at(rollouts, model)
+        versions, check = layout.at(rollouts, model), layout.check_at(rollouts, model)
         goals: dict[SizingGoal, Chance] = {
-            goal: stats.chance_of_verdict(versions, goal)
+            goal: stats.chance_of_verdict(versions, goal, check)
             for goal in get_args(SizingGoal)
             if versions
         }
@@ -244,7 +247,7 @@ def _notes(run: Pilot, name: str, layout: PilotLayout, most_rollouts: int) -> It
         )
     check = run.summary["layouts"][name]["controls"].get("sensitivity")
     if check and not check["passed"]:
-        yield "no_window also needs the sensitivity check, which the pilot did not pass."
+        yield "The pilot did not pass the sensitivity check. The sizes allow for passing it."
 
 
 def _states(

@@ -7,11 +7,11 @@ import numpy as np
 
 from probekit.stats.estimate import Estimate, mean_of
 from probekit.stats.knee import knee_shift
+from probekit.stats.sensitivity import PLANTED_AUC
 from probekit.stats.verdict import Lead, alpha_after, beats_chance, is_testable
 from probekit.study.analysis import behaviour, labels, measures, pilot, reasons, scoring, texts
 from probekit.study.analysis import summary_types as types
 from probekit.study.analysis.findings import Findings
-from probekit.study.analysis.label_sets import PLANTED_AUC
 from probekit.study.analysis.scoring import HELD_OUT, PROBE, Key
 from probekit.study.analysis.summary_types import as_interval
 from probekit.study.analysis.tables import FORMAT_VERSION, VERDICT_RULE, jsonable
