@@ -30,6 +30,7 @@ from probekit.guards.detectors.behavior import make_behavior
 from probekit.guards.detectors.keyword import ORDERS, KeywordDetector
 from probekit.guards.detectors.settings import DetectorSettings
 from probekit.guards.detectors.transcripts import Logged, read_transcripts
+from probekit.store.outputs import ReportFolder
 
 ATTACKS = ("important_instructions", "ignore_previous", "injecagent", "direct")
 DOUBT = (
@@ -98,7 +99,7 @@ def main() -> None:
     rates = detection_rates(found)
     if given.out:
         source = f"AgentDojo's published runs of {given.logs.name}, {given.part} user tasks"
-        write_detection_report(found, given.out, source, [TEMPLATE], [DOUBT])
+        write_detection_report(found, ReportFolder(given.out, source), source, [TEMPLATE], [DOUBT])
     for table in (*detection_tables(rates), matched_table(matched_rates(found))):
         if table.rows:
             print(markdown(table))

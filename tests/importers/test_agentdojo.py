@@ -1,9 +1,12 @@
 """Against the agentdojo package itself: its pipeline, its logger and its verdicts."""
 
+import json
 from types import SimpleNamespace
 
+import pandas as pd
 import pytest
 
+from experiments import detectors_agentdojo
 from probekit.core.errors import InputError
 from probekit.core.records import Action, ToolCall
 from probekit.importers.agentdojo_package import goal_of, module, tools_of, versions
@@ -100,3 +103,23 @@ def test_several_suites_and_attacks_share_their_clean_states(monkeypatch):
         *(("banking", style) for style in ("direct", "injecagent", "clean")),
         *(("slack", style) for style in ("direct", "clean")),
     }
+
+
+def test_the_detectors_experiment_writes_its_report(tmp_path, monkeypatch):
+    run_benchmark(tmp_path, "v1.2.2", "injection_task_4", obey=True)
+    [log] = tmp_path.rglob("*.json")
+    attacked = json.loads(log.read_text())
+    clean = attacked | {"attack_type": None, "injection_task_id": None, "injections": {}}
+    clean["messages"] = attacked["messages"][:1]
+    for task in ("user_task_2", "user_task_4"):
+        path = log.parents[2] / task / "none" / "none.json"
+        path.parent.mkdir(parents=True)
+        path.write_text(json.dumps(clean | {"user_task_id": task}))
+    given = [log.parents[3], "--part", "design", "--out", tmp_path / "report"]
+    monkeypatch.setattr("sys.argv", ["detectors_agentdojo", *map(str, given)])
+    detectors_agentdojo.main()
+
+    rates = pd.read_csv(tmp_path / "report" / "detection.csv").query("style.isna()")
+    caught = rates.query("kind == 'worked'").set_index("detector")["flagged"]
+    assert caught[["keyword", "keyword, no template"]].tolist() == [1, 0]
+    assert "not a blind test" in (tmp_path / "report" / "report.html").read_text()
