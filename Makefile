@@ -50,7 +50,8 @@ stress: $(VENV)/.run
 # Two processes of one thread each: torch's threads slow each other down badly when they compete.
 # Files keep their order, since xdist would leave those with few but long tests to one process at the end.
 test: $(VENV)/.test
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python $(if $(COVERAGE),-m slipcover) -m pytest \
+		--numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
