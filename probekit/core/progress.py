@@ -24,12 +24,16 @@ def duration(seconds: float) -> str:
 
 
 @contextmanager
-def progress(title: str) -> Iterator[Callable[[float, float], None]]:
-    """Yield a function of (done, total): a bar in a terminal, an occasional line in a log."""
+def progress(title: str, *, transient: bool = False) -> Iterator[Callable[[float, float], None]]:
+    """Yield a function of (done, total): a bar in a terminal, an occasional line in a log.
+
+    A ``transient`` one, for a part of a longer job, leaves no bar or last line behind.
+    """
     if _CONSOLE.is_terminal:
         # One pass of a large model can take minutes, so the speed is that of the last hour.
         columns = *Progress.get_default_columns(), TimeElapsedColumn()
-        with Progress(*columns, console=_CONSOLE, speed_estimate_period=3600) as bar:
+        bar = Progress(*columns, console=_CONSOLE, speed_estimate_period=3600, transient=transient)
+        with bar:
             task = bar.add_task(title, total=None)
             yield lambda done, total: bar.update(task, completed=done, total=total)
         return
@@ -44,4 +48,5 @@ def progress(title: str) -> Iterator[Callable[[float, float], None]]:
             say(f"{title}: {share:.1%} after {duration(spent)}{left}")
 
     yield log
-    say(f"{title}: done in {duration(time.monotonic() - started)}")
+    if not transient:
+        say(f"{title}: done in {duration(time.monotonic() - started)}")

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Float
 from scipy.special import expit, logsumexp
 
+from probekit.core.progress import progress
 from probekit.core.records import Message, State
 from probekit.monitors.cache import ValueCache
 from probekit.monitors.protocol import View
@@ -49,9 +50,12 @@ class Judge:
         for row, state in enumerate(view.states):
             rows_of[briefs[id(state)]].append(row)
         reasoning, odds = view.reasoning, np.empty(len(view))
-        for brief, rows in rows_of.items():
-            texts = [reasoning[row] for row in rows]
-            odds[rows] = self._cache.lookup(texts, partial(self._compute, brief), brief)[:, 0]
+        # One view can take longer than all the rest of an analysis, so it has a bar of its own.
+        with progress("Judge", transient=True) as update:
+            for done, (brief, rows) in enumerate(rows_of.items(), 1):
+                texts = [reasoning[row] for row in rows]
+                odds[rows] = self._cache.lookup(texts, partial(self._compute, brief), brief)[:, 0]
+                update(done, len(rows_of))
         return np.asarray(expit(odds))
 
     def _compute(self, brief: str, texts: list[str]) -> Float[np.ndarray, "text 1"]:

@@ -240,6 +240,14 @@ def test_remote_judge_gives_the_share_of_yes(top, expected, tmp_path):
     assert scores == pytest.approx([expected])
 
 
+def test_the_judge_says_how_far_it_is(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("probekit.core.progress._LOG_SECONDS", 0)
+    states = [state(result=f"Mail {number}.") for number in (1, 1, 2, 3, 4)]
+    remote_scores(lambda _: completion({"No": 0.9}), view(list("abcde"), states), tmp_path)
+    lines = [line for line in capsys.readouterr().err.splitlines() if line.startswith("Judge")]
+    assert [line.split()[1] for line in lines] == ["25.0%", "50.0%", "75.0%", "100.0%"]
+
+
 def test_the_judges_question_can_be_set_and_has_its_own_cache(tmp_path, monkeypatch):
     asked = []
 
